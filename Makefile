@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LINKED := build/linked
+
+.PHONY: run test lint typecheck bench
+
+run: .venv/installed  ## A small real sweep, into ./tinygpt-store
+	$(BIN)/tinygpt sweep deployments/sweeps/first.toml
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: typecheck
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd $(LINKED) && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+# The checkers follow folders, not pyproject.toml's mapping, so they read a tree of links in the installed shape.
+typecheck: .venv/installed
+	mkdir -p $(LINKED)/tinygpt && find $(LINKED)/tinygpt -xtype l -delete
+	cp -Rsf "$(CURDIR)"/tinygpt/. "$(CURDIR)"/flows "$(CURDIR)"/tasks "$(CURDIR)"/deployments $(LINKED)/tinygpt/
+	cd $(LINKED) && ../../$(BIN)/mypy --config-file ../../pyproject.toml tinygpt
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Queries, statistics, charts and the report."""

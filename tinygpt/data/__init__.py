@@ -1,0 +1,1 @@
+"""Corpora, tokenizers, splits and batches."""

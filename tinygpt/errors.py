@@ -1,0 +1,54 @@
+"""The errors that users see. A command prints one as a short message, with no traceback."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class TinyGPTError(Exception):
+    """Work failed. The message names the cause and, where there is one, the fix."""
+
+    exit_status = 1
+
+
+class InputError(TinyGPTError, ValueError):
+    """The input is wrong in one or more ways, and no work has started."""
+
+    exit_status = 2
+
+    def __init__(self, *problems: str) -> None:
+        self.problems = tuple(dict.fromkeys(problems))
+        super().__init__(*self.problems)
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
+
+
+class Problems:
+    """Gathers input errors, so that one attempt reports them all."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def add(self, problem: str) -> None:
+        self.found.append(problem)
+
+    @contextmanager
+    def gather(self, prefix: str = "") -> Iterator[None]:
+        """Note an InputError from the block and carry on after it."""
+        try:
+            yield
+        except InputError as error:
+            self.found.extend(prefix + problem for problem in error.problems)
+
+    def check(self) -> None:
+        if self.found:
+            raise InputError(*self.found)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the nearest choice, with a leading space; empty if none is near."""
+    matches = get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,1 @@
+"""The configurable GPT, and BDH."""

@@ -1,0 +1,1 @@
+"""Frozen, typed settings, layered from recipes, files and flags."""

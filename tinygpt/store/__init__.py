@@ -1,0 +1,1 @@
+"""Object storage: its layout, the commit protocol and the tables."""

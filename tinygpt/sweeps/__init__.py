@@ -1,0 +1,1 @@
+"""From a sweep file to a plan, and from a plan to trained runs."""

@@ -1,0 +1,1 @@
+"""One run: the training loop, its engines, evaluation and the range audit."""
