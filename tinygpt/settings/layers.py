@@ -1,0 +1,104 @@
+"""Reading layers of settings from TOML files and from KEY=VALUE text."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tinygpt.errors import InputError, Problems
+
+LARGEST_FILE = 2**20
+DEEPEST_NESTING = 16
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Values by dotted key, with where they came from."""
+
+    values: Mapping[str, Any]
+    origin: str = ""
+    """How a message names the source."""
+    folder: Path = field(default_factory=Path.cwd)
+    """Where its relative paths start."""
+    text: str = ""
+
+    def where(self, key: str) -> str:
+        """A prefix for a message about a key: the source and, in a file, the line."""
+        tables, _, last = key.rpartition(".")
+        header = re.search(rf"^\s*\[+\s*{re.escape(tables)}\s*\]", self.text, re.MULTILINE) if tables else None
+        assignment = re.compile(rf"""^[^#=\n]*?(?<![\w-]){re.escape(last)}["' \t]*=""", re.MULTILINE)
+        if found := assignment.search(self.text, header.end() if header else 0):
+            line = self.text.count("\n", 0, found.end()) + 1
+            return f"{self.origin}, line {line}: "
+        return f"{self.origin}: " if self.origin else ""
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted keys."""
+    if prefix.count(".") > DEEPEST_NESTING:
+        raise InputError(f"tables are nested more than {DEEPEST_NESTING} deep; no setting is")
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        key = prefix + str(name).strip()
+        entries = flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        if twice := entries.keys() & flat.keys():
+            raise InputError(f"{min(twice)} is given twice; keep one")
+        flat.update(entries)
+    return flat
+
+
+def read_layer(path: Path) -> Layer:
+    """A TOML file, in UTF-8 or, with a byte-order mark, UTF-16."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
+    if len(content) > LARGEST_FILE:
+        raise InputError(f"{path} is over 1 MiB, too large for a settings file. Is it a corpus?")
+    try:
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return Layer(flatten(_parse(text)), str(path), path.absolute().parent, text)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    # The parser takes quadratic time and memory over a long dotted key, and recurses into brackets.
+    if re.search(rf"""^[ \t\[]*(?:[\w "'-]++\.){{{4 * DEEPEST_NESTING}}}""", text, re.MULTILINE):
+        raise InputError(f"tables are nested more than {DEEPEST_NESTING} deep; no setting is")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError("lists or tables are nested too deeply") from None
+
+
+def parse_assignments(assignments: Iterable[str], origin: str = "--set") -> Layer:
+    """`KEY=VALUE` texts. A value is TOML where it reads as that, and otherwise plain text."""
+    values: dict[str, Any] = {}
+    problems = Problems()
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            problems.add(f"{origin} takes KEY=VALUE, such as model.width=64, not {assignment[:80]!r}")
+            continue
+        with problems.gather(f"{origin}: "):
+            values.update(flatten({key: _value(text)}))
+    problems.check()
+    return Layer(values, origin)
+
+
+def _value(text: str) -> Any:
+    try:
+        table = _parse(f"value = {text}")
+    except ValueError:
+        return text
+    return table["value"] if len(table) == 1 else text

@@ -1,0 +1,136 @@
+"""From layers to validated settings: the recipe first, then each layer in turn."""
+
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from tinygpt.errors import InputError, Problems, did_you_mean
+from tinygpt.settings.layers import Layer, read_layer
+from tinygpt.settings.run import DEFAULT_RECIPE, Settings
+from tinygpt.settings.section import Section, alternatives
+
+_RECIPES = Path(__file__).with_name("recipes")
+_LENGTHS = ("training.steps", "training.epochs", "training.tokens")
+
+
+@cache
+def fields(section: type[Section] = Settings) -> dict[str, FieldInfo]:
+    """Every setting by its dotted key."""
+    found: dict[str, FieldInfo] = {}
+    for name, info in section.model_fields.items():
+        if isinstance(info.annotation, type) and issubclass(info.annotation, Section):
+            found.update({f"{name}.{key}": inner for key, inner in fields(info.annotation).items()})
+        else:
+            found[name] = info
+    return found
+
+
+def value_of(settings: Settings, key: str) -> Any:
+    value: Any = settings
+    for name in key.split("."):
+        value = getattr(value, name)
+    return value
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _RECIPES.glob("*.toml"))
+
+
+@cache
+def builtin_recipe(name: str) -> Layer:
+    """A shipped recipe as its file has it, `description` included."""
+    return replace(read_layer(_RECIPES / f"{name}.toml"), origin=f"recipe {name}", text="")
+
+
+def unknown_key(key: str, others: Sequence[str] = ()) -> str:
+    """The message for a key that is no setting, suggesting one that is, or one of `others`."""
+    known = [*others, *fields()]
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return f"{key!r} is a table of settings. Set one of them, such as {inside[0]!r}."
+    last = key.rpartition(".")[2].lower().replace("-", "_")
+    misplaced = [name for name in known if name.rpartition(".")[2] == last]
+    hint = did_you_mean(key, misplaced or known) or (f" Did you mean {misplaced[0]!r}?" if misplaced else "")
+    return f"unknown key {reprlib.repr(key) if len(key) > 80 else repr(key)}.{hint or ' See `tinygpt describe`.'}"
+
+
+def resolve(layers: Sequence[Layer]) -> Settings:
+    """Later layers override earlier ones. Raises one InputError with every mistake."""
+    problems = Problems()
+    name, recipe = DEFAULT_RECIPE, [builtin_recipe(DEFAULT_RECIPE)]
+    if chooser := next((layer for layer in reversed(layers) if "recipe" in layer.values), None):
+        with problems.gather():
+            name, recipe = _recipe(chooser, seen=())
+    sources: dict[str, Layer] = {}
+    for layer in [*recipe, *layers]:
+        _apply(layer, sources, problems, is_recipe=any(layer is other for other in recipe))
+    tree: dict[str, Any] = {"recipe": name}
+    for key, layer in sources.items():
+        *tables, last = key.split(".")
+        table = tree
+        for step in tables:
+            table = table.setdefault(step, {})
+        table[last] = _typed(key, layer)
+    try:
+        settings = Settings.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(*problems.found, *_explain(error, sources)) from None
+    problems.check()
+    return settings
+
+
+def _recipe(chooser: Layer, seen: tuple[Path, ...]) -> tuple[str, list[Layer]]:
+    """The name and the layers of the recipe that a layer asks for. A recipe may build on another."""
+    wanted = str(chooser.values["recipe"]).strip()
+    if wanted.lower() in recipe_names():
+        name, layer = wanted.lower(), builtin_recipe(wanted.lower())
+    elif wanted.lower().endswith(".toml"):
+        path = (chooser.folder / Path(wanted).expanduser()).resolve()
+        if path in seen:
+            raise InputError(f"recipe {path} builds on itself. Remove its `recipe` line.")
+        name, layer, seen = path.stem, read_layer(path), (*seen, path)
+    else:
+        hint = did_you_mean(wanted, recipe_names()) or f" Give a .toml file, or one of: {', '.join(recipe_names())}."
+        raise InputError(f"{chooser.where('recipe')}unknown recipe {wanted!r}.{hint}")
+    return name, [*(_recipe(layer, seen)[1] if "recipe" in layer.values else []), layer]
+
+
+def _apply(layer: Layer, sources: dict[str, Layer], problems: Problems, *, is_recipe: bool) -> None:
+    """Make a layer the source of the keys that it sets."""
+    if lengths := [key for key in _LENGTHS if key in layer.values]:
+        if len(lengths) > 1:
+            problems.add(f"{layer.where(lengths[1])}{' and '.join(lengths)} each set the run's length. Keep one.")
+        for key in _LENGTHS:
+            sources.pop(key, None)
+    for key in layer.values:
+        if key == "recipe" or key in lengths[1:] or (is_recipe and key == "description"):
+            continue
+        if key in fields():
+            sources[key] = layer
+        else:
+            problems.add(layer.where(key) + unknown_key(key))
+
+
+def _typed(key: str, layer: Layer) -> Any:
+    value = layer.values[key]
+    if key.endswith("_file") and isinstance(value, str) and "://" not in value:
+        return str(layer.folder / Path(value).expanduser())
+    if isinstance(value, int | float) and str in alternatives(fields()[key].annotation):
+        return str(value).lower()  # --set generation.prompt=42
+    return value
+
+
+def _explain(error: ValidationError, sources: dict[str, Layer]) -> Iterator[str]:
+    for detail in error.errors():
+        place = [str(part) for part in detail["loc"]]
+        reason = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        keys = (".".join(place[:depth]) for depth in range(len(place), 0, -1))
+        if key := next((key for key in keys if key in sources), None):
+            yield f"{sources[key].where(key)}{key} is {reprlib.repr(detail['input'])}, but {reason}"
+        else:
+            yield reason
