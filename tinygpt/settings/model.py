@@ -1,26 +1,146 @@
 """The `[model]` settings. The defaults are GPT-2's architecture at a small size."""
 
-from typing import Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from tinygpt.settings.section import Section
 
+Index = Annotated[int, Field(ge=0, strict=True)]
+Slope = Annotated[float, Field(ge=0, le=1000, strict=True)]
+
+_ONLY_FOR = {
+    "gpt": (
+        *("positions", "qk_norm", "norm", "feedforward", "feedforward_ratio", "activation", "biases", "tied_head"),
+        *("head_bias", "dropout_on", "init", "position_std", "residual_init", "head_init"),
+    ),
+    "bdh": (
+        *("neuron_ratio", "threshold", "alibi", "alibi_slopes", "tile", "active_tiles", "neuron_block"),
+        "active_neuron_blocks",
+    ),
+}
+
 
 class ModelSettings(Section):
     kind: Literal["gpt", "bdh"] = "gpt"
-    """The architecture."""
-    width: int = Field(128, ge=1)
+    """The architecture: a pre-normalised transformer, or the Dragon Hatchling."""
+    width: int = Field(128, ge=1, le=2**16)
     """The size of the residual stream."""
-    layers: int = Field(2, ge=1)
-    """The number of blocks."""
-    heads: int = Field(4, ge=1)
+    layers: int = Field(2, ge=1, le=1024)
+    """The number of blocks. In BDH they all share one set of weights."""
+    heads: int = Field(4, ge=1, le=1024)
     """Attention heads per block."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """The share of values dropped while training."""
+    norm_epsilon: float = Field(1e-5, gt=0, lt=1)
+    """What every norm adds under its square root."""
+    rotary_base: float = Field(10_000.0, gt=1)
+    """With rotary positions, pair j of n turns by `rotary_base ** (-j / n)` radians per token."""
+    init_scale: float = Field(0.02, gt=0, le=100)
+    """The size of the initial weights: see `init`. In BDH, their standard deviation."""
+    token_std: float | None = Field(None, gt=0, le=100)
+    """Draw the token table from a normal with this standard deviation, whatever `init` says."""
+
+    positions: Literal["learned", "rotary"] = "learned"
+    """GPT: add a learned row per position to the input, or rotate queries and keys by their position."""
+    qk_norm: bool = False
+    """GPT: scale each head's queries and keys to a root mean square of 1."""
+    norm: Literal["layer", "rms"] = "layer"
+    """GPT: a layer norm with a learned scale (and bias: see `biases`), or an RMS norm with no parameters."""
+    feedforward: Literal["mlp", "linear"] = "mlp"
+    """GPT: expand, activate and contract; or one square map with no activation."""
+    feedforward_ratio: float = Field(4.0, gt=0, le=1024)
+    """GPT: the MLP's hidden width as a multiple of `width`."""
+    activation: Literal["gelu-tanh", "gelu", "relu", "relu-squared"] = "gelu-tanh"
+    """GPT: the MLP's activation. `gelu-tanh` is GPT-2's approximation, and `gelu` is exact."""
+    biases: Literal["all", "except-qkv", "none"] = "all"
+    """GPT: which of the blocks' maps and the layer norms have a bias."""
+    tied_head: bool = True
+    """GPT: use the token table, transposed, as the map to the logits."""
+    head_bias: bool = False
+    """GPT: add a learned bias to the logits."""
+    dropout_on: Literal["all", "attention"] = "all"
+    """GPT: drop from the embedding, the attention weights and both branches; or from the attention weights alone."""
+    init: Literal["normal", "scaled-normal", "lecun", "xavier"] = "normal"
+    """GPT: how matrices start. `normal` has standard deviation `init_scale`, and `scaled-normal` that over √rows.
+    `lecun` is a truncated normal of variance 1/inputs, with tables of variance 1/width. `xavier` is uniform within
+    ±√(6/(inputs + outputs)), with tables within ±`init_scale`. Biases start at 0 and norm scales at 1."""
+    position_std: float | None = Field(None, gt=0, le=100)
+    """GPT: draw the position table from a normal with this standard deviation, whatever `init` says."""
+    residual_init: Literal["plain", "scaled", "zero"] = "plain"
+    """GPT: the two maps per block that write to the residual start as `init` says, √(2 × layers) smaller, or at 0."""
+    head_init: Literal["plain", "zero"] = "plain"
+    """GPT: an untied head starts as `init` says, or at 0."""
+
+    neuron_ratio: int = Field(128, ge=1, le=2**16)
+    """BDH: the neurons of all heads together, as a multiple of `width`."""
+    threshold: float = 0.0
+    """BDH: both activations are ReLU(z − threshold)."""
+    alibi: bool = False
+    """BDH: a head's score for a token that lies n back decays by exp(−slope × n)."""
+    alibi_slopes: tuple[Slope, ...] | None = None
+    """BDH: one slope per head, in place of `2 ** (-head / heads)`."""
+    tile: int | None = Field(None, ge=1)
+    """BDH: compute attention in square tiles of this many tokens, skipping those in the future."""
+    active_tiles: tuple[tuple[Index, Index], ...] | None = Field(None, min_length=1)
+    """BDH: the only [row, column] tiles that attention computes; tokens of tile `row` read those of tile `column`."""
+    neuron_block: int = Field(64, ge=2, multiple_of=2)
+    """BDH: the number of neurons in one block of `active_neuron_blocks`."""
+    active_neuron_blocks: tuple[Index, ...] | None = Field(None, min_length=1)
+    """BDH: the only blocks of each head's neurons that are computed; the others stay at 0."""
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def hidden_width(self) -> int:
+        """The width inside a GPT's MLP."""
+        return max(1, round(self.feedforward_ratio * self.width))
+
+    @property
+    def neurons(self) -> int:
+        """BDH's neurons per head."""
+        return self.neuron_ratio * self.width // self.heads
 
     @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.kind == "gpt" and self.width % self.heads:
-            raise ValueError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})")
+    def _fits_together(self) -> Self:
+        other = "bdh" if self.kind == "gpt" else "gpt"
+        defaults = type(self).model_fields
+        if foreign := [f"model.{name}" for name in _ONLY_FOR[other] if getattr(self, name) != defaults[name].default]:
+            raise ValueError(
+                f"{', '.join(foreign)} can be set only where model.kind is {other!r}, and it is {self.kind!r}. "
+                f"Remove {'them' if foreign[1:] else 'it'}, or start from another recipe."
+            )
+        if conflicts := list(self._gpt_conflicts() if self.kind == "gpt" else self._bdh_conflicts()):
+            raise ValueError("; ".join(conflicts))
         return self
+
+    def _gpt_conflicts(self) -> Iterator[str]:
+        if self.width % self.heads:
+            yield f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})"
+        elif self.positions == "rotary" and self.head_width % 2:
+            yield f"rotary positions need model.width / model.heads to be even, and it is {self.head_width}"
+        if self.head_init == "zero" and self.tied_head:
+            yield "model.head_init = 'zero' needs model.tied_head = false"
+
+    def _bdh_conflicts(self) -> Iterator[str]:
+        if self.neuron_ratio * self.width % (2 * self.heads):
+            yield (
+                "a head's neurons, model.neuron_ratio × model.width / model.heads "
+                f"({self.neuron_ratio} × {self.width} / {self.heads}), must be a whole, even number"
+            )
+        if self.alibi_slopes is not None and not self.alibi:
+            yield "model.alibi_slopes needs model.alibi = true"
+        if self.alibi_slopes is not None and len(self.alibi_slopes) != self.heads:
+            yield f"model.alibi_slopes needs one slope for each of {self.heads} heads, not {len(self.alibi_slopes)}"
+        if self.active_tiles and self.tile is None:
+            yield "model.active_tiles needs model.tile, the size of a tile"
+        if future := [list(tile) for tile in self.active_tiles or () if tile[1] > tile[0]]:
+            yield f"model.active_tiles has {future[0]}, which would read the future: a column cannot exceed its row"
+        if self.active_neuron_blocks and max(self.active_neuron_blocks) * self.neuron_block >= self.neurons:
+            yield (
+                f"model.active_neuron_blocks has {max(self.active_neuron_blocks)}, but a head's {self.neurons} "
+                f"neurons make blocks 0 to {(self.neurons - 1) // self.neuron_block} of size {self.neuron_block}"
+            )
