@@ -1,0 +1,58 @@
+"""A trained model with all that is needed to use it, whichever format it was read from."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tinygpt.data.tokenizers import Tokenizer
+from tinygpt.settings.run import Settings
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Losses:
+    training: float
+    validation: float
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The checkpoint that a run started from. Imported weights and the original trainer's files have no run id."""
+
+    run_id: str | None
+    weights_sha256: str
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Imported weights have only the first three fields."""
+
+    settings: Settings
+    tokenizer: Tokenizer
+    weights: Arrays
+    """Keyed like the model's `state_dict()`."""
+    run_id: str | None = None
+    parent: Parent | None = None
+    steps: int = 0
+    """Updates made by this run, not counting its parent's."""
+    corpus_sha256: str | None = None
+    corpus_bytes: int | None = None
+    training_tokens: int | None = None
+    loss_before: Losses | None = None
+    loss_after: Losses | None = None
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Each activation's least and greatest sampled value. Empty in a checkpoint from the middle of a run."""
+    state: Arrays = field(default_factory=dict)
+    """The `optimizer/…` and `random/…` arrays, where `checkpoint.keep_state` kept them."""
+
+
+def weights_sha256(weights: Arrays) -> str:
+    """A hash of the names, shapes and little-endian values, the same in either format."""
+    digest = hashlib.sha256()
+    for name, array in sorted(weights.items()):
+        digest.update(f"{name}{list(array.shape)}".encode())
+        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,153 @@
+"""Text to token ids and back. Every tokenizer saves as JSON, and travels inside datasets and checkpoints."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from tinygpt.errors import InputError
+
+VERSION = 1
+LARGEST_VOCABULARY = 2**21
+UNKNOWN = "\ufffd"
+
+Kind = Literal["bytes", "seen-bytes", "characters", "wordpiece", "file"]
+
+
+class Tokenizer(ABC):
+    kind: Kind
+    vocabulary: int
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Raises InputError for a character outside the vocabulary."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """Never fails: what is not text becomes U+FFFD."""
+
+    @abstractmethod
+    def _definition(self) -> Any: ...
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, "kind": self.kind, "definition": self._definition()})
+
+
+def outside_vocabulary(character: str) -> InputError:
+    return InputError(f"{character!r} is not in the model's vocabulary. Leave it out of the text.")
+
+
+class ByteTokenizer(Tokenizer):
+    """Token i is the byte `symbols[i]`. With no symbols given, that is byte i."""
+
+    def __init__(self, symbols: bytes | None = None) -> None:
+        self.kind = "bytes" if symbols is None else "seen-bytes"
+        self.symbols = bytes(range(256)) if symbols is None else symbols
+        self.vocabulary = len(self.symbols)
+        self._ids = {byte: index for index, byte in enumerate(self.symbols)}
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for character in text:
+            try:
+                ids.extend(self._ids[byte] for byte in character.encode(errors="surrogateescape"))
+            except (KeyError, UnicodeEncodeError):
+                raise outside_vocabulary(character) from None
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return bytes(self.symbols[i] if 0 <= i < self.vocabulary else 0xFF for i in ids).decode(errors="replace")
+
+    def _definition(self) -> list[int] | None:
+        return None if self.kind == "bytes" else list(self.symbols)
+
+
+class CharacterTokenizer(Tokenizer):
+    """Token i is the code point `symbols[i]`."""
+
+    def __init__(self, symbols: str) -> None:
+        self.kind = "characters"
+        self.symbols = symbols
+        self.vocabulary = len(symbols)
+        self._ids = {character: index for index, character in enumerate(symbols)}
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            return [self._ids[character] for character in text]
+        except KeyError as error:
+            raise outside_vocabulary(error.args[0]) from None
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.symbols[i] if 0 <= i < self.vocabulary else UNKNOWN for i in ids)
+
+    def _definition(self) -> str:
+        return self.symbols
+
+
+class LibraryTokenizer(Tokenizer):
+    """A tokenizer of the `tokenizers` library, from the text of its JSON file."""
+
+    def __init__(self, text: str, kind: Literal["wordpiece", "file"] = "file") -> None:
+        import tokenizers
+
+        try:
+            self.library = tokenizers.Tokenizer.from_str(text)
+        except BaseException as error:  # the library raises Exception itself, or a Rust panic
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            raise InputError(f"not a tokenizer file of the `tokenizers` library: {str(error)[:200]}") from None
+        self.library.no_truncation()
+        self.library.no_padding()
+        self.kind = kind
+        self.vocabulary = max(self.library.get_vocab().values(), default=-1) + 1
+        self._text = text
+        if not 0 < self.vocabulary <= LARGEST_VOCABULARY:
+            raise InputError(f"the tokenizer has {self.vocabulary:,} ids; from 1 to {LARGEST_VOCABULARY:,} are allowed")
+
+    def encode(self, text: str) -> list[int]:
+        if broken := re.search("[\ud800-\udfff]", text):
+            raise outside_vocabulary(broken.group())
+        try:
+            encoding = self.library.encode(text, add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"the tokenizer cannot encode the text: {error}") from None
+        unknown = getattr(self.library.model, "unk_token", None)
+        for token, (start, end) in zip(encoding.tokens, encoding.offsets, strict=True):
+            if token == unknown and (word := text[start:end]) != unknown:
+                raise outside_vocabulary(next((c for c in word if self.library.token_to_id(c) is None), word))
+        return list(encoding.ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        known = [int(i) for i in ids if 0 <= i < self.vocabulary]
+        text: str = self.library.decode(known, skip_special_tokens=False)
+        if self.kind == "wordpiece":  # which keeps no spacing, and leaves the mark on a piece that comes first
+            text = re.sub(r" (?=[.,!?:;)])|(?<=\w) (') (?=(?:s|t|d|m|ll|re|ve)\b)", r"\1", text.removeprefix("##"))
+        return text
+
+    def _definition(self) -> str:
+        return self._text
+
+
+def tokenizer_from_json(text: str) -> Tokenizer:
+    """Read what `to_json` wrote, or any JSON file of the `tokenizers` library."""
+    try:
+        saved = json.loads(text)
+    except (ValueError, RecursionError):
+        raise InputError("the tokenizer is not valid JSON") from None
+    match saved:
+        case {"model": _}:
+            return LibraryTokenizer(text)
+        case {"version": int(version)} if version > VERSION:
+            raise InputError(f"the tokenizer has format version {version}, newer than this tinygpt. Upgrade tinygpt.")
+        case {"kind": "bytes"}:
+            return ByteTokenizer()
+        case {"kind": "seen-bytes", "definition": [_, *_] as symbols} if all(
+            type(symbol) is int and 0 <= symbol < 256 for symbol in symbols
+        ):
+            return ByteTokenizer(bytes(symbols))
+        case {"kind": "characters", "definition": str(symbols)} if re.fullmatch("[^\ud800-\udfff]+", symbols):
+            return CharacterTokenizer(symbols)
+        case {"kind": "wordpiece" | "file" as kind, "definition": str(definition)}:
+            return LibraryTokenizer(definition, kind)
+    raise InputError("the JSON describes no tokenizer. Give a tokenizer.json of the `tokenizers` library.")
