@@ -1,0 +1,46 @@
+"""What training, audits and sampling can ask of any model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from tinygpt.settings.model import ModelSettings
+
+Probe = Callable[[str, Tensor], None]
+"""Is shown each audited activation by name, in the order of the forward pass, with the batch as its first axis."""
+
+Reader = Callable[[Tensor], Tensor]
+"""Takes the next tokens [B,T] of a text, remembers them, and gives the logits [B,V] that follow the last."""
+
+
+def prefixed(probe: Probe | None, prefix: str) -> Probe | None:
+    return None if probe is None else lambda name, values: probe(prefix + name, values)
+
+
+def show(probe: Probe | None, **activations: Tensor) -> None:
+    if probe is not None:
+        for name, values in activations.items():
+            probe(name, values)
+
+
+class LanguageModel(nn.Module, ABC):
+    """Its parameters hold no values until `models.build` draws or loads them."""
+
+    def __init__(self, settings: ModelSettings, vocabulary: int, context: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.vocabulary = vocabulary
+        self.context = context
+
+    @abstractmethod
+    def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:
+        """Logits [B,T,V] from tokens [B,T]."""
+
+    @abstractmethod
+    def block_matrices(self) -> list[nn.Parameter]:
+        """The matrices, each [out, in], between the embedding and the head: those that Muon is meant for."""
+
+    @abstractmethod
+    def reader(self, window: int | None = None) -> tuple[Reader, int | None]:
+        """A fresh reader that looks over at most `window` tokens, and how many it can take in all (None: any)."""
