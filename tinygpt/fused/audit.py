@@ -1,0 +1,87 @@
+"""The range audit of a group of eight windows. Each range keeps four rows of lows and of highs; the engine merges them."""
+
+from tinygpt.fused.attention import SCORE_SCALE, attend
+from tinygpt.fused.layers import center, linear, rescale
+from tinygpt.fused.layout import HEADS, TILE, VOCABULARY, WIDTH
+from tinygpt.fused.model import embed, feed_forward
+from tinygpt.fused.primitives import Reference, Vectors, compiled, inlined
+from tinygpt.fused.references import load, section, spread, store
+from tinygpt.fused.vectors import at_least, at_most, fma, or_nan, stack
+
+
+@inlined
+def _widened(low: Vectors, high: Vectors, x: Vectors) -> tuple[Vectors, Vectors]:
+    """A NaN goes to `high` and stays there."""
+    return at_most(low, x), or_nan(at_least(high, x), x)
+
+
+@inlined
+def _widen(extremes: Reference, x: Vectors) -> None:
+    low, high = _widened(load(extremes.low), load(extremes.high), x)
+    store(extremes.low, low)
+    store(extremes.high, high)
+
+
+@inlined
+def _widen_hidden(extremes: Reference, x: Vectors) -> None:
+    _widen(extremes, stack(x[0], x[1], x[2], x[3]))
+    _widen(extremes, stack(x[4], x[5], x[6], x[7]))
+
+
+@inlined
+def _audit_scores(memory: Reference, t: int) -> None:
+    """One query against every key, later ones too."""
+    extremes, attention = memory.ranges.scores, memory.attention
+    low, high = load(extremes.low), load(extremes.high)
+    q, last = load(attention.query[t]) * SCORE_SCALE, memory.context - 1
+    q0, q1 = stack(q[0], q[2], q[0], q[2]), stack(q[1], q[3], q[1], q[3])
+    for source in range(0, memory.context, 2):
+        a, b = load(attention.key[source]), load(attention.key[min(source + 1, last)])
+        low, high = _widened(low, high, fma(q1, stack(a[1], a[3], b[1], b[3]), q0 * stack(a[0], a[2], b[0], b[2])))
+    store(extremes.low, low)
+    store(extremes.high, high)
+
+
+@inlined
+def _audit_logits(extremes: Reference, w: Reference, norm_final: Vectors) -> None:
+    low, high = load(extremes.low), load(extremes.high)
+    for entry in range(0, VOCABULARY, WIDTH):
+        logits = linear(norm_final, section(w.head.T, entry, WIDTH).T, section(w.head_bias, entry, WIDTH))
+        low, high = _widened(low, high, logits)
+    store(extremes.low, low)
+    store(extremes.high, high)
+
+
+@inlined
+def _audit_position(memory: Reference, t: int, attended: Vectors) -> None:
+    w, ranges, tape = memory.weights, memory.ranges, memory.tape[0]
+    embedding = load(memory.embedding[t])
+    residual1, norm2, gelu_input, residual2 = feed_forward(w, embedding, attended, tape)
+    norm_final = fma(load(tape.norm_final.unit), spread(w.norm_final_scale), spread(w.norm_final_bias))
+    _widen(ranges.embedding, embedding)
+    _widen(ranges.norm1_variance, center(embedding)[1])
+    _widen(ranges.norm1, rescale(load(memory.norm1[t].unit), w.norm1_scale, w.norm1_bias))
+    _widen(ranges.query, load(memory.attention.query[t]))
+    _widen(ranges.key, load(memory.attention.key[t]))
+    _widen(ranges.value, load(memory.attention.value[t]))
+    _audit_scores(memory, t)
+    _widen(ranges.attended, attended)
+    _widen(ranges.residual1, residual1)
+    _widen(ranges.norm2_variance, center(residual1)[1])
+    _widen(ranges.norm2, norm2)
+    _widen_hidden(ranges.gelu_input, gelu_input)
+    _widen_hidden(ranges.gelu_output, load(tape.gelu_output))
+    _widen(ranges.residual2, residual2)
+    _widen(ranges.norm_final_variance, center(residual2)[1])
+    _widen(ranges.norm_final, norm_final)
+    _audit_logits(ranges.logits, w, norm_final)
+
+
+@compiled
+def audit_group(memory: Reference) -> None:
+    guarded = embed(memory)
+    for first in range(0, memory.context, TILE):
+        for head in range(HEADS):
+            attend(memory.attention, first, head, guarded)
+        for t in range(first, min(first + TILE, memory.context)):
+            _audit_position(memory, t, load(memory.attention.attended[t - first]))
