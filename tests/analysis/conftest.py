@@ -1,0 +1,63 @@
+"""Selections with chosen losses, laid out as a store's tables are."""
+
+import json
+from datetime import UTC, datetime
+
+import polars as pl
+import pytest
+
+from tinygpt.analysis.selection import Selection
+from tinygpt.settings.identity import digest
+from tinygpt.store.tables import SCHEMAS
+
+
+class Sweeps:
+    def __init__(self):
+        self.rows = {name: [] for name in SCHEMAS}
+        self.stored = set()
+
+    def add(self, losses, varied=None, *, fixed=None, sweep="s", night=None, corpus="prose", text=None, first=0, **row):
+        """A run for each loss, from seed `first` on. A status in place of a loss gives a run with that status."""
+        settings = {"recipe": "leanexe", "context": 4, "engine": "fused", "training.steps": 100, "model.width": 4}
+        settings |= {"training.streams": "single", "optimizer.learning_rate": 0.001} | (fixed or {}) | (varied or {})
+        settings.pop("corpus", None)
+        sha256 = digest(text or corpus, 64)
+        config_id = digest([settings, sha256])
+        extra = {"experiment_id": digest([settings | {"engine": None}, sha256])} | row.pop("extra", {})
+        nested = {}
+        for key, value in settings.items():
+            table, _, name = key.rpartition(".")
+            (nested.setdefault(table, {}) if table else nested)[name] = value
+        for seed, loss in enumerate(losses, first):
+            status = loss if isinstance(loss, str) else "completed"
+            run_id = digest([config_id, seed])
+            common = {"sweep": sweep, "sweep_id": f"{sweep}-{night}", "run_id": run_id, "config_id": config_id}
+            common |= {"status": status, "corpus": corpus, "context": settings["context"], "seed": seed}
+            error = "out of <memory>" if status == "failed" else None
+            self.rows["members"].append(common | {"night": night, "varied": json.dumps(varied or {}), "error": error})
+            if status not in ("completed", "diverged") or run_id in self.stored:
+                continue
+            self.stored.add(run_id)
+            run = common | {"corpus_sha256": sha256, "settings": json.dumps(nested | {"seed": seed})}
+            run |= {"tokens_seen": 1000, "finished_at": datetime(2026, 1, 1, tzinfo=UTC)}
+            if status == "diverged":
+                self.rows["runs"].append(run | {"extra": json.dumps(extra | {"diverged_at": 7})})
+                continue
+            run |= {"validation_loss": loss, "bits_per_byte": loss * 1.5}
+            self.rows["runs"].append(run | {"extra": json.dumps(extra | {"largest_weight": loss})} | row)
+            for step in range(0, 101, 20):
+                point = {"run_id": run_id, "step": step, "split": "validation", "loss": loss + 3 * 0.9**step}
+                self.rows["losses"].append(point)
+            for name, low, high in [("scores", -loss, 1.0), ("logits", -1.0, 10 * loss)]:
+                self.rows["audits"].append({"run_id": run_id, "activation": name, "min": low, "max": high})
+        return self
+
+    def selection(self, title="s"):
+        frames = {name: pl.DataFrame(rows, schema=SCHEMAS[name]) for name, rows in self.rows.items()}
+        lazy = [frames[name].lazy() for name in ("losses", "audits")]
+        return Selection(title, frames["members"], frames["runs"], *lazy, commands=["tinygpt sweep s.toml"])
+
+
+@pytest.fixture
+def sweeps():
+    return Sweeps()

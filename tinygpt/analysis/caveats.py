@@ -1,0 +1,126 @@
+"""The notes under a comparison: every way in which it is less simple, or less fair, than it looks."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from tinygpt.analysis.groups import Group, Grouping
+from tinygpt.analysis.intervals import FEWEST_SEEDS
+
+_MOST_NAMED = 4
+
+
+def listed(names: Iterable[str]) -> str:
+    """A few names for a sentence, and a count of the rest."""
+    every = list(names)
+    rest = f"; and {len(every) - _MOST_NAMED:,} more" if every[_MOST_NAMED:] else ""
+    return "; ".join(every[:_MOST_NAMED]) + rest
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def caveats(
+    grouping: Grouping, baselines: Mapping[str, Group], rows: Sequence[Mapping[str, Any]], metric: str, *, asked: bool
+) -> tuple[str, ...]:
+    """`rows` are the groups' rows of the comparison, and `asked` says whether the user chose the metric."""
+    if not grouping.groups:
+        return ("There are no runs to compare.",)
+    several = len(grouping.by_corpus()) > 1
+    names = {group: f"{group.label} on {group.corpus}" if several else group.label for group in grouping.groups}
+    return (
+        *_on_metric(grouping, names, metric, asked),
+        *_on_tokens(grouping, names),
+        *_on_missing_runs(grouping, baselines, rows, names, metric),
+        *_on_pooling(grouping, rows, names),
+    )
+
+
+def _on_metric(grouping: Grouping, names: Mapping[Group, str], metric: str, asked: bool) -> Iterator[str]:
+    unlike = {"contexts": bool(grouping.differences("context")), "tokenizers": grouping.tokenizers_differ}
+    if what := " and ".join(word for word, differs in unlike.items() if differs):
+        if metric == "bits_per_byte" and not asked:
+            yield f"The {what} differ, so the metric is bits_per_byte, which scores the same text for each."
+        elif metric.endswith("_loss"):
+            advice = "bits_per_byte is the fair metric" if asked else "these runs have no bits_per_byte"
+            yield f"The {what} differ, so {metric} does not score the same tokens in each group; {advice}."
+    if splits := grouping.differences("data.split", "data.training_share", "data.stripes"):
+        yield f"The groups differ in {' and '.join(splits)}, so they were not scored on the same text."
+    if unscored := [names[group] for group in grouping.groups if group.completed and not group.scored(metric)]:
+        cause = " (a tokenizer that loses text has none)" if metric == "bits_per_byte" else ""
+        yield f"No {metric}{cause}, and so no verdict: {listed(unscored)}. Choose another --metric."
+
+
+def _on_tokens(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
+    for groups in grouping.by_corpus().values():
+        seen = sorted(
+            (fmean(run.figures["tokens_seen"] or 0 for run in group.completed), names[group])
+            for group in groups
+            if group.completed
+        )
+        if seen and seen[0][0] < 0.99 * seen[-1][0]:
+            (fewest, first), (most, last) = seen[0], seen[-1]
+            yield (
+                f"The groups saw different numbers of tokens, from {fewest:,.0f} ({first}) to {most:,.0f} ({last}). "
+                "Set training.tokens to give each the same."
+            )
+            return
+
+
+def _on_missing_runs(
+    grouping: Grouping,
+    baselines: Mapping[str, Group],
+    rows: Sequence[Mapping[str, Any]],
+    names: Mapping[Group, str],
+    metric: str,
+) -> Iterator[str]:
+    groups = grouping.groups
+    if lost := [f"{names[g]} ({g.diverged} of {g.diverged + len(g.completed)})" for g in groups if g.diverged]:
+        yield f"Runs diverged, and the figures describe only those that did not: {listed(lost)}."
+    if withheld := [names[group] for group, row in zip(groups, rows, strict=True) if row.get("withheld")]:
+        yield f"Lower than the baseline but diverged more often, and so not called better: {listed(withheld)}."
+    if unfinished := sum(len(group.runs) - len(group.completed) - group.diverged for group in groups):
+        yield f"Not counted: {counted(unfinished, 'planned run')} that failed, stopped or did not finish yet."
+    if single := [names[group] for group in groups if len(group.by_seed(metric)) == 1]:
+        yield f"One seed gives no spread and no verdict: {listed(single)}."
+    if any(row["std"] is not None and row["mean_low"] is None for row in rows):
+        yield f"An interval takes at least {FEWEST_SEEDS} seeds."
+    for corpus, its in grouping.by_corpus().items():
+        base = baselines.get(corpus)
+        if base is None:
+            yield f"No group on {corpus} matches --baseline, so it has no verdicts."
+        elif len(its) > 1 and base.diverged and not base.completed:
+            yield f"No run of the baseline ({names[base]}) completed. Choose another with --baseline."
+
+
+def _on_pooling(grouping: Grouping, rows: Sequence[Mapping[str, Any]], names: Mapping[Group, str]) -> Iterator[str]:
+    groups = grouping.groups
+    if len(grouping.by_corpus()) > 1:
+        yield "Each corpus has its own baseline: figures on different corpora cannot be ranked."
+    texts: dict[str, dict[str, None]] = {}
+    for group in groups:
+        texts.setdefault(next(iter(group.configurations)).facts["corpus"], {})[group.corpus] = None
+    for name, versions in texts.items():
+        if len(versions) > 1:
+            yield f"The corpus {name} changed between sweeps, which started new groups: {listed(versions)}."
+    if grouping.edited:
+        yield f"The sweeps differ in {', '.join(grouping.edited)}, so each value has its own groups."
+    if pooled := [group for group in groups if group.pools]:
+        yield "--by has pooled different configurations. The runs of one seed are averaged, and count as one."
+        if uneven := [names[group] for group in pooled if _is_uneven(group)]:
+            yield f"Some seeds lack some of the pooled configurations, which can bias the mean: {listed(uneven)}."
+    if grouping.repeats:
+        yield f"Left out: {counted(grouping.repeats, 'run')} that repeated a seed, on another engine or above bit 31."
+    means = {(row["corpus"], row["group"]): row["mean"] for row in rows}
+    if partial := [
+        names[group]
+        for group, row in zip(groups, rows, strict=True)
+        if row["paired"] and abs(row["mean"] - means[row["corpus"], row["baseline"]] - row["difference"]) > 1e-9
+    ]:
+        yield f"The difference uses only the seeds shared with the baseline: {listed(partial)}."
+
+
+def _is_uneven(group: Group) -> bool:
+    experiments = {run.configuration.experiment for run in group.runs}
+    return len(group.completed) < len(experiments) * len({run.seed for run in group.completed})

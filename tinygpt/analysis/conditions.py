@@ -1,0 +1,111 @@
+"""Reading the keys of `--by` and the KEY=VALUE conditions of `--where` and `--baseline`."""
+
+import json
+import operator
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tinygpt.errors import InputError, Problems, did_you_mean
+
+Conditions = str | Sequence[str] | Mapping[str, Any]
+
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_CONDITION = re.compile(r"([^=!<>]+)(==|=|!=|<=|>=|<|>)(.*)", re.DOTALL)
+_NAMES = ("corpus", "sweep", "sweep_id")
+
+
+def as_text(value: Any) -> str:
+    """A setting's value as one would type it."""
+    if isinstance(value, str):
+        return value
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class Condition:
+    key: str
+    relation: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.key}{self.relation}{self.text}"
+
+    def holds(self, value: Any) -> bool:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        wanted: Any = _number(self.text) if is_number else self.text
+        if self.relation in _ORDERINGS:
+            if wanted is None:
+                raise InputError(f"{self}: {self.key} is a number, and {self.text!r} is not.")
+            return value is not None and _ORDERINGS[self.relation](value if is_number else as_text(value), wanted)
+        if is_number or self.key in _NAMES:
+            equal = value == wanted
+        else:
+            equal = as_text(value).lower().replace(" ", "") == self.text.lower().replace(" ", "").strip("\"'")
+        return bool(equal) == (self.relation == "=")
+
+
+def _number(text: str) -> float | None:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            pass
+    return None
+
+
+def all_hold(conditions: Sequence[Condition], facts: Mapping[str, Any]) -> bool:
+    """Several `=` conditions on one key are alternatives; every other condition must hold."""
+    wanted: dict[str, bool] = {}
+    for condition in conditions:
+        holds = condition.holds(facts.get(condition.key))
+        if condition.relation == "=":
+            wanted[condition.key] = wanted.get(condition.key, False) or holds
+        elif not holds:
+            return False
+    return all(wanted.values())
+
+
+def full_key(word: str, keys: Collection[str], option: str) -> str:
+    """The dotted key that a word stands for: itself, or the only one that ends in it."""
+    name = word.strip().lower().replace("-", "_")
+    found = [name] if name in keys else [key for key in keys if key.endswith(f".{name}")]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise InputError(f"{option}: {word!r} could be {' or '.join(found)}. Give the whole key.")
+    hint = did_you_mean(name, [*keys, *(key.rpartition(".")[2] for key in keys)])
+    choices = f" Choose from: {', '.join(keys)}." if 0 < len(keys) <= 12 else " Give a setting, such as context."
+    raise InputError(f"{option}: {word[:80]!r} is not a key of these runs.{hint or choices}")
+
+
+def short_names(keys: Collection[str]) -> dict[str, str]:
+    """Each dotted key's last part, or the whole key where two end alike."""
+    endings = [key.rpartition(".")[2] for key in keys]
+    return {key: key if endings.count(ending) > 1 else ending for key, ending in zip(keys, endings, strict=True)}
+
+
+def read_conditions(given: Conditions, keys: Collection[str], option: str) -> list[Condition]:
+    if isinstance(given, Mapping):
+        given = [f"{key}={as_text(value)}" for key, value in given.items()]
+    conditions, problems = [], Problems()
+    for text in [given] if isinstance(given, str) else given:
+        if parts := _CONDITION.fullmatch(text):
+            with problems.gather():
+                key = full_key(parts[1], keys, option)
+                conditions.append(Condition(key, parts[2].replace("==", "="), parts[3].strip()))
+        else:
+            problems.add(f"{option} takes KEY=VALUE, such as context=4, not {text[:80]!r}.")
+    problems.check()
+    return conditions
+
+
+def nothing_matches(option: str, conditions: Sequence[Condition], facts: Iterable[Mapping[str, Any]]) -> InputError:
+    """The error for conditions that select nothing. It lists the values that there are."""
+    rows = list(facts)
+    offers = []
+    for key in dict.fromkeys(condition.key for condition in conditions):
+        values = list(dict.fromkeys(as_text(row.get(key)) for row in rows))
+        offers.append(f"{key} is one of: {', '.join(values[:12])}{', …' if values[12:] else ''}.")
+    return InputError(f"{option} {' '.join(map(str, conditions))} matches nothing. {' '.join(offers)}")

@@ -1,0 +1,122 @@
+"""What is known of each configuration in a selection: its settings, its corpus, and how it differs from the rest."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from tinygpt.analysis.conditions import as_text
+from tinygpt.analysis.selection import Selection
+
+# A difference in these does not make another experiment.
+_INCIDENTAL = ("seed", "engine", "checkpoint.", "generation.", "data.tokenizer_file")
+# With the seed and the corpus, these fix a run's initial weights and its batches.
+_DRAWS = ("context", "device", "precision", "training.batch", "training.streams", "data.", "model.")
+_LEAVES_DRAWS_ALONE = {
+    f"model.{name}"
+    for name in ["activation", "alibi", "alibi_slopes", "norm_epsilon", "rotary_base", "threshold", "tile"]
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Configuration:
+    """A config_id as one sweep planned it."""
+
+    config_id: str
+    experiment: str
+    """The same on both engines."""
+    corpus: str
+    """A name that only these bytes have in the selection."""
+    varied: Mapping[str, Any]
+    facts: Mapping[str, Any]
+    """By dotted key: its settings (until a run is stored, only those that were varied), corpus, sweep and night."""
+    stored: bool
+
+    def effective_seed(self, seed: int) -> int:
+        """The single random stream ignores a seed's bits above 31, so such seeds repeat each other."""
+        return seed % 2**32 if self.facts.get("training.streams") == "single" else seed
+
+    @cached_property
+    def draws(self) -> str:
+        """Equal for configurations whose runs of one seed share their initial weights and batches."""
+        drawn = {key: value for key, value in self.facts.items() if key.startswith(_DRAWS)}
+        return repr(sorted(item for item in drawn.items() if item[0] not in _LEAVES_DRAWS_ALONE))
+
+
+def configurations(selection: Selection) -> dict[tuple[str, str], Configuration]:
+    """By sweep_id and config_id, in planned order."""
+    examples = selection.runs.unique("config_id", keep="first").select(
+        "config_id", "corpus_sha256", "settings", "extra"
+    )
+    planned = (
+        selection.members.unique(["sweep_id", "config_id"], keep="first", maintain_order=True)
+        .join(examples, on="config_id", how="left", maintain_order="left")
+        .with_columns(pl.col("corpus_sha256").fill_null(strategy="forward").over("sweep_id", "corpus"))
+        .with_columns(pl.col("corpus_sha256").fill_null(strategy="backward").over("sweep_id", "corpus"))
+        .to_dicts()
+    )
+    names = _corpus_names(planned)
+    found = {}
+    for row in planned:
+        varied = json.loads(row["varied"] or "{}")
+        facts = _flat(json.loads(row["settings"] or "{}")) | varied
+        facts |= {key: row[key] for key in ("context", "corpus", "sweep", "sweep_id")}
+        facts |= {"night": row["night"] and row["night"].isoformat(), "seed": None}
+        found[row["sweep_id"], row["config_id"]] = Configuration(
+            config_id=row["config_id"],
+            experiment=json.loads(row["extra"] or "{}").get("experiment_id", row["config_id"]),
+            corpus=names.get(row["corpus_sha256"], row["corpus"]),
+            varied=varied,
+            facts=facts,
+            stored=row["settings"] is not None,
+        )
+    return found
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        if isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def _corpus_names(planned: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """By hash. A corpus that was edited keeps its name for its first text; later texts get their hash added."""
+    names: dict[str, str] = {}
+    for row in planned:
+        if (sha256 := row["corpus_sha256"]) and sha256 not in names:
+            names[sha256] = f"{row['corpus']}@{sha256[:8]}" if row["corpus"] in names.values() else row["corpus"]
+    return names
+
+
+def differing(group: Iterable[Configuration], keys: Iterable[str]) -> list[str]:
+    """The keys with more than one value. An unknown value, as of a setting added in a later release, is not one."""
+    facts = [configuration.facts for configuration in group]
+    return [key for key in keys if len({repr(row[key]) for row in facts if key in row}) > 1]
+
+
+def varied_keys(every: Iterable[Configuration]) -> list[str]:
+    """What any of the sweeps varied, other than the corpus."""
+    keys = dict.fromkeys(key for configuration in every for key in configuration.varied)
+    return [key for key in keys if key == "engine" or not key.startswith(("corpus", *_INCIDENTAL))]
+
+
+def edited_keys(every: Iterable[Configuration], varied: Iterable[str]) -> list[str]:
+    """What no sweep varied but differs between them, leaving out what merely follows from the recipe."""
+    stored = {configuration.config_id: configuration for configuration in every if configuration.stored}.values()
+    by_recipe: dict[str, list[Configuration]] = {}
+    for configuration in stored:
+        by_recipe.setdefault(as_text(configuration.facts.get("recipe")), []).append(configuration)
+    found = differing(stored, ["context"])
+    if len({configuration.experiment for configuration in stored}) > 1:
+        found += differing(stored, ["recipe"])
+    for alike in by_recipe.values():
+        keys = [key for key in alike[-1].facts if not key.startswith(("corpus", "sweep", "night", *_INCIDENTAL))]
+        found += differing(alike, keys)
+    return [key for key in dict.fromkeys(found) if key not in varied]

@@ -1,0 +1,186 @@
+"""Sorting a selection's runs into groups, with each seed of a configuration counted once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from tinygpt.analysis.conditions import (
+    Conditions,
+    all_hold,
+    as_text,
+    full_key,
+    nothing_matches,
+    read_conditions,
+    short_names,
+)
+from tinygpt.analysis.configurations import Configuration, configurations, differing, edited_keys, varied_keys
+from tinygpt.analysis.selection import Selection
+from tinygpt.errors import InputError
+
+METRICS = ("validation_loss", "bits_per_byte", "best_validation_loss", "training_loss", "seconds")
+
+
+class Run(NamedTuple):
+    run_id: str
+    seed: int
+    status: str
+    configuration: Configuration
+    figures: Mapping[str, Any]
+    """Its metrics, `tokens_seen` and `error`."""
+
+
+@dataclass(eq=False)
+class Group:
+    corpus: str
+    values: dict[str, Any]
+    """Its value on each axis."""
+    label: str = ""
+    runs: list[Run] = field(default_factory=list)
+    configurations: dict[Configuration, None] = field(default_factory=dict)
+
+    @cached_property
+    def completed(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "completed"]
+
+    @cached_property
+    def diverged(self) -> int:
+        return sum(run.status == "diverged" for run in self.runs)
+
+    @property
+    def divergence_rate(self) -> float:
+        return self.diverged / max(1, self.diverged + len(self.completed))
+
+    @property
+    def pools(self) -> bool:
+        """Whether `by` has put different experiments into it."""
+        return len({configuration.experiment for configuration in self.configurations}) > 1
+
+    def scored(self, metric: str) -> list[Run]:
+        return [run for run in self.completed if run.figures[metric] is not None]
+
+    def by_seed(self, metric: str) -> dict[int, float]:
+        """One value a seed. Runs of one seed are not independent, so pooled configurations are averaged."""
+        values: dict[int, list[float]] = {}
+        for run in self.scored(metric):
+            values.setdefault(run.configuration.effective_seed(run.seed), []).append(run.figures[metric])
+        return {seed: fmean(each) for seed, each in values.items()}
+
+    def shares_draws_with(self, other: "Group") -> bool:
+        mine, theirs = ({each.draws for each in group.configurations if each.stored} for group in (self, other))
+        return mine == theirs
+
+
+@dataclass(frozen=True)
+class Grouping:
+    groups: list[Group]
+    """Corpus by corpus, in planned order."""
+    axes: list[str]
+    edited: list[str]
+    """The axes that no sweep varied, but on which the sweeps differ."""
+    keys: list[str]
+    """All that a condition may name."""
+    repeats: int
+    """Stored runs left out because another has their configuration and seed."""
+
+    def by_corpus(self) -> dict[str, list[Group]]:
+        corpora: dict[str, list[Group]] = {}
+        for group in self.groups:
+            corpora.setdefault(group.corpus, []).append(group)
+        return corpora
+
+    def differences(self, *keys: str) -> list[str]:
+        """Which of these keys have more than one value on some corpus."""
+        corpora = [[each for group in groups for each in group.configurations] for groups in self.by_corpus().values()]
+        return [key for key in keys if any(differing(corpus, [key]) for corpus in corpora)]
+
+    @property
+    def tokenizers_differ(self) -> bool:
+        return bool(self.differences("data.tokenizer", "data.vocabulary", "data.tokenizer_sha256"))
+
+
+def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Conditions = ()) -> Grouping:
+    """Group by the keys in `by`, or else by whatever differs. Groups never span corpora."""
+    known = configurations(selection)
+    if not known:
+        return Grouping([], [], [], [], 0)
+    keys = list(dict.fromkeys(key for configuration in known.values() for key in configuration.facts))
+    varied = varied_keys(known.values())
+    edited = edited_keys(known.values(), varied) if selection.members["sweep_id"].n_unique() > 1 else []
+    asked = [full_key(word, keys, "--by") for text in ([by] if isinstance(by, str) else by) for word in text.split(",")]
+    if "seed" in asked:
+        raise InputError("--by seed would leave no spread to judge by. `tinygpt runs` lists each seed's figures.")
+    axes = [key for key in dict.fromkeys(asked or [*varied, *edited]) if key != "corpus"]
+
+    groups: dict[tuple[str, ...], Group] = {}
+    homes: dict[Configuration, Group] = {}
+    chosen: dict[tuple[Group, str, int], Run] = {}
+    left_out = set()
+    for run in _matching(_runs(selection, known), where, keys):
+        configuration = run.configuration
+        if configuration not in homes:
+            values = {key: configuration.facts.get(key) for key in axes}
+            identity = map(as_text, values.values() if asked else [configuration.experiment, values.get("engine")])
+            homes[configuration] = groups.setdefault(
+                (configuration.corpus, *identity), Group(configuration.corpus, values)
+            )
+            homes[configuration].configurations[configuration] = None
+        slot = (homes[configuration], configuration.experiment, configuration.effective_seed(run.seed))
+        if slot not in chosen or not _is_stored(chosen[slot]):
+            chosen[slot] = run
+        elif _is_stored(run) and run.run_id != chosen[slot].run_id:
+            left_out.add(run.run_id)
+    for (group, _, _), run in chosen.items():
+        group.runs.append(run)
+
+    corpora = {name: place for place, name in enumerate(dict.fromkeys(group.corpus for group in groups.values()))}
+    ordered = sorted(groups.values(), key=lambda group: corpora[group.corpus])
+    _label(ordered, axes)
+    return Grouping(ordered, axes, [key for key in edited if key in axes], keys, len(left_out))
+
+
+def _is_stored(run: Run) -> bool:
+    return run.status in ("completed", "diverged")
+
+
+def _runs(selection: Selection, known: Mapping[tuple[str, str], Configuration]) -> list[Run]:
+    """Every member. A stored run's status wins; a member that says it finished but has no stored run is pending."""
+    stored = selection.runs.select("run_id", "tokens_seen", *METRICS, stored="status")
+    planned = pl.col("status").replace(["completed", "diverged"], "pending")
+    rows = (
+        selection.members.join(stored, on="run_id", how="left", maintain_order="left")
+        .with_columns(status=pl.coalesce("stored", planned))
+        .iter_rows(named=True)
+    )
+    return [
+        Run(row["run_id"], row["seed"], row["status"], known[row["sweep_id"], row["config_id"]], row) for row in rows
+    ]
+
+
+def _matching(runs: list[Run], where: Conditions, keys: Sequence[str]) -> list[Run]:
+    conditions = read_conditions(where, keys, "--where")
+    if not conditions:
+        return runs
+    named = {condition.key for condition in conditions}
+    facts = [{key: run.configuration.facts.get(key) for key in named} | {"seed": run.seed} for run in runs]
+    if kept := [run for run, its in zip(runs, facts, strict=True) if all_hold(conditions, its)]:
+        return kept
+    raise nothing_matches("--where", conditions, facts)
+
+
+def _label(groups: Sequence[Group], axes: Sequence[str]) -> None:
+    """Name each group by its values, with keys shortened where that leaves them clear."""
+    names = short_names(axes)
+    seen = set()
+    for group in groups:
+        first = next(iter(group.configurations))
+        parts = [f"{names[key]}={as_text(value)}" for key, value in group.values.items() if value is not None]
+        contexts = {configuration.facts["context"] for configuration in group.configurations}
+        unnamed = f"context={first.facts['context']}" if len(contexts) == 1 else "all runs"
+        group.label = ", ".join(parts) or (f"{names[axes[0]]}=none" if axes else unnamed)
+        if (group.corpus, group.label) in seen:
+            group.label += f" ({first.config_id[:8]})"
+        seen.add((group.corpus, group.label))

@@ -1,0 +1,76 @@
+"""`tinygpt compare`, and the options that choose and group runs."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.errors import InputError
+
+SweepsArgument = Annotated[
+    list[str] | None, Argument(metavar="[SWEEP]...", help="Names or ids, which are pooled. Default: the newest sweep.")
+]
+ByOption = Annotated[
+    list[str] | None,
+    Option("--by", metavar="KEY", help="Group by this key only. Repeatable. Default: all that varied."),
+]
+WhereOption = Annotated[
+    list[str] | None,
+    Option("--where", metavar="KEY=VALUE", help="Keep only these runs; also !=, <, <=, > and >=. Repeatable."),
+]
+MetricOption = Annotated[
+    str | None,
+    Option(
+        "--metric",
+        metavar="M",
+        help="validation_loss, bits_per_byte, best_validation_loss, training_loss or seconds. "
+        "Default: validation_loss, or bits_per_byte where contexts or tokenizers differ.",
+    ),
+]
+BaselineOption = Annotated[
+    list[str] | None,
+    Option("--baseline", metavar="KEY=VALUE", help="The group to compare with. Default: the first value of each axis."),
+]
+MarginOption = Annotated[float, Option("--margin", metavar="X", help="Differences up to this are equivalent.")]
+
+
+def compare(
+    sweeps: SweepsArgument = None,
+    by: ByOption = None,
+    where: WhereOption = None,
+    metric: MetricOption = None,
+    baseline: BaselineOption = None,
+    margin: MarginOption = 0.01,
+    form: Annotated[
+        str | None, Option("--format", metavar="F", help="table (the default), markdown, csv or json.")
+    ] = None,
+    as_json: JsonOption = False,
+    store: StoreOption = None,
+) -> None:
+    """Say which differences between groups of runs are real.
+
+    Example: tinygpt compare contexts --baseline context=4
+    """
+    from tinygpt.analysis import comparison, formats, text
+    from tinygpt.analysis.results import results
+
+    writers = {"table": formats.as_terminal, "markdown": formats.as_markdown, "csv": formats.as_csv}
+    writers["json"] = formats.as_json
+    name = (form or ("json" if as_json else "table")).strip().lower()
+    if name not in writers:
+        raise InputError(f"--format is {form!r}, but must be one of: {', '.join(writers)}.")
+    if as_json and name != "json":
+        raise InputError(f"--json and --format {name} ask for different output. Keep one.")
+    found = comparison.compare(
+        results(store).select(sweeps or []),
+        by=by or [],
+        where=where or [],
+        metric=metric,
+        baseline=baseline or [],
+        margin=margin,
+    )
+    print(writers[name](found))
+    if name in ("csv", "json"):
+        for note in found.notes:
+            print(text.visible(note), file=sys.stderr)
