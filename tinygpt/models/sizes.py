@@ -57,8 +57,9 @@ def activation_values(settings: ModelSettings, vocabulary: int, context: int) ->
         per_token = (5 if dropping else 4) * neurons + (2 * heads + 3) * width
         per_layer = context * per_token + heads * (pairs + rows * width)
     else:
-        per_token = 8 * width + (2 * settings.hidden_width if settings.feedforward == "mlp" else 0)
-        per_token += width * (4 * settings.qk_norm + 2 * (settings.positions == "rotary" or settings.qk_norm))
+        per_token = (10 if settings.positions == "rotary" or settings.qk_norm else 8) * width
+        if settings.feedforward == "mlp":
+            per_token += (1 if settings.activation == "relu" else 2) * settings.hidden_width
         if dropping:  # on a CPU, attention with dropout keeps its weights before and after, and their mask
             per_token += 3 * heads * context + (2 * width if settings.dropout_on == "all" else 0)
         per_layer = context * per_token

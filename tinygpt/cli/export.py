@@ -1,0 +1,32 @@
+"""`tinygpt export`: a trained GPT as a folder for `transformers`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tinygpt.cli.options import JsonOption, StoreOption
+
+
+def export(
+    checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A file, a URL or a run id.")],
+    output: Annotated[str, Option(metavar="FOLDER", help="A new or empty folder.")],
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a GPT as a folder that `transformers` loads.
+
+    The folder holds the model as GPT-2, with its tokenizer. A model that GPT-2 cannot express is refused, with the
+    reason.
+
+    Example: tinygpt export model.safetensors --output my-gpt2
+    """
+    from tinygpt.inference.gpt2_export import check_folder, export_gpt2
+    from tinygpt.inference.sources import fetch
+
+    folder = Path(os.path.expanduser(output))  # noqa: PTH111 - pathlib's raises for an unknown user
+    check_folder(folder)
+    files = export_gpt2(fetch(checkpoint, store), folder)
+    print(json.dumps({"output": str(folder), "files": files}) if as_json else f"Wrote {folder}: {', '.join(files)}")

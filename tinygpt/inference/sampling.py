@@ -1,0 +1,68 @@
+"""Text from a model: a prompt, and then its continuation."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+
+from tinygpt.data.tokenizers import LibraryTokenizer, Tokenizer
+from tinygpt.errors import InputError, TinyGPTError
+from tinygpt.inference.decoding import continuation
+from tinygpt.inference.gpt2_names import END_OF_TEXT
+from tinygpt.inference.streaming import stream_text
+from tinygpt.models.interface import LanguageModel
+from tinygpt.settings.run import GenerationSettings
+
+_log = logging.getLogger(__name__)
+
+
+def sample_pieces(
+    model: LanguageModel, tokenizer: Tokenizer, generation: GenerationSettings, window: int | None = None
+) -> Iterator[str]:
+    """The prompt, and then its continuation as it is drawn. A prompt outside the vocabulary raises at once."""
+    prompt = generation.prompt
+    ids = tokenizer.encode(prompt)
+
+    def pieces() -> Iterator[str]:
+        yield prompt.encode(errors="surrogateescape").decode(errors="replace")
+        tokens = continuation(model, ids or [_opening(tokenizer)], generation, window)
+        text = stream_text(tokenizer, ids, tokens)
+        if prompt[-1:].isspace() and not tokenizer.decode(ids[-8:])[-1:].isspace():
+            yield next(text, "").removeprefix(" ")  # the tokenizer dropped the prompt's space, and brings its own
+        yield from text
+
+    return pieces()
+
+
+def sample_text(model: LanguageModel, tokenizer: Tokenizer, generation: GenerationSettings) -> str:
+    """The sample after training. It cannot fail the run, and leaves the model and all random streams as they were."""
+    prompt = known_part(generation.prompt, tokenizer)
+    was_training, pieces = model.training, []
+    model.eval()
+    try:
+        for piece in sample_pieces(model, tokenizer, generation.model_copy(update={"prompt": prompt})):
+            pieces.append(piece)
+    except (TinyGPTError, RuntimeError, MemoryError) as error:
+        _log.warning("the sample stopped early: %s", error)
+    finally:
+        model.train(was_training)
+    return "".join(pieces)
+
+
+def known_part(prompt: str, tokenizer: Tokenizer) -> str:
+    """A prompt that came from a recipe, or nothing where this corpus's vocabulary cannot spell it."""
+    try:
+        tokenizer.encode(prompt)
+    except InputError:
+        return ""
+    return prompt
+
+
+def _opening(tokenizer: Tokenizer) -> int:
+    """The unseen token that stands for an empty prompt: one after which a text is likely to begin."""
+    if isinstance(tokenizer, LibraryTokenizer) and (end := tokenizer.library.token_to_id(END_OF_TEXT)) is not None:
+        return int(end)
+    for text in ("\n", ".", "。", " "):
+        with suppress(InputError):
+            if ids := tokenizer.encode(text):
+                return ids[-1]
+    return 0
