@@ -45,7 +45,7 @@ _STYLE = {
 
 def to_svg(chart: alt.TopLevelMixin, data: Rows) -> str:
     """Draw a chart. Its rows go in last, past Altair, which would check and copy each one."""
-    spec = chart.to_dict(validate=False) | {"data": {"values": list(data)}, "config": _STYLE}
+    spec = chart.to_dict(validate=False) | {"datasets": {"rows": list(data)}, "config": _STYLE}
     return str(vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]))
 
 
@@ -81,7 +81,7 @@ def differences_svg(rows: Rows, metric: str, margin: float) -> str:
     zero = once.mark_rule(color=_FAINT).encode(x=alt.XDatum(0, type="quantitative"))
     colour = alt.Color("verdict:N", legend=None, scale=alt.Scale(domain=[*_VERDICTS], range=[*_VERDICTS.values()]))
     base = _chart().encode(y=_rows_axis([row["label"] for row in data]), color=colour)
-    title = f"← better      difference in {metric}      worse →"
+    title = f"difference in {metric}: better to the left, worse to the right"
     x = alt.X("difference_low:Q", title=title, scale=_free(), axis=alt.Axis(tickCount=7))
     interval = base.mark_rule(strokeWidth=2.5, strokeCap="round").encode(x=x, x2="difference_high:Q")
     point = base.mark_circle(size=80, opacity=1).encode(x="difference:Q")

@@ -15,10 +15,10 @@ from tinygpt.analysis.selection import Selection
 _INCIDENTAL = ("seed", "engine", "checkpoint.", "generation.", "data.tokenizer_file")
 # With the seed and the corpus, these fix a run's initial weights and its batches.
 _DRAWS = ("context", "device", "precision", "training.batch", "training.streams", "data.", "model.")
-_LEAVES_DRAWS_ALONE = {
-    f"model.{name}"
-    for name in ["activation", "alibi", "alibi_slopes", "norm_epsilon", "rotary_base", "threshold", "tile"]
-}
+_LEAVES_DRAWS_ALONE = (
+    *("model.activation", "model.alibi", "model.dropout", "model.norm_epsilon", "model.qk_norm"),
+    *("model.rotary_base", "model.threshold", "model.tile", "data.tokenizer_file"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Configuration:
     def draws(self) -> str:
         """Equal for configurations whose runs of one seed share their initial weights and batches."""
         drawn = {key: value for key, value in self.facts.items() if key.startswith(_DRAWS)}
-        return repr(sorted(item for item in drawn.items() if item[0] not in _LEAVES_DRAWS_ALONE))
+        return repr(sorted(item for item in drawn.items() if not item[0].startswith(_LEAVES_DRAWS_ALONE)))
 
 
 def configurations(selection: Selection) -> dict[tuple[str, str], Configuration]:
@@ -104,7 +104,7 @@ def differing(group: Iterable[Configuration], keys: Iterable[str]) -> list[str]:
 def varied_keys(every: Iterable[Configuration]) -> list[str]:
     """What any of the sweeps varied, other than the corpus."""
     keys = dict.fromkeys(key for configuration in every for key in configuration.varied)
-    return [key for key in keys if key == "engine" or not key.startswith(("corpus", *_INCIDENTAL))]
+    return [key for key in keys if not key.startswith(("corpus", "checkpoint.", "generation."))]
 
 
 def edited_keys(every: Iterable[Configuration], varied: Iterable[str]) -> list[str]:

@@ -30,7 +30,7 @@ class Envelope:
     """`activation`, `runs`, `min`, `max`, `peak` (the greatest magnitude), `median_peak`, `peak_run_id`, and for each
     format of LARGEST its `_headroom`: the factor by which the peak could grow before overflowing."""
     outliers: pl.DataFrame
-    """Each outlying run once, worst first: `run_id`, `corpus`, `group`, `seed`, `activation`, `peak`, `times_median`."""
+    """One row a run, worst first: `run_id`, `corpus`, `group`, `seed`, `activation`, `peak`, `times_median`."""
     largest_weight: dict[str, Any] | None
     """`value`, `run_id` and the headrooms."""
 

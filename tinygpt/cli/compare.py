@@ -53,7 +53,8 @@ def compare(
     Example: tinygpt compare contexts --baseline context=4
     """
     from tinygpt.analysis import comparison, formats, text
-    from tinygpt.analysis.results import results
+    from tinygpt.analysis.results import select
+    from tinygpt.store.store import Store
 
     writers = {"table": formats.as_terminal, "markdown": formats.as_markdown, "csv": formats.as_csv}
     writers["json"] = formats.as_json
@@ -63,7 +64,7 @@ def compare(
     if as_json and name != "json":
         raise InputError(f"--json and --format {name} ask for different output. Keep one.")
     found = comparison.compare(
-        results(store).select(sweeps or []),
+        select(Store.existing(store), sweeps or []),
         by=by or [],
         where=where or [],
         metric=metric,

@@ -29,12 +29,13 @@ def report(
     """
     from tinygpt.analysis.comparison import compare
     from tinygpt.analysis.report import render_report
-    from tinygpt.analysis.results import results
+    from tinygpt.analysis.results import select
+    from tinygpt.store.store import Store
 
     output = output.expanduser().absolute()
     if output.is_dir():
         raise InputError(f"--output {output} is a folder. Give a file, such as {output / 'report.html'}.")
-    selection = results(store).select(sweeps or [])
+    selection = select(Store.existing(store), sweeps or [])
     found = compare(selection, by=by or [], where=where or [], metric=metric, baseline=baseline or [], margin=margin)
     page = render_report(selection, found).encode(errors="replace")
     try:

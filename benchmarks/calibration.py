@@ -1,0 +1,150 @@
+"""How often the verdicts are wrong, and how often they find a real difference.
+
+    python benchmarks/calibration.py                  seeded simulations
+    python benchmarks/calibration.py --split SWEEP    one group of real runs, split in two at random
+
+The tables are Markdown, as docs/comparing.md has them.
+"""
+
+import argparse
+import math
+from statistics import median
+
+import numpy as np
+from scipy import stats
+
+from tinygpt.analysis.comparison import compare
+from tinygpt.analysis.intervals import ERROR_RATE, FEWEST_SEEDS, Difference
+from tinygpt.analysis.results import select
+from tinygpt.store.store import Store
+
+LOOKS = (5, 16, 50)
+MOST_SEEDS = 100
+CALLS = ("better", "worse")
+
+
+# Every kind of noise has mean 0 and standard deviation 1.
+def normal(random):
+    return random.normal(size=MOST_SEEDS)
+
+
+def skewed(random):
+    return random.exponential(size=MOST_SEEDS) - 1
+
+
+def very_skewed(random):
+    return (random.lognormal(size=MOST_SEEDS) - math.exp(0.5)) / math.sqrt(math.e**2 - math.e)
+
+
+def tripled(noise):
+    return lambda random: 3 * noise(random)
+
+
+def judge(group, baseline, seeds, *, paired=False, family=1, margin=0.0, head_start=0):
+    mine, theirs = dict(enumerate(group[:seeds])), dict(enumerate(baseline[: max(seeds, head_start)]))
+    return Difference.between(mine, theirs, pairable=paired, error_rate=ERROR_RATE / family).verdict(margin)
+
+
+def until_decided(group, baseline, **options):
+    """The first verdict and its number of seeds. No schedule of rounds looks more often than this."""
+    for seeds in range(FEWEST_SEEDS, MOST_SEEDS + 1):
+        if (verdict := judge(group, baseline, seeds, **options)) != "undecided":
+            return verdict, seeds
+    return "undecided", math.inf
+
+
+def false_calls(draw, trials, **options):
+    """The share of trials with any wrong call: at each of LOOKS, and when stopping at the first verdict."""
+    wrong = np.zeros(len(LOOKS) + 1)
+    for _ in range(trials):
+        baseline, *groups = (values.tolist() for values in draw())
+        options["family"] = len(groups)
+        fixed = [any(judge(group, baseline, seeds, **options) in CALLS for group in groups) for seeds in LOOKS]
+        wrong += [*fixed, any(until_decided(group, baseline, **options)[0] in CALLS for group in groups)]
+    return wrong / trials
+
+
+def repeated_t_test(trials):
+    """For contrast: the ordinary t test, used in the same ways."""
+    group, baseline = np.random.default_rng(0).normal(size=(2, trials, MOST_SEEDS))
+    calls = {
+        seeds: stats.ttest_ind(group[:, :seeds], baseline[:, :seeds], axis=1).pvalue < ERROR_RATE
+        for seeds in range(FEWEST_SEEDS, MOST_SEEDS + 1)
+    }
+    return [*(calls[seeds].mean() for seeds in LOOKS), np.any(list(calls.values()), axis=0).mean()]
+
+
+def show(name, shares, *others):
+    print("|", " | ".join([name, *(f"{share:.1%}" for share in shares), *others]), "|", flush=True)
+
+
+def heading(first, *others):
+    columns = [first, *(f"{seeds} seeds" for seeds in LOOKS), "Until decided", *others]
+    print(f"\n| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
+
+
+def simulate_errors(trials):
+    heading("No true difference")
+    for name, noises, options in [
+        ("Normal, paired", [normal, normal], {"paired": True}),
+        ("Normal, unpaired", [normal, normal], {}),
+        ("Normal, one spread 3× the other", [normal, tripled(normal)], {}),
+        ("Normal, baseline has 100 seeds throughout", [normal, normal], {"head_start": MOST_SEEDS}),
+        ("Normal, any of 4 groups", [normal] * 5, {}),
+        ("Exponential (skew 2), paired", [skewed, skewed], {"paired": True}),
+        ("Exponential, unpaired", [skewed, skewed], {}),
+        ("Exponential, any of 4 groups", [skewed] * 5, {}),
+        ("Log-normal (skew 6), unpaired", [very_skewed, very_skewed], {}),
+        ("Exponential against normal", [normal, skewed], {}),
+        ("Exponential, one spread 3× the other", [skewed, tripled(skewed)], {}),
+        ("Exponential, baseline has 100 seeds throughout", [skewed, skewed], {"head_start": MOST_SEEDS}),
+    ]:
+        random = np.random.default_rng(0)
+        show(name, false_calls(lambda: [noise(random) for noise in noises], trials, **options))  # noqa: B023
+    show("*An ordinary t test, normal*", repeated_t_test(trials))
+
+
+def simulate_power(trials):
+    heading("True difference", "Median seeds")
+    for name, effect, correlation, margin, wanted in [
+        ("0.5 std", 0.5, 0, 0, "worse"),
+        ("1 std", 1, 0, 0, "worse"),
+        ("2 std", 2, 0, 0, "worse"),
+        ("4 std", 4, 0, 0, "worse"),
+        ("0.5 std, paired with correlation 0.9", 0.5, 0.9, 0, "worse"),
+        ("None, margin 1 std: `equivalent`", 0, 0, 1, "equivalent"),
+    ]:
+        random, found, stops = np.random.default_rng(0), np.zeros(len(LOOKS) + 1), []
+        options = {"paired": correlation > 0, "margin": margin}
+        for _ in range(trials):
+            baseline = normal(random)
+            group = effect + correlation * baseline + math.sqrt(1 - correlation**2) * normal(random)
+            values = group.tolist(), baseline.tolist()
+            verdict, seeds = until_decided(*values, **options)
+            found += [*(judge(*values, look, **options) == wanted for look in LOOKS), verdict == wanted]
+            stops.append(seeds)
+        show(name, found / trials, f"{median(stops):.0f}")
+
+
+def split_real_runs(sweep, store, trials):
+    comparison = compare(select(Store.existing(store), [sweep]))
+    values = np.array(list(comparison.groups[0].by_seed(comparison.metric).values()))
+    if len(values) < 2 * MOST_SEEDS:
+        raise SystemExit(f"the first group of {sweep} has {len(values)} seeds, and this takes {2 * MOST_SEEDS}")
+    print(f"{len(values)} seeds: mean {values.mean():.4f}, std {values.std(ddof=1):.4f}, skew {stats.skew(values):.2f}")
+    heading("No true difference")
+    random = np.random.default_rng(0)
+    show("Real runs, split at random", false_calls(lambda: np.array_split(random.permutation(values), 2), trials))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--split", metavar="SWEEP")
+    parser.add_argument("--store")
+    arguments = parser.parse_args()
+    if arguments.split:
+        split_real_runs(arguments.split, arguments.store, arguments.trials)
+    else:
+        simulate_errors(arguments.trials)
+        simulate_power(arguments.trials)

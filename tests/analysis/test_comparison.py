@@ -1,0 +1,220 @@
+from datetime import date
+
+import numpy as np
+import pytest
+
+from tinygpt.analysis.comparison import check_options, compare
+from tinygpt.errors import InputError
+
+RATE = "optimizer.learning_rate"
+
+
+def noisy(mean, seeds=12, std=0.03, seed=0):
+    return np.random.default_rng(seed).normal(mean, std, seeds).tolist()
+
+
+def column(comparison, name):
+    return comparison.table[name].to_list()
+
+
+def notes(comparison):
+    return " ".join(comparison.notes)
+
+
+@pytest.fixture
+def grid(sweeps):
+    for place, (context, rate) in enumerate([(64, 0.003), (64, 0.001), (4, 0.003), (4, 0.001)]):
+        sweeps.add(noisy(2 + place, seed=place), {"context": context, RATE: rate})
+    return sweeps.selection()
+
+
+def test_each_verdict_and_who_needs_more_seeds(sweeps):
+    base, near = np.array(noisy(2.7)), np.array(noisy(0, std=0.001, seed=1))
+    for rate, losses in enumerate([base, base + near - 0.1, base + near + 0.1, base + near, noisy(2.7, seed=2)]):
+        sweeps.add(list(losses), {RATE: rate})
+    found = compare(sweeps.selection())
+    assert column(found, "verdict") == [None, "better", "worse", "equivalent", "undecided"]
+    assert found.undecided == {column(found, "config_id")[place] for place in (0, 4)}
+    assert [needed is not None for needed in column(found, "seeds_needed")] == [False] * 4 + [True]
+    row = found.table.row(0, named=True)
+    assert (row["mean"], row["std"], row["best"]) == pytest.approx((base.mean(), base.std(ddof=1), base.min()))
+    assert row["mean_low"] < row["mean"] < row["mean_high"]
+    assert sweeps.selection().runs.filter(run_id=row["best_run_id"])["validation_loss"].item() == base.min()
+
+
+def test_more_comparisons_widen_each_interval(grid):
+    one, three = (
+        compare(grid, where=where, metric="validation_loss").table.row(1, named=True) for where in (["context=64"], [])
+    )
+    assert one["difference"] == three["difference"]
+    assert three["difference_low"] < one["difference_low"] < one["difference_high"] < three["difference_high"]
+
+
+def test_only_runs_with_the_same_draws_are_paired(grid):
+    assert column(compare(grid), "paired") == [None, True, False, False]
+
+
+@pytest.mark.parametrize("key", ["model.width", "training.batch_size", "model.init", "data.training_share"])
+def test_settings_that_change_the_draws_prevent_pairing(sweeps, key):
+    assert column(compare(sweeps.add(noisy(2), {key: 1}).add(noisy(3), {key: 2}).selection()), "paired")[1] is False
+
+
+@pytest.mark.parametrize(("first", "paired"), [(2, True), (9, False), (100, False)])
+def test_pairing_needs_most_seeds_in_common(sweeps, first, paired):
+    found = compare(sweeps.add(noisy(2), {RATE: 1}).add(noisy(3), {RATE: 2}, first=first).selection())
+    assert (column(found, "paired")[1], column(found, "verdict")[1]) == (paired, "worse")
+    assert ("only the seeds shared" in notes(found)) == paired
+
+
+@pytest.mark.parametrize(
+    ("baseline", "label"),
+    [
+        ((), "context=64, learning_rate=0.003"),
+        ("context=4", "context=4, learning_rate=0.003"),
+        ([" Learning-Rate = 1e-3"], "context=64, learning_rate=0.001"),
+        ({"context": 4, RATE: 0.001}, "context=4, learning_rate=0.001"),
+    ],
+)
+def test_the_baseline_takes_the_first_value_of_each_axis_not_named(grid, baseline, label):
+    assert set(column(compare(grid, baseline=baseline), "baseline")) == {label}
+
+
+@pytest.mark.parametrize(
+    ("where", "runs"),
+    [
+        (["context=4"], 24),
+        (["context=4", "context=64"], 48),
+        (["context!=4", "learning_rate<0.002"], 12),
+        (["seed>=10"], 8),
+        (["model.width=4", "corpus=prose", "recipe=LeanExe"], 48),
+    ],
+)
+def test_where(grid, where, runs):
+    assert sum(column(compare(grid, where=where), "completed")) == runs
+
+
+def test_by_averages_the_runs_of_a_seed(grid):
+    found = compare(grid, by=["context"], metric="validation_loss")
+    per_seed = np.mean([noisy(2, seed=0), noisy(3, seed=1)], axis=0)
+    row = found.table.row(0, named=True)
+    assert (row["group"], row["completed"], row["config_id"]) == ("context=64", 24, None)
+    assert (row["mean"], row["std"]) == pytest.approx((per_seed.mean(), per_seed.std(ddof=1)))
+    assert "averaged" in notes(found)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": ["contxt"]}, "Did you mean 'context'"),
+        ({"by": ["seed"]}, "no spread"),
+        ({"where": ["context"]}, "KEY=VALUE"),
+        ({"where": ["context=5"]}, "context is one of: 64, 4"),
+        ({"where": ["context<big"]}, "is a number"),
+        ({"baseline": ["context=5"]}, "context is one of: 64, 4"),
+        ({"baseline": ["context=4", "context=64"]}, "one baseline"),
+        ({"baseline": ["corpus=prose"]}, "cannot be a baseline"),
+        ({"metric": "bits_per_bite"}, "Did you mean 'bits_per_byte'"),
+        ({"margin": -1}, "0 or more"),
+        ({"margin": float("nan")}, "0 or more"),
+    ],
+)
+def test_bad_options(grid, options, message):
+    with pytest.raises(InputError, match=message):
+        compare(grid, **options)
+
+
+def test_options_can_be_checked_before_training():
+    planned = [{"context": 4}, {"context": 64}]
+    check_options(planned, ["context=64"], "bits_per_byte", 0)
+    with pytest.raises(InputError, match="3 problems"):
+        check_options(planned, ["context=8"], "loss", -1)
+
+
+@pytest.mark.parametrize(
+    ("key", "metric"), [("context", "bits_per_byte"), ("data.tokenizer", "bits_per_byte"), (RATE, "validation_loss")]
+)
+def test_the_default_metric_is_fair(sweeps, key, metric):
+    selection = sweeps.add([2.0], {key: 1}).add([2.0], {key: 2}).selection()
+    assert compare(selection).metric == metric
+    assert ("is the fair metric" in notes(compare(selection, metric="validation_loss"))) == (key != RATE)
+
+
+def test_a_tokenizer_without_bits_per_byte_gets_no_verdict(sweeps):
+    sweeps.add(noisy(3), {"data.tokenizer": "bytes"}).add(noisy(2), {"data.tokenizer": "wordpiece"}, bits_per_byte=None)
+    found = compare(sweeps.selection())
+    assert (column(found, "verdict"), found.undecided) == ([None, None], set())
+    assert "No bits_per_byte" in notes(found)
+
+
+def test_unequal_tokens_are_noted(sweeps):
+    sweeps.add([2.0], {"context": 4}).add([2.0], {"context": 64}, tokens_seen=16_000)
+    assert "from 1,000 (context=4) to 16,000 (context=64)" in notes(compare(sweeps.selection()))
+
+
+def test_corpora_are_never_ranked(sweeps):
+    sweeps.add(noisy(2), {"corpus": "a"}, corpus="a").add(noisy(3), {"corpus": "b"}, corpus="b")
+    for by in ([], ["corpus"], ["context"]):
+        found = compare(sweeps.selection(), by=by)
+        assert (column(found, "corpus"), column(found, "difference")) == (["a", "b"], [None, None])
+        assert found.undecided == set()
+
+
+@pytest.mark.parametrize(("baseline_lost", "verdict"), [(0, "undecided"), (1, "better")])
+def test_a_group_that_diverged_more_is_not_better(sweeps, baseline_lost, verdict):
+    sweeps.add(noisy(3) + ["diverged"] * baseline_lost, {RATE: 1}).add([*noisy(2, seed=1), "diverged"], {RATE: 2})
+    found = compare(sweeps.selection())
+    assert (column(found, "verdict")[1], column(found, "diverged")[1], found.undecided) == (verdict, 1, set())
+    assert ("not called better" in notes(found)) == (verdict == "undecided")
+
+
+@pytest.mark.parametrize(
+    ("baseline", "group", "verdict", "helped", "note"),
+    [
+        ([2.0], [3.0], None, True, "One seed gives no spread"),
+        ([2.0, 2.1], [3.0, 3.2], "undecided", True, "at least 3 seeds"),
+        ([2.0] * 3, [3.0] * 3, "worse", False, ""),
+        ([2.0] * 3, ["pending", "failed"], None, True, "2 planned runs"),
+        ([2.0] * 3, ["diverged"] * 3, None, False, "3 of 3"),
+        (["diverged"] * 3, [2.0] * 3, None, False, "Choose another with --baseline"),
+    ],
+)
+def test_little_evidence(sweeps, baseline, group, verdict, helped, note):
+    found = compare(sweeps.add(baseline, {RATE: 1}).add(group, {RATE: 2}).selection())
+    assert column(found, "planned") == [len(baseline), len(group)]
+    assert (column(found, "verdict")[1], len(found.undecided)) == (verdict, 2 * helped)
+    assert note in notes(found)
+
+
+def test_no_runs(sweeps):
+    found = compare(sweeps.selection(), baseline=["context=4"])
+    assert (found.table.height, found.undecided) == (0, set())
+
+
+def test_a_seed_counts_once_across_sweeps_and_engines(sweeps):
+    sweeps.add(["failed", 2.1], sweep="a").add([2.0, 2.1, 2.2], sweep="b")
+    sweeps.add([2.0, 2.1, 2.2, 2.3], fixed={"engine": "torch"}, sweep="c").add([2.0], first=2**32, sweep="d")
+    found = compare(sweeps.selection())
+    assert found.table.select("completed", "planned", "mean").rows() == [(4, 4, pytest.approx(2.15))]
+    assert "4 runs that repeated a seed" in notes(found)
+
+
+def test_engines_are_compared_when_they_are_what_varies(sweeps):
+    selection = sweeps.add(noisy(2), {"engine": "fused"}).add(noisy(2), {"engine": "torch"}).selection()
+    assert compare(selection).table.select("group", "verdict").row(1) == ("engine=torch", "equivalent")
+    assert column(compare(selection, by=["context"]), "completed") == [12]
+
+
+def test_nights_pool_until_the_file_or_the_corpus_is_edited(sweeps):
+    for day, edit in enumerate([{}, {}, {"fixed": {"training.steps": 200}}, {"text": "edited"}], 1):
+        sweeps.add(noisy(2, 4, seed=day), night=date(2026, 1, day), first=100 * day, **edit)
+    found = compare(sweeps.selection())
+    assert found.table.select("group", "completed").rows() == [("steps=100", 8), ("steps=200", 4), ("steps=100", 4)]
+    assert [name[:6] for name in column(found, "corpus")] == ["prose", "prose", "prose@"]
+    assert "corpus prose changed" in notes(found)
+    assert "differ in training.steps" in notes(found)
+    assert column(compare(sweeps.selection(), where=["night>=2026-01-02"]), "completed") == [4, 4, 4]
+
+
+def test_pooled_recipes_are_labelled_by_the_recipe_alone(sweeps):
+    sweeps.add([2.0], sweep="a").add([2.0], fixed={"recipe": "wide", "model.width": 64}, sweep="b")
+    assert column(compare(sweeps.selection()), "group") == ["recipe=leanexe", "recipe=wide"]

@@ -1,0 +1,70 @@
+import csv
+import html
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from rich.cells import cell_len
+
+from tinygpt.analysis.comparison import COLUMNS, compare
+from tinygpt.analysis.formats import as_csv, as_json, as_markdown, as_terminal
+from tinygpt.analysis.text import figure, markdown_text, visible
+
+NAMES = ['=1+1 "a|b", é', "<b>*x*</b> [y](z) `c` _d_", "三國演義" * 30, "two\nlines\x1b[31m", "@x\\"]
+
+
+def comparison_of(sweeps, name):
+    for place, value in enumerate([name, "plain"]):
+        sweeps.add([2 + place, 2.1 + place, 2.3 + place, 2.2], {"recipe": value, "model.width": 4 + place}, corpus=name)
+    return compare(sweeps.selection())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_terminal_table_fits_80_columns(sweeps, name):
+    text = as_terminal(comparison_of(sweeps, name))
+    assert max(map(cell_len, text.split("\n"))) <= 80
+    assert "\x1b" not in text
+    assert all(word in text for word in ("2.1500", "2.9000", "4/4", "undecided"))
+
+
+def test_huge_figures_fit_too(sweeps):
+    sweeps.add([1e9, -3e12, 5e3], {"context": 4}).add([99999.96, 1e30, 2.0], {"context": 8})
+    assert max(map(len, as_terminal(compare(sweeps.selection())).split("\n"))) <= 80
+    assert [figure(value) for value in (2.70684, 123456.7, 1e30, None)] == ["2.7068", "123457", "1.0e+30", "-"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_names_stay_text_in_markdown(sweeps, name):
+    page = MarkdownIt().enable("table").render(as_markdown(comparison_of(sweeps, name)))
+    assert f"<td>recipe={html.escape(visible(name))}, width=4</td>" in page
+    assert page.count("<tr>") == 3
+
+
+@given(st.text("\\`*_[]()<>|&~!#$:/;amp w.\n"))
+def test_any_text_survives_markdown(text):
+    page = MarkdownIt().enable("strikethrough").renderInline(markdown_text(text))
+    assert page == html.escape(visible(text))
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1"])
+def test_no_name_is_a_formula_in_csv(sweeps, name):
+    rows = list(csv.DictReader(io.StringIO(as_csv(comparison_of(sweeps, name)))))
+    assert [row["corpus"] for row in rows] == [f"'{visible(name)}"] * 2
+    assert float(rows[1]["difference_low"]) < 0
+
+
+def test_json_has_the_names_exactly_and_null_for_what_is_missing(sweeps):
+    first, second = json.loads(as_json(comparison_of(sweeps, NAMES[3])))
+    assert list(first) == list(COLUMNS)
+    assert (first["corpus"], first["verdict"], first["mean"]) == (NAMES[3], None, pytest.approx(2.15))
+    assert second["varied"] == {"recipe": "plain", "model.width": 5}
+
+
+def test_nothing_to_show(sweeps):
+    found = compare(sweeps.selection())
+    assert (as_json(found), as_csv(found)) == ("[]", ",".join(COLUMNS))
+    assert "no runs" in as_terminal(found)
+    assert "no runs" in as_markdown(found)

@@ -1,0 +1,83 @@
+import os
+import shutil
+from datetime import date
+from xml.etree import ElementTree
+
+import altair as alt
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tinygpt.analysis import charts
+from tinygpt.analysis.report import render_report
+
+NAME = '<script>alert(1)</script> "é" & \\ \x07'
+OFFLINE = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+
+
+@pytest.fixture
+def nightly(sweeps):
+    for day in (1, 2, 3):
+        common = {"night": date(2026, 1, day), "first": 100 * day, "corpus": NAME, "extra": {"sample": f"{NAME}\nend"}}
+        sweeps.add([3.0, 3.01, 3.02 + day / 100, "diverged"], {"recipe": "plain"}, **common)
+        sweeps.add([2.0, 2.02, 2.01, "failed"], {"recipe": NAME}, **common)
+    return sweeps.selection(title=NAME)
+
+
+def test_in_a_browser_it_is_whole_and_fetches_nothing(nightly, tmp_path):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium on PATH; install Debian's package")
+    path = tmp_path / "report.html"
+    path.write_text(render_report(nightly), encoding="utf-8")
+    shown = NAME.replace("\x07", "\\x07")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE.split())
+        page, requests = browser.new_context(offline=True, viewport={"width": 420, "height": 800}).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+
+        assert requests == [path.as_uri()]
+        assert page.locator("script").count() == 0
+        assert page.locator("h1").inner_text() == shown
+        assert page.locator("h2").all_inner_texts() == [
+            *("Verdicts", "Loss curves", "Every seed", "Night by night", "Activation ranges", "Sample text"),
+            *("Failures", "Reproduce it"),
+        ]
+        assert page.locator(".finding strong").inner_text() == f"recipe={shown} is better than recipe=plain."
+        dots = {"verdicts": 1, "curves": 10, "seeds": 18, "nights": 6, "ranges": 2}
+        assert {name: page.locator(f"#{name} .mark-symbol.role-mark path").count() for name in dots} == dots
+        assert page.locator("#samples pre").first.inner_text() == f"{shown}\nend"
+        assert "failed: out of <memory>" in page.locator("#failures").inner_text()
+        assert "diverged at step 7" in page.locator("#failures").inner_text()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        browser.close()
+
+
+def test_every_chart_is_valid_vega_lite(nightly, monkeypatch):
+    specs = []
+    monkeypatch.setattr(charts.vl_convert, "vegalite_to_svg", lambda spec, **_: specs.append(spec) or "<svg/>")
+    render_report(nightly)
+    assert len(specs) == 5
+    for spec in specs:
+        alt.LayerChart.validate(spec)
+
+
+@pytest.mark.parametrize(
+    ("losses", "words"),
+    [([], "no runs"), ([2.0], "nothing to compare"), (["diverged"] * 2, "2 diverged"), (["pending"], "0 of 1 run")],
+)
+def test_sweeps_with_little_to_show(sweeps, losses, words):
+    selection = sweeps.add(losses).selection()
+    assert words in render_report(selection)
+    assert ElementTree.fromstring(charts.loss_curves_svg(selection)).tag.endswith("svg")
+
+
+def test_many_groups_are_cut_in_charts_but_all_in_the_table(sweeps):
+    for width in range(1, 61):
+        sweeps.add([3 - width / 100 + seed / 1000 for seed in range(4)], {"model.width": width})
+    page, picture = render_report(sweeps.selection()), charts.loss_curves_svg(sweeps.selection())
+    assert all(f"<td>width={width}</td>" in page for width in range(1, 61))
+    assert "Showing 40 of 60 groups" in page
+    assert page.index("width=60 is better") < page.index("width=59 is better")
+    assert "8 of 60 groups" in picture
+    assert len(picture) < 50_000
