@@ -38,6 +38,7 @@ class Checkpoint:
     parent: Parent | None = None
     steps: int = 0
     """Updates made by this run, not counting its parent's."""
+    tokens_seen: int = 0
     corpus_sha256: str | None = None
     corpus_bytes: int | None = None
     training_tokens: int | None = None

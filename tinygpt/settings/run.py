@@ -3,7 +3,14 @@
 import codecs
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.section import Section
@@ -139,6 +146,14 @@ class EvaluationSettings(Section):
     """A lower limit for the figures that matter less: the training split's, and those before the first update."""
     predictions: bool = False
     """At each evaluation, show a validation window beside a token drawn from the model at each of its positions."""
+
+    @field_validator("every", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("should be a positive number of updates, 'epoch' or 'none'") from None
 
 
 class AuditSettings(Section):

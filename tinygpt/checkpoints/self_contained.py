@@ -1,0 +1,69 @@
+"""The safetensors checkpoint: the weights, with the settings, the tokenizer and the run's record in its metadata."""
+
+from dataclasses import asdict
+from typing import Any, Literal
+
+from tinygpt.checkpoints.arrays import pack, unpack
+from tinygpt.checkpoints.checkpoint import Checkpoint, Losses, Parent
+from tinygpt.checkpoints.record import (
+    Count,
+    Record,
+    Sha256,
+    check_version,
+    check_weights,
+    recorded_settings,
+    validated,
+)
+from tinygpt.data.tokenizers import tokenizer_from_json
+from tinygpt.models.sizes import weight_shapes
+from tinygpt.settings.run import Settings
+
+VERSION = 1
+
+
+class _Header(Record):
+    format: Literal["tinygpt-checkpoint"]
+    version: int
+
+
+class _Description(Record):
+    settings: dict[str, Any]
+    tokenizer: str
+    run_id: str | None
+    parent: Parent | None
+    steps: Count
+    tokens_seen: Count
+    corpus_sha256: Sha256 | None
+    corpus_bytes: Count | None
+    training_tokens: Count | None
+    loss_before: Losses | None
+    loss_after: Losses | None
+    ranges: dict[str, tuple[float, float]]
+
+
+_FACTS = [name for name in _Description.model_fields if name not in ("settings", "tokenizer")]
+
+
+def encode(checkpoint: Checkpoint) -> bytes:
+    facts = {name: getattr(checkpoint, name) for name in _FACTS}
+    description = {
+        "format": "tinygpt-checkpoint",
+        "version": VERSION,
+        "settings": recorded_settings(checkpoint.settings),
+        **{name: asdict(fact) if isinstance(fact, Losses | Parent) else fact for name, fact in facts.items()},
+        "tokenizer": checkpoint.tokenizer.to_json(),
+    }
+    return pack(checkpoint.weights | checkpoint.state, description)
+
+
+def decode(content: bytes) -> Checkpoint:
+    arrays, saved = unpack(content)
+    check_version(validated(_Header, saved).version, VERSION)
+    description = validated(_Description, saved)
+    settings = validated(Settings, description.settings, "settings")
+    tokenizer = tokenizer_from_json(description.tokenizer)
+    state = {name: array for name, array in arrays.items() if name.startswith(("optimizer/", "random/"))}
+    weights = {name: array for name, array in arrays.items() if name not in state}
+    check_weights(weights, weight_shapes(settings.model, tokenizer.vocabulary, settings.context))
+    facts = {name: getattr(description, name) for name in _FACTS}
+    return Checkpoint(settings, tokenizer, weights, state=state, **facts)

@@ -1,0 +1,115 @@
+"""`tinygpt describe`: the recipes, and what one of them would train."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from tinygpt.cli.options import DeviceOption, EngineOption, JsonOption, RecipeOption, SetOption
+from tinygpt.cli.train import ConfigOption, ContextOption
+
+
+def describe(
+    recipe: RecipeOption = None,
+    corpus: Annotated[
+        str | None, Option("--corpus", metavar="C", help="Take the vocabulary and the epoch's length from a corpus.")
+    ] = None,
+    context: ContextOption = None,
+    config: ConfigOption = None,
+    assignments: SetOption = None,
+    engine: EngineOption = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a recipe's settings, layers, FLOPs and memory.
+
+    With no recipe, it describes the default one and lists the others.
+
+    \b
+    Example:
+      tinygpt describe --recipe nanogpt-cpu --corpus builtin:prose --set model.layers=6
+    """
+    from tinygpt.cli.run_layers import run_layers
+    from tinygpt.data.corpora import locate, read_corpus
+    from tinygpt.data.datasets import prepare_dataset
+    from tinygpt.settings.resolve import builtin_recipe, recipe_names, resolve
+    from tinygpt.training import description
+    from tinygpt.training.checks import check_dataset, settle
+
+    flags = {"--recipe": recipe, "--context": context, "--engine": engine, "--device": device}
+    layers = run_layers(config, assignments, flags)
+    settings, dataset = settle(resolve(layers)), None
+    if corpus is not None:
+        with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
+            text = read_corpus(locate(corpus, Path.cwd()), Path(scratch))
+            dataset = prepare_dataset(text, settings, Path(scratch))
+            check_dataset(settings, dataset, text.name)
+    facts = description.describe(settings, dataset)
+    facts["recipes"] = {name: builtin_recipe(name).values["description"] for name in recipe_names()}
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    else:
+        _print(facts, with_recipes=not any("recipe" in layer.values for layer in layers))
+
+
+def _print(facts: dict[str, Any], *, with_recipes: bool) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from tinygpt.settings.layers import flatten
+    from tinygpt.settings.resolve import fields
+
+    console = Console(markup=False, highlight=False, emoji=False)
+
+    def table(*columns: str | Column, rows: list[list[str]]) -> None:
+        drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for row in rows:
+            drawn.add_row(*row)
+        console.print(drawn, "")
+
+    settings = flatten(facts["settings"]).items()
+    table(
+        "setting (all others are at their default)",
+        Column("value", overflow="fold"),
+        rows=[[key, json.dumps(value)] for key, value in settings if value != fields()[key].default],
+    )
+    table(
+        "layer",
+        "shape",
+        Column("parameters", justify="right"),
+        Column("FLOPs per step", justify="right"),
+        rows=[
+            [size["name"], str(size["shape"]), f"{size['parameters']:,}", f"{size['flops_per_step']:,}"]
+            for size in [*facts["layers"], facts | {"name": "total", "shape": ""}]
+        ],
+    )
+    console.print(*_summary(facts), sep="\n", soft_wrap=True)
+    if with_recipes:
+        console.print()
+        table("recipe", "what it is", rows=[list(entry) for entry in facts["recipes"].items()])
+
+
+def _summary(facts: dict[str, Any]) -> list[str]:
+    from tinygpt.training.memory import available_memory, readable_bytes
+
+    is_assumed = facts["training_tokens"] is None and facts["settings"]["data"]["tokenizer"] not in ("bytes", "file")
+    available = available_memory()
+    lines = [
+        "{recipe}: {parameters:,} parameters; {engine} engine, {device}, {precision}".format(**facts),
+        f"vocabulary: {facts['vocabulary']:,}" + (" (assumed; give --corpus for the real one)" if is_assumed else ""),
+        f"memory: about {readable_bytes(facts['memory_bytes'])}, of {readable_bytes(available)} available"
+        + (", so it would be refused" if facts["memory_bytes"] > available else ""),
+    ]
+    if facts["gpu_memory_bytes"]:
+        lines.append(f"GPU memory: about {readable_bytes(facts['gpu_memory_bytes'])}")
+    if facts["steps"]:
+        lines.append(f"steps: {facts['steps']:,}")
+    if facts["training_tokens"]:
+        lines.append(
+            "tokens: {training_tokens:,} training, {validation_tokens:,} validation; "
+            "{steps_per_epoch:,} steps per epoch".format(**facts)
+        )
+    return lines

@@ -1,0 +1,72 @@
+"""`tinygpt train`: one run, with the original trainer's flags and JSON lines."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tinygpt.cli.options import DeviceOption, EngineOption, RecipeOption, SetOption, StepsOption, StoreOption
+from tinygpt.errors import TinyGPTError
+
+ConfigOption = Annotated[
+    list[Path] | None, Option("--config", metavar="FILE", help="A TOML file of settings. Repeatable; later ones win.")
+]
+ContextOption = Annotated[str | None, Option("--context", metavar="N", help="Tokens that the model sees at once.")]
+BatchSizeOption = Annotated[str | None, Option("--batch-size", metavar="N", help="Windows per update.")]
+
+
+def train(
+    corpus: Annotated[str, Option("--corpus", metavar="C", help="A file, folder, glob, URL or builtin:prose.")],
+    output: Annotated[str, Option("--output", metavar="FILE", help="Where the checkpoint goes.")],
+    steps: StepsOption = None,
+    seed: Annotated[str | None, Option("--seed", metavar="N", help="From 0 to 2^63 - 1.")] = None,
+    batch_size: BatchSizeOption = None,
+    learning_rate: Annotated[str | None, Option("--learning-rate", metavar="RATE", help="The peak rate.")] = None,
+    context: ContextOption = None,
+    recipe: RecipeOption = None,
+    config: ConfigOption = None,
+    assignments: SetOption = None,
+    engine: EngineOption = None,
+    device: DeviceOption = None,
+    resume: Annotated[bool, Option("--resume", help="Continue this same run from where it was stopped.")] = False,
+    start_from: Annotated[
+        str | None,
+        Option("--from", metavar="CHECKPOINT", help="Start a new run from a file, URL, run id or GPT-2 folder."),
+    ] = None,
+    store: StoreOption = None,
+) -> None:
+    """Train one model, with no server and no store.
+
+    Prints JSON lines and writes a checkpoint. The default recipe, leanexe, takes 4000 steps of 128 windows at
+    context 4, with seed 17 and rate 0.001.
+
+    \b
+    Example:
+      tinygpt train --corpus builtin:prose --output model.json
+      tinygpt train --corpus book.txt --recipe speedrun --output book.safetensors
+    """
+    from tinygpt.cli.run_layers import run_layers
+    from tinygpt.cli.train_display import TrainDisplay
+    from tinygpt.training.api import train_layers
+
+    flags = {
+        "--recipe": recipe,
+        "--steps": steps,
+        "--seed": seed,
+        "--batch-size": batch_size,
+        "--learning-rate": learning_rate,
+        "--context": context,
+        "--engine": engine,
+        "--device": device,
+    }
+    layers = run_layers(config, assignments, flags)
+    with TrainDisplay() as display:
+        outcome = train_layers(
+            layers, corpus, output, resume=resume, start_from=start_from, store=store, callback=display.show
+        )
+    if outcome.status == "diverged":
+        raise TinyGPTError(
+            f"training diverged: non-finite loss or weights at step {outcome.extra['diverged_at']}. "
+            "No checkpoint was written. Try a lower learning rate."
+        )
+    display.finish(outcome, output)

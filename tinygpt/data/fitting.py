@@ -1,0 +1,151 @@
+"""Making a corpus's tokenizer, the same way every time, and tokenizing large pieces of text with it."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygpt.data.download import download, redacted
+from tinygpt.data.splits import pieces
+from tinygpt.data.tokenizers import (
+    ByteTokenizer,
+    CharacterTokenizer,
+    LibraryTokenizer,
+    Tokenizer,
+    outside_vocabulary,
+)
+from tinygpt.errors import InputError
+from tinygpt.settings.run import DataSettings
+
+if TYPE_CHECKING:
+    import tokenizers
+
+LARGEST_TOKENIZER_FILE = 64 * 2**20
+
+_SPECIAL = ["[UNK]", "[SEP]", "[PAD]"]
+_CODE_POINTS = 0x110000
+
+Encoder = Callable[[NDArray[Any]], NDArray[Any]]
+
+
+def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
+    """`source` is the corpus's own bytes for a tokenizer of bytes, and otherwise its clean text."""
+
+    def whole(*, is_text: bool) -> Iterator[NDArray[np.uint8]]:
+        return pieces(source, [(0, len(source))], is_text=is_text)
+
+    match data.tokenizer:
+        case "bytes":
+            return ByteTokenizer()
+        case "seen-bytes":
+            order: dict[int, None] = {}
+            for piece in whole(is_text=False):
+                present = np.flatnonzero(np.bincount(piece)).tolist()
+                order.update(dict.fromkeys(sorted(present, key=piece.tobytes().index)))
+            return ByteTokenizer(bytes(order))
+        case "characters":
+            seen = np.zeros(_CODE_POINTS, bool)
+            for piece in whole(is_text=True):
+                seen[_code_points(piece)] = True
+            return CharacterTokenizer("".join(map(chr, np.flatnonzero(seen))))
+        case "wordpiece":
+            return _fit_wordpiece(lambda: (p.tobytes().decode() for p in whole(is_text=True)), data.vocabulary)
+        case "file":
+            return load_tokenizer_file(data)
+
+
+def read_tokenizer_file(location: str) -> tuple[bytes, str]:
+    """The file's bytes and their hash."""
+    try:
+        with download(location) if "://" in location else Path(location).open("rb") as file:
+            content = file.read(LARGEST_TOKENIZER_FILE + 1)
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"cannot read data.tokenizer_file {location}: {reason}. Check the path.") from None
+    if len(content) > LARGEST_TOKENIZER_FILE:
+        raise InputError(f"{redacted(location)} is over 64 MiB, too large for a tokenizer file")
+    return content, hashlib.sha256(content).hexdigest()
+
+
+def load_tokenizer_file(data: DataSettings) -> Tokenizer:
+    if data.tokenizer_file is None:
+        raise InputError("data.tokenizer is 'file', so set data.tokenizer_file to a tokenizer.json")
+    name = redacted(data.tokenizer_file)
+    content, sha256 = read_tokenizer_file(data.tokenizer_file)
+    if data.tokenizer_sha256 not in (None, sha256):
+        raise InputError(f"{name} changed while it was being read. Try again.")
+    try:
+        return LibraryTokenizer(content.decode("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _fit_wordpiece(texts: Callable[[], Iterator[str]], size: int) -> Tokenizer:
+    from tokenizers.trainers import WordPieceTrainer
+
+    def train(size: int, first: list[str]) -> dict[str, int]:
+        tokenizer = _wordpiece({})
+        trainer = WordPieceTrainer(vocab_size=size, special_tokens=first, show_progress=False)
+        tokenizer.train_from_iterator(texts(), trainer)
+        return dict(tokenizer.get_vocab())
+
+    # The library numbers the single characters in hash order, and breaks ties between merges by those numbers.
+    # So one pass finds them, and a second is given them sorted.
+    first = [*_SPECIAL, *sorted(train(0, []))]
+    if len(first) > size:
+        raise InputError(
+            f"WordPiece needs {len(first):,} tokens for this corpus's characters alone, and data.vocabulary is "
+            f"{size:,}. Raise it, or set data.tokenizer=characters."
+        )
+    fitted = _wordpiece(train(size, first))
+    fitted.add_special_tokens(_SPECIAL)
+    return LibraryTokenizer(fitted.to_str(), "wordpiece")
+
+
+def _wordpiece(vocabulary: dict[str, int]) -> "tokenizers.Tokenizer":
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=_SPECIAL[0]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.decoder = tokenizers.decoders.WordPiece()
+    return tokenizer
+
+
+def encoder(tokenizer: Tokenizer) -> Encoder:
+    """A function from a piece of the source to its ids."""
+    if isinstance(tokenizer, ByteTokenizer):
+        return _lookup(list(tokenizer.symbols), 256, np.asarray)
+    if isinstance(tokenizer, CharacterTokenizer):
+        return _lookup([ord(symbol) for symbol in tokenizer.symbols], _CODE_POINTS, _code_points)
+    assert isinstance(tokenizer, LibraryTokenizer)
+
+    def encode(piece: NDArray[Any]) -> NDArray[Any]:
+        try:
+            return np.array(tokenizer.library.encode(piece.tobytes().decode(), add_special_tokens=False).ids)
+        except Exception as error:  # the library raises Exception itself
+            raise InputError(f"the tokenizer cannot encode the corpus: {error}") from None
+
+    return encode
+
+
+def _lookup(symbols: list[int], size: int, read: Encoder) -> Encoder:
+    table = np.full(size, -1, np.int32)
+    table[symbols] = np.arange(len(symbols))
+
+    def encode(piece: NDArray[Any]) -> NDArray[Any]:
+        found = read(piece)
+        ids: NDArray[Any] = table[found]
+        if ids.min() < 0:  # only with the tokenizer of a checkpoint
+            raise outside_vocabulary(chr(found[ids.argmin()]))
+        return ids
+
+    return encode
+
+
+def _code_points(piece: NDArray[Any]) -> NDArray[Any]:
+    return np.frombuffer(piece.tobytes().decode().encode("utf-32-le"), "<u4")

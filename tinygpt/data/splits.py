@@ -1,0 +1,58 @@
+"""Which parts of a corpus train and which validate. Bytes are split before they are tokenized."""
+
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from tinygpt.settings.run import DataSettings
+
+STRETCH_BYTES = 128 * 2**10
+
+Span = tuple[int, int]
+
+
+class Split(NamedTuple):
+    training: list[Span]
+    stretch: list[Span]
+    """The start of the validation text, which `bits_per_byte` scores."""
+    rest: list[Span]
+
+
+def split(size: int, data: DataSettings, boundary: Callable[[int], int] = int) -> Split:
+    """`boundary` moves an offset back to where the text can be cut."""
+    share = Fraction(str(data.training_share))
+    stripes = data.stripes if data.split == "interleaved" else 1
+    trained = int(share * size / stripes)
+    validated = int((1 - share) * size / stripes) if stripes > 1 else size - trained
+    spans = Split([], [], [])
+    wanted = STRETCH_BYTES
+    for offset in range(0, size, max(1, size // stripes)):
+        start, middle, end = (boundary(min(size, offset + part)) for part in (0, trained, trained + validated))
+        cut = boundary(min(end, middle + wanted))
+        wanted = wanted - (cut - middle) if cut == end else 0
+        spans.training.append((start, middle))
+        spans.stretch.append((middle, cut))
+        spans.rest.append((cut, end))
+    return spans
+
+
+def character_start(text: NDArray[Any], offset: int) -> int:
+    """The start of the UTF-8 character at an offset."""
+    while 0 < offset < len(text) and text[offset] & 0xC0 == 0x80:
+        offset -= 1
+    return offset
+
+
+def pieces(source: NDArray[Any], spans: list[Span], *, is_text: bool, size: int = 2**18) -> Iterator[NDArray[Any]]:
+    """The spans in pieces of bounded size. Text is cut before a line end or a space where it has one."""
+    for start, end in spans:
+        while start < end:
+            cut = min(end, start + size)
+            if is_text and cut < end:
+                piece = source[start:cut].tobytes()
+                gap = next((found for mark in b"\n " if (found := piece.rfind(mark)) > 0), None)
+                cut = start + gap if gap else character_start(source, cut)
+            yield source[start:cut]
+            start = cut

@@ -1,0 +1,49 @@
+"""A run's size before it is trained: its layers, FLOPs, memory and length."""
+
+from typing import Any
+
+from tinygpt.data.datasets import Dataset
+from tinygpt.data.fitting import load_tokenizer_file
+from tinygpt.models.sizes import layers
+from tinygpt.settings.run import Settings
+from tinygpt.training.memory import process_bytes, training_bytes
+from tinygpt.training.schedules import run_length
+
+PASSES = 3
+"""The backward pass costs about twice the forward pass."""
+
+
+def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
+    """JSON values, for settled settings. What needs a corpus is None without one."""
+    vocabulary = dataset.tokenizer.vocabulary if dataset else _assumed_vocabulary(settings)
+    per_step = PASSES * settings.training.batch_size
+    sizes: list[dict[str, Any]] = [
+        {"name": name, "shape": list(shape), "parameters": parameters, "flops_per_step": per_step * flops}
+        for name, shape, parameters, flops in layers(settings.model, vocabulary, settings.context)
+    ]
+    length = run_length(settings, dataset.training_tokens if dataset else 10**18)
+    has_length = dataset or settings.training.steps or settings.training.tokens
+    return {
+        "recipe": settings.recipe,
+        "engine": settings.engine,
+        "device": settings.device,
+        "precision": settings.precision,
+        "vocabulary": vocabulary,
+        "parameters": sum(size["parameters"] for size in sizes),
+        "flops_per_step": sum(size["flops_per_step"] for size in sizes),
+        "memory_bytes": process_bytes(settings, vocabulary),
+        "gpu_memory_bytes": training_bytes(settings, vocabulary) if settings.device == "cuda" else None,
+        "steps": length.steps if has_length else None,
+        "steps_per_epoch": length.epoch if dataset else None,
+        "training_tokens": len(dataset.training) if dataset else None,
+        "validation_tokens": len(dataset.validation) if dataset else None,
+        "layers": sizes,
+        "settings": settings.model_dump(mode="json"),
+    }
+
+
+def _assumed_vocabulary(settings: Settings) -> int:
+    data = settings.data
+    if data.tokenizer == "file":
+        return load_tokenizer_file(data).vocabulary
+    return 256 if data.tokenizer == "bytes" else data.vocabulary

@@ -1,0 +1,64 @@
+"""Scoring a model on a dataset. The windows are fixed by the settings, so no random stream of training is touched."""
+
+import math
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from tinygpt.checkpoints.checkpoint import Losses
+from tinygpt.data.datasets import Dataset
+from tinygpt.data.windows import Starts, adjacent_windows, evenly_spaced, overlapping_windows
+from tinygpt.settings.run import Settings
+from tinygpt.training.engine import Engine
+from tinygpt.training.streams import stream_seed
+
+if TYPE_CHECKING:
+    from tinygpt.training.torch_engine import TorchEngine
+
+LN_2 = 0.6931471805599453
+
+
+def evaluate(engine: Engine, settings: Settings, dataset: Dataset, *, untrained: bool = False) -> Losses:
+    most = settings.evaluation.windows
+    rough = min(most, settings.evaluation.rough_windows or most)
+    validation = _scored_starts(settings, len(dataset.validation), rough if untrained else most)
+    if not settings.evaluation.overlap:
+        rough = min(rough, len(validation))
+    training = _scored_starts(settings, len(dataset.training), rough)
+    return Losses(engine.loss(dataset.training, training), engine.loss(dataset.validation, validation))
+
+
+def _scored_starts(settings: Settings, tokens: int, most: int) -> Starts:
+    if settings.evaluation.overlap:
+        return evenly_spaced(overlapping_windows(tokens, settings.context), most)
+    return evenly_spaced(adjacent_windows(tokens, settings.context), most) * settings.context
+
+
+def bits_per_byte(engine: Engine, settings: Settings, dataset: Dataset, validation_loss: float) -> float | None:
+    """Score each token of the stretch once, in windows side by side. None where the tokenizer loses text."""
+    context, tokens = settings.context, dataset.stretch_tokens
+    if not tokens:
+        return None
+    whole, left_over = divmod(tokens - 1, context)
+    side_by_side = np.arange(whole) * context
+    if np.array_equal(side_by_side, _scored_starts(settings, len(dataset.validation), settings.evaluation.windows)):
+        nats = [validation_loss * (whole * context)]
+    else:
+        nats = engine.token_losses(dataset.validation, side_by_side).ravel().tolist() if whole else []
+    # Two more windows end at the first token and at the last. They may reach back into the training split.
+    ends = dataset.training_tokens + np.array([0, tokens - 1])
+    first, last = engine.token_losses(dataset.tokens, ends - context)
+    nats += [first[-1], *last[context - left_over :]]
+    if not np.isfinite(nats).all():
+        return math.nan
+    return math.fsum(nat / dataset.stretch_bytes for nat in nats) / LN_2
+
+
+def predict(engine: Engine, settings: Settings, dataset: Dataset, step: int) -> tuple[str, str]:
+    """A validation window's targets, and a token drawn from the model in place of each."""
+    random = np.random.default_rng(stream_seed(settings.seed, f"predictions/{step}"))
+    start = random.integers(overlapping_windows(len(dataset.validation), settings.context))
+    window = dataset.validation[start : start + settings.context + 1]
+    [logits] = cast("TorchEngine", engine).logits(window[None, :-1])
+    drawn = (logits + random.gumbel(size=logits.shape)).argmax(-1)
+    return dataset.tokenizer.decode(window[1:].tolist()), dataset.tokenizer.decode(drawn.tolist())

@@ -1,0 +1,49 @@
+"""`--resume` on a run that has already finished: nothing is trained, and nothing is overwritten."""
+
+import logging
+
+from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
+from tinygpt.checkpoints.reading import read_checkpoint
+from tinygpt.checkpoints.writing import checkpoint_suffix
+from tinygpt.data.datasets import Dataset
+from tinygpt.errors import InputError
+from tinygpt.settings.run import Settings
+from tinygpt.training.history import differences
+from tinygpt.training.naming import describe_run
+from tinygpt.training.outcome import Figures, Outcome
+from tinygpt.training.output import Output
+from tinygpt.training.parents import name_of
+
+_log = logging.getLogger(__name__)
+
+
+def finished_outcome(files: Output, settings: Settings, dataset: Dataset, parent: Checkpoint | None) -> Outcome | None:
+    """What the output records, if it is this run's. None if there is training left to do."""
+    if files.saved_states() or not files.path.is_file():
+        return None
+    advice = "To give it more steps, use --from; to replace it, leave out --resume."
+    found = read_checkpoint(files.path, files.name)
+    recorded = found.settings
+    if recorded.engine == "auto":  # the original's format does not say
+        recorded = recorded.model_copy(update={"engine": settings.engine})
+    then = describe_run(recorded, found.corpus_sha256, None) | {"parent": found.parent and found.parent.weights_sha256}
+    now = describe_run(settings, dataset.corpus.sha256, None) | {"parent": parent and name_of(parent).weights_sha256}
+    changes = differences(then, now)
+    if changes or not found.loss_before or not found.loss_after:
+        raise InputError(f"cannot resume {files.name}, which is another run and is finished: {changes}. {advice}")
+    _log.warning("%s is already finished", files.name)
+    figures = Figures(
+        steps=found.steps,
+        parameters=sum(array.size for array in found.weights.values()),
+        tokens_seen=found.tokens_seen,
+        training_loss_before=found.loss_before.training,
+        validation_loss_before=found.loss_before.validation,
+        training_loss=found.loss_after.training,
+        validation_loss=found.loss_after.validation,
+        best_validation_loss=None,
+        bits_per_byte=None,
+        seconds=0.0,
+    )
+    content = {f"checkpoint{checkpoint_suffix(settings)}": files.path.read_bytes()}
+    extra = {"already_finished": True, "weights_sha256": weights_sha256(found.weights)}
+    return Outcome("completed", figures, [], found.ranges, content, extra)

@@ -1,0 +1,303 @@
+"""The one training loop. It decides when to train, evaluate, report and save; an engine does the arithmetic."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
+from tinygpt.checkpoints.writing import checkpoint_bytes, checkpoint_suffix
+from tinygpt.data.datasets import Dataset
+from tinygpt.models.sizes import parameter_count
+from tinygpt.settings.run import Settings
+from tinygpt.training import parents
+from tinygpt.training.audit import audit
+from tinygpt.training.checks import environment
+from tinygpt.training.engine import Floats, make_engine
+from tinygpt.training.evaluation import bits_per_byte, evaluate, predict
+from tinygpt.training.history import History, differences, pack_state, unpack_state
+from tinygpt.training.naming import describe_run, name_run
+from tinygpt.training.outcome import Figures, LossPoint, Outcome
+from tinygpt.training.sample import sample
+from tinygpt.training.schedules import learning_rates, run_length
+from tinygpt.training.streams import stream_seed
+
+Event = dict[str, Any]
+
+BATCH_EVENT_STEPS = 500
+
+_log = logging.getLogger(__name__)
+_CALL_SECONDS = 0.2
+_PROGRESS_SECONDS = 0.4
+_MOST_STEPS_PER_CALL = 2**16
+
+
+class Stopped(Exception):
+    """The run was asked to stop, and has saved its state."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(step)
+        self.step = step
+
+
+class _Diverged(Exception):
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
+def run(
+    settings: Settings,
+    dataset: Dataset,
+    *,
+    on_event: Callable[[Event], None] | None = None,
+    resume: bytes | None = None,
+    save_state: Callable[[bytes], None] | None = None,
+    should_stop: Callable[[], bool] | None = None,
+    on_kept: Callable[[dict[str, bytes]], None] | None = None,
+    parent: Checkpoint | None = None,
+) -> Outcome:
+    """Train with settled, checked settings. Divergence is an outcome, not an error.
+
+    `save_state` is given what `resume` takes. Once `should_stop` is true, the state is saved and Stopped is raised.
+    `on_kept` is given the newest and best checkpoints whenever they change.
+    """
+    training = _Run(settings, dataset, parent, on_event, save_state, should_stop, on_kept)
+    training.begin(resume)
+    try:
+        training.train()
+        return training.complete()
+    except _Diverged as diverged:
+        return training.outcome({"diverged_at": diverged.step})
+
+
+class _Run:
+    def __init__(
+        self,
+        settings: Settings,
+        dataset: Dataset,
+        parent: Checkpoint | None,
+        on_event: Callable[[Event], None] | None,
+        save_state: Callable[[bytes], None] | None,
+        should_stop: Callable[[], bool] | None,
+        on_kept: Callable[[dict[str, bytes]], None] | None,
+    ) -> None:
+        self.settings, self.dataset, self.parent = settings, dataset, parent
+        self.on_event, self.save_state, self.should_stop, self.on_kept = on_event, save_state, should_stop, on_kept
+        self.clock = self.saved_at = self.reported_at = time.monotonic()
+        self.description = describe_run(settings, dataset.corpus.sha256, parent)
+        self.length = run_length(settings, dataset.training_tokens)
+        self.parameters = parameter_count(settings.model, dataset.tokenizer.vocabulary, settings.context)
+        self.history = History(environment=environment(settings))
+        self.latest: Event = {"loss": None, "learning_rate": None}
+
+        every, training = settings.evaluation.every, settings.training
+        self.evaluation_steps = self.length.epoch if every == "epoch" else every or self.length.steps
+        self.has_epochs = every == "epoch" or training.epochs is not None or training.batches == "sequential"
+        # A run that starts from a checkpoint must not draw its parent's batches over again.
+        seed = stream_seed(settings.seed, self.description["parent"]) if parent else settings.seed
+        self.engine = make_engine(settings, dataset.tokenizer.vocabulary, seed, self.pulse)
+
+    def begin(self, resume: bytes | None) -> None:
+        if resume is not None:
+            now = self.history.environment
+            self.history, state = unpack_state(resume, self.description)
+            self.engine.restore(state)
+            if self.on_kept:
+                self.on_kept(self.history.kept)
+            if changes := differences(self.history.environment, now):
+                _log.warning("resuming in another environment, so the last bits may differ: %s", changes)
+        elif self.parent:
+            self.history.optimizer_continued = parents.start_from(self.parent, self.engine, self.settings)
+        self.emit(
+            "start",
+            **{key: getattr(self.settings, key) for key in ("recipe", "engine", "device", "precision")},
+            parameters=self.parameters,
+            vocabulary=self.dataset.tokenizer.vocabulary,
+            training_tokens=len(self.dataset.training),
+            validation_tokens=len(self.dataset.validation),
+        )
+
+    def train(self) -> None:
+        history, last = self.history, self.length.steps
+        per_call = 1
+        while True:
+            if (history.step % self.evaluation_steps == 0 or history.step == last) and not history.is_evaluated():
+                self.evaluate()
+            if history.step == last:
+                return
+            pauses = [self.evaluation_steps, *([self.length.epoch] if self.has_epochs else [])]
+            count = min(per_call, last - history.step, *(pause - history.step % pause for pause in pauses))
+            started = time.monotonic()
+            self.advance(count)
+            affordable = int(count * _CALL_SECONDS / max(time.monotonic() - started, 1e-6))
+            per_call = max(1, min(affordable, 8 * per_call, _MOST_STEPS_PER_CALL))
+            self.pulse()
+
+    def advance(self, count: int) -> None:
+        history = self.history
+        rates = learning_rates(self.settings, self.length.schedule, history.step, count)
+        losses, windows = self.engine.advance(self.dataset.training, rates)
+        finite = np.isfinite(losses)
+        good = count if finite.all() else int(finite.argmin())
+        history.tokens_seen += int(windows[:good].sum()) * self.settings.context
+        self.record(losses[:good], rates)
+        if good < count:
+            raise _Diverged(history.step + 1)
+
+    def record(self, losses: Floats, rates: Floats) -> None:
+        history, last = self.history, self.length.steps
+        steps = history.step + 1 + np.arange(len(losses))
+        on_curve = (steps % max(1, last // 100) == 0) | (steps == 1) | (steps == last)
+        history.curve += [
+            LossPoint(int(steps[i]), "batch", float(losses[i]), float(rates[i])) for i in np.flatnonzero(on_curve)
+        ]
+        for i in np.flatnonzero((steps % BATCH_EVENT_STEPS == 0) | (steps == last)):
+            self.emit("batch", step=int(steps[i]), loss=float(losses[i]), learning_rate=float(rates[i]))
+        if not len(losses):
+            return
+        history.step = int(steps[-1])
+        self.latest = {"loss": float(losses[-1]), "learning_rate": float(rates[len(losses) - 1])}
+        if self.has_epochs:
+            # Summed one by one, so that the division into calls leaves no trace.
+            history.epoch_sum = float(np.cumsum(np.append(history.epoch_sum, losses))[-1])
+            self.check_finite(history.epoch_sum)
+            if history.step % self.length.epoch == 0 or history.step == last:
+                mean = history.epoch_sum / (history.step % self.length.epoch or self.length.epoch)
+                history.epoch_losses.append(mean)
+                history.epoch_sum = 0.0
+                self.emit("epoch", epoch=len(history.epoch_losses), loss=mean)
+
+    def evaluate(self) -> None:
+        history, step = self.history, self.history.step
+        losses = evaluate(self.engine, self.settings, self.dataset, untrained=step == 0)
+        self.check_finite(losses.training, losses.validation)
+        rate = float(learning_rates(self.settings, self.length.schedule, step - 1, 1)[0]) if step else None
+        history.curve += [
+            LossPoint(step, "training", losses.training, rate),
+            LossPoint(step, "validation", losses.validation, rate),
+        ]
+        self.emit("evaluation", **asdict(losses))
+        if step and self.settings.evaluation.predictions:
+            text, predicted = predict(self.engine, self.settings, self.dataset, step)
+            history.predictions = {"step": step, "text": text, "predicted": predicted}
+            self.emit("predictions", **history.predictions)
+        if step:
+            self.keep()
+
+    def keep(self) -> None:
+        """Keep the checkpoint of this evaluation, if it is among the newest or the best."""
+        wanted, history, suffix = self.settings.checkpoint, self.history, checkpoint_suffix(self.settings)
+        is_best = wanted.keep_best and (best := history.best()) is not None and best.step == history.step
+        if not (wanted.keep_newest or is_best):
+            return
+        content = checkpoint_bytes(self.checkpoint())
+        newest = [f"step-{step}{suffix}" for step in history.evaluations() if step][::-1][: wanted.keep_newest]
+        files = history.kept | {f"step-{history.step}{suffix}": content}
+        if is_best:
+            files[f"best{suffix}"] = content
+        history.kept = {name: files[name] for name in sorted([*newest, f"best{suffix}"]) if name in files}
+        if self.on_kept:
+            self.on_kept(history.kept)
+
+    def checkpoint(self) -> Checkpoint:
+        evaluations, weights = self.history.evaluations(), self.engine.weights()
+        self.check_finite(*(float(np.abs(array).max()) for array in weights.values()))
+        return Checkpoint(
+            self.settings,
+            self.dataset.tokenizer,
+            weights,
+            run_id=name_run(self.settings, self.description),
+            parent=parents.name_of(self.parent) if self.parent else None,
+            steps=self.history.step,
+            tokens_seen=self.history.tokens_seen,
+            corpus_sha256=self.dataset.corpus.sha256,
+            corpus_bytes=self.dataset.corpus.size,
+            training_tokens=self.dataset.training_tokens,
+            loss_before=evaluations[0],
+            loss_after=evaluations[self.history.step],
+        )
+
+    def complete(self) -> Outcome:
+        settings, dataset = self.settings, self.dataset
+        checkpoint = self.checkpoint()
+        assert checkpoint.loss_after
+        bits = bits_per_byte(self.engine, settings, dataset, checkpoint.loss_after.validation)
+        ranges = audit(self.engine, settings, dataset.tokenizer.vocabulary, dataset.training, self.pulse)
+        self.check_finite(bits or 0.0, *(end for ends in ranges.values() for end in ends))
+        state = self.engine.state() if settings.checkpoint.keep_state else {}
+        state = {name: array for name, array in state.items() if not name.startswith("weights/")}
+        self.check_finite(*(float(np.abs(array).max()) for array in state.values()))
+        checkpoint = replace(checkpoint, ranges=ranges, state=state)
+        extra: dict[str, Any] = {
+            "weights_sha256": weights_sha256(checkpoint.weights),
+            "largest_weight": max(float(np.abs(array).max()) for array in checkpoint.weights.values()),
+        }
+        if settings.generation.enabled:
+            extra["sample"] = sample(checkpoint)
+        return self.outcome(extra, checkpoint, bits)
+
+    def outcome(
+        self, extra: dict[str, Any], checkpoint: Checkpoint | None = None, bits: float | None = None
+    ) -> Outcome:
+        """With no checkpoint, the run diverged, and has no final figures to be ranked by."""
+        history = self.history
+        self.count_time()
+        before, after = history.evaluations().get(0), checkpoint.loss_after if checkpoint else None
+        best = history.best() if checkpoint else None
+        if best and self.settings.evaluation.every:
+            extra["best_step"] = best.step
+        if history.epoch_losses:
+            extra["epoch_losses"] = history.epoch_losses
+        if history.predictions:
+            extra["predictions"] = history.predictions
+        if self.parent:
+            extra |= {
+                "parent": asdict(parents.name_of(self.parent)),
+                "optimizer_continued": history.optimizer_continued,
+            }
+        figures = Figures(
+            steps=history.step,
+            parameters=self.parameters,
+            tokens_seen=history.tokens_seen,
+            training_loss_before=before.training if before else None,
+            validation_loss_before=before.validation if before else None,
+            training_loss=after.training if after else None,
+            validation_loss=after.validation if after else None,
+            best_validation_loss=best.loss if best else None,
+            bits_per_byte=bits,
+            seconds=history.seconds,
+        )
+        if checkpoint is None:
+            return Outcome("diverged", figures, history.curve, {}, history.kept, extra)
+        files = {f"checkpoint{checkpoint_suffix(self.settings)}": checkpoint_bytes(checkpoint), **history.kept}
+        return Outcome("completed", figures, history.curve, checkpoint.ranges, files, extra)
+
+    def pulse(self) -> None:
+        """Report, save or stop, whichever is due."""
+        if time.monotonic() - self.reported_at >= _PROGRESS_SECONDS:
+            self.reported_at = time.monotonic()
+            self.emit("progress", tokens_seen=self.history.tokens_seen, **self.latest)
+        stopping = self.should_stop is not None and self.should_stop()
+        if self.save_state and (stopping or time.monotonic() - self.saved_at >= self.settings.checkpoint.save_seconds):
+            self.count_time()
+            self.save_state(pack_state(self.description, self.history, self.engine.state()))
+            self.saved_at = time.monotonic()
+        if stopping:
+            raise Stopped(self.history.step)
+
+    def emit(self, event: str, **facts: Any) -> None:
+        if self.on_event:
+            self.on_event({"event": event, "step": self.history.step, "steps": self.length.steps, **facts})
+
+    def check_finite(self, *values: float) -> None:
+        if not all(map(math.isfinite, values)):
+            raise _Diverged(self.history.step)
+
+    def count_time(self) -> None:
+        now = time.monotonic()
+        self.history.seconds += now - self.clock
+        self.clock = now

@@ -1,0 +1,27 @@
+"""What determines one run, as facts that can be compared, and the id that they give."""
+
+from typing import Any
+
+from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.checkpoints.record import recorded_settings
+from tinygpt.settings.identity import config_id, digest, run_id
+from tinygpt.settings.run import Settings
+from tinygpt.training.checks import numerics_version
+from tinygpt.training.parents import fingerprint
+
+
+def describe_run(settings: Settings, corpus_sha256: str | None, parent: Checkpoint | None) -> dict[str, Any]:
+    facts = {key: value for key, value in recorded_settings(settings).items() if key not in ("recipe", "generation")}
+    return facts | {
+        "seed": settings.seed,
+        "context": settings.context,
+        "corpus": corpus_sha256,
+        "numerics_version": numerics_version(settings),
+        "parent": fingerprint(parent) if parent else None,
+    }
+
+
+def name_run(settings: Settings, description: dict[str, Any]) -> str:
+    """The id that a sweep gives the same run. A parent is part of it."""
+    config = config_id(settings, description["corpus"], description["numerics_version"])
+    return run_id(digest([config, description["parent"]]) if description["parent"] else config, settings.seed)

@@ -1,0 +1,85 @@
+"""Starting a new run from a checkpoint: the settings that it inherits, and its weights, optimizer and streams."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tinygpt.checkpoints.checkpoint import Checkpoint, Parent, weights_sha256
+from tinygpt.errors import InputError
+from tinygpt.models.sizes import weight_shapes
+from tinygpt.settings.layers import Layer, flatten
+from tinygpt.settings.resolve import resolve
+from tinygpt.settings.run import Settings
+from tinygpt.training.engine import Engine
+
+_log = logging.getLogger(__name__)
+
+_LENGTHS = ("training.steps", "training.epochs", "training.tokens")
+_OF_THE_MODEL = ("model.", "context", "data.tokenizer", "data.vocabulary")
+
+
+def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
+    """The parent's settings under the layers. If they choose a recipe, only the parent's model and tokenizer stay."""
+    values = flatten(parent.settings.model_dump(mode="json", exclude={"recipe", "checkpoint"}))
+    values = {key: value for key, value in values.items() if key not in _LENGTHS or value is not None}
+    values["training.max_steps"] = None
+    if not (parent.state and parent.settings.engine == "torch"):
+        values["engine"] = "auto"
+    chooses_recipe = any("recipe" in layer.values for layer in layers)
+    if chooses_recipe:
+        values = {key: value for key, value in values.items() if key.startswith(_OF_THE_MODEL)}
+    settings = resolve([Layer(values, "--from"), *layers])
+    if settings.data.tokenizer != parent.settings.data.tokenizer or settings.data.tokenizer_file:
+        raise InputError("--from keeps the checkpoint's tokenizer. Leave data.tokenizer and data.tokenizer_file unset.")
+    return settings if chooses_recipe else settings.model_copy(update={"recipe": parent.settings.recipe})
+
+
+def check_fit(parent: Checkpoint, settings: Settings) -> None:
+    """A shorter context fits: it takes the first rows of the position table."""
+    if "position" in parent.weights and settings.context > parent.settings.context:
+        raise InputError(
+            f"the checkpoint has learned {parent.settings.context} positions, so context cannot be {settings.context}"
+        )
+    vocabulary = parent.tokenizer.vocabulary
+    old, new = (weight_shapes(model, vocabulary, settings.context) for model in (parent.settings.model, settings.model))
+    if old != new:
+        before = parent.settings.model.model_dump()
+        changed = ", ".join(f"model.{key}" for key, value in settings.model if value != before[key])
+        raise InputError(f"the checkpoint's weights do not fit a model with another {changed}. Leave that unset.")
+
+
+def name_of(parent: Checkpoint) -> Parent:
+    return Parent(parent.run_id, weights_sha256(parent.weights))
+
+
+def fingerprint(parent: Checkpoint) -> str:
+    """A hash of all that a new run takes from a checkpoint."""
+    arrays = weights_sha256(parent.weights | parent.state)
+    return hashlib.sha256((arrays + parent.tokenizer.to_json()).encode()).hexdigest()
+
+
+def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
+    """Load the weights, and what of the kept state fits. Returns whether the optimizer continues."""
+    if "position" in parent.weights:
+        parent = replace(parent, weights=parent.weights | {"position": parent.weights["position"][: settings.context]})
+    engine.load_weights(parent.weights)
+    state = engine.state()
+
+    def take(prefix: str) -> bool:
+        kept, own = ({k: v for k, v in arrays.items() if k.startswith(prefix)} for arrays in (parent.state, state))
+        if fits := {k: v.shape for k, v in kept.items()} == {k: v.shape for k, v in own.items()}:
+            state.update(kept)
+        return fits
+
+    continued = take("optimizer/")
+    if settings.seed == parent.settings.seed:
+        take("random/")
+    try:
+        engine.restore(state)
+    except ValueError as error:
+        raise InputError(f"cannot continue from the checkpoint: {error}") from None
+    if not continued:
+        why = "does not fit these settings" if parent.state else "was not kept (see checkpoint.keep_state)"
+        _log.warning("starting a fresh optimizer: the checkpoint's %s", why)
+    return continued

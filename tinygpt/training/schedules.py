@@ -1,0 +1,87 @@
+"""How long a run is, and its learning rate at each update.
+
+Only +, −, ×, ÷ and √ are used, which round alike everywhere. The system's `cos` and `pow` do not.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygpt.data.windows import adjacent_windows
+from tinygpt.settings.run import Settings
+
+
+@dataclass(frozen=True)
+class Length:
+    """In updates."""
+
+    epoch: int
+    schedule: int
+    """What the schedule spans."""
+    steps: int
+    """What is trained: less than `schedule` under a step limit."""
+
+
+def run_length(settings: Settings, training_tokens: int) -> Length:
+    training, context = settings.training, settings.context
+    per_step = training.batch_size * context
+    if training.batches == "sequential":
+        epoch = -(-adjacent_windows(training_tokens, context) // training.batch_size)
+    else:
+        epoch = -(-training_tokens // per_step)
+    epoch = min(epoch, training.epoch_steps or epoch)
+    if training.steps:
+        schedule = training.steps
+    elif training.tokens:
+        schedule = -(-training.tokens // per_step)
+    else:
+        schedule = epoch * (training.epochs or 1)
+    return Length(epoch, schedule, min(schedule, training.max_steps or schedule))
+
+
+def learning_rates(settings: Settings, span: int, first: int, count: int) -> NDArray[np.float64]:
+    """The rates of `count` updates, starting at update `first` (from 0), in a schedule over `span` updates."""
+    optimizer = settings.optimizer
+    update = np.arange(first, first + count)
+    warmup, end = optimizer.warmup_steps, optimizer.decay_steps or span
+    since = np.maximum(0, update - warmup)
+    share: NDArray[np.float64]
+    match optimizer.schedule:
+        case "constant":
+            share = np.ones(count)
+        case "cosine" | "linear":
+            hold = optimizer.hold_share * max(0, end - warmup)
+            fallen = np.clip((since - hold) / max(1, end - warmup - hold), 0, 1)
+            left = (1 + _cos_pi(fallen)) / 2 if optimizer.schedule == "cosine" else 1 - fallen
+            share = optimizer.final_share + (1 - optimizer.final_share) * left
+        case "exponential":
+            assert optimizer.gamma is not None
+            share = _power(optimizer.gamma, since)
+        case "step":
+            share = _power(optimizer.gamma or 0.1, since // end)
+        case "noam":
+            warmup = warmup or span
+            share = 1 / np.sqrt(float(settings.model.width) * np.maximum(update + 1, warmup))
+    if warmup:
+        share = share * np.minimum(1, (update + 1) / warmup)
+    return optimizer.learning_rate * share
+
+
+def _cos_pi(x: NDArray[np.float64]) -> NDArray[np.float64]:
+    """cos(πx) for x in [0, 1], as the Taylor series of sin(π(½ − x))."""
+    angle = math.pi * (0.5 - x)
+    series = np.ones_like(angle)
+    for order in range(24, 0, -2):
+        series = 1 - series * angle * angle / (order * (order + 1))
+    return np.clip(angle * series, -1, 1)
+
+
+def _power(base: float, exponents: NDArray[np.int64]) -> NDArray[np.float64]:
+    result = np.ones(len(exponents))
+    with np.errstate(under="ignore"):
+        while exponents.any():
+            result = np.where(exponents & 1, result * base, result)
+            base, exponents = base * base, exponents >> 1
+    return result
