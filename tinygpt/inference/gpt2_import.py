@@ -1,4 +1,4 @@
-"""Reading safetensors weights with GPT-2's names, with the config and tokenizer that `transformers` keeps beside them."""
+"""Reading safetensors weights that have GPT-2's names, with the config and the tokenizer beside them."""
 
 import json
 import logging
@@ -80,7 +80,7 @@ def _read(files: Iterable[bytes]) -> tuple[Arrays, dict[str, bytes]]:
     inside: dict[str, bytes] = {}
     for content in files:
         try:
-            entries = safetensors.deserialize(content)
+            entries = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
         except safetensors.SafetensorError as error:
             raise InputError(f"the safetensors file is damaged or cut short ({error}). Copy it again.") from None
         inside |= {key: text.encode() for key, text in (_header(BytesIO(content)).get("__metadata__") or {}).items()}

@@ -54,7 +54,7 @@ class BDH(LanguageModel):
 
         def read(tokens: Tensor) -> Tensor:
             nonlocal position
-            for piece in tokens.split(self.context, dim=1):  # so that a long prompt takes no more memory
+            for piece in torch.split(tokens, self.context, 1):  # so that a long prompt takes no more memory
                 x = self._residual(piece, position, memories, None)
                 position += piece.shape[1]
             return F.linear(x[:, -1], self.head)
@@ -89,7 +89,7 @@ class BDH(LanguageModel):
 
     def _by_head(self, matrix: Tensor) -> Tensor:
         """The rows [H,N,D] of the active neurons, from a matrix [HN,D]."""
-        rows = matrix.unflatten(0, (self.settings.heads, -1))
+        rows = torch.unflatten(matrix, 0, (self.settings.heads, -1))
         return rows if self.active is None else rows.index_select(1, self.active)
 
     def _fire(self, inputs: Tensor, encoder: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ class BDH(LanguageModel):
         drive = inputs.flatten(1, 2) @ encoder.mT
         if self.settings.threshold:
             drive = drive - self.settings.threshold
-        return drive.relu_().unflatten(1, inputs.shape[1:3])
+        return torch.unflatten(drive.relu_(), 1, inputs.shape[1:3])
 
     def _norm(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], eps=self.settings.norm_epsilon)

@@ -56,7 +56,7 @@ class TiledAttention:
 
     def __call__(self, q: Tensor, x: Tensor, start: int) -> Tensor:
         size = len(self.spans[0])
-        q_tiles, x_tiles = (q.split(size, dim=2), x.split(size, dim=1)) if len(self.spans) > 1 else ((q,), (x,))
+        q_tiles, x_tiles = (torch.split(q, size, 2), torch.split(x, size, 1)) if self.spans[1:] else ((q,), (x,))
         sums = []
         for queries, row in zip(q_tiles, self.rows, strict=True):
             parts = [_read(queries, q_tiles[column], x_tiles[column], weights) for column, weights in row.items()]

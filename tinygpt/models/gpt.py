@@ -90,13 +90,13 @@ class Block(nn.Module):
                 family = self.settings.activation.partition("-")[0]
                 probe(f"{family}_input", expanded)
                 probe(f"{family}_output", hidden)
-        x = x + self.drop(self.contract(hidden))
-        show(probe, residual2=x)
-        return x
+        output: Tensor = x + self.drop(self.contract(hidden))
+        show(probe, residual2=output)
+        return output
 
     def _attend(self, x: Tensor, turns: Tensor | None, cache: KeyValueCache | None, probe: Probe | None) -> Tensor:
         settings = self.settings
-        query, key, value = self.qkv(x).unflatten(-1, (3, settings.heads, -1)).unbind(2)  # each [B,T,H,d]
+        query, key, value = torch.unflatten(self.qkv(x), -1, (3, settings.heads, -1)).unbind(2)  # each [B,T,H,d]
         if settings.qk_norm:
             query, key = (F.rms_norm(part, part.shape[-1:], eps=settings.norm_epsilon) for part in (query, key))
         if turns is not None:
@@ -164,10 +164,10 @@ class GPT(LanguageModel):
     ) -> Tensor:
         length = tokens.shape[1]
         assert start + length <= self.context, "more tokens than the context holds"
-        x = F.embedding(tokens, self.token)
+        embedding = F.embedding(tokens, self.token)
         if self.position is not None:
-            x = x + self.position[start : start + length]
-        x = self.drop(x)
+            embedding = embedding + self.position[start : start + length]
+        x: Tensor = self.drop(embedding)
         show(probe, embedding=x)
         turns = None if self.rotary is None else self.rotary.turns(start, length)[:, None]
         for block, cache, prefix in zip(self.blocks, caches, self._prefixes, strict=True):

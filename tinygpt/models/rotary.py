@@ -31,7 +31,7 @@ class Rotary(nn.Module):
 
 def rotate(values: Tensor, turns: Tensor) -> Tensor:
     """Turn `values` [..., 2n] by `turns` [..., n, 2]."""
-    pairs = values.to(turns.dtype).unflatten(-1, (-1, 2))
+    pairs = torch.unflatten(values.to(turns.dtype), -1, (-1, 2))
     if torch.compiler.is_compiling() or pairs.element_size() < 4:
         (x, y), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
         turned = torch.stack([x * cos - y * sin, y * cos + x * sin], dim=-1)
