@@ -40,6 +40,7 @@ def plan_of(groups):
                 corpus="prose",
                 corpus_sha256="0" * 64,
                 tokens=None,
+                numerics_version=1,
                 settings=resolve([Layer(varied)]).model_dump(mode="json"),
                 varied=varied,
                 seeds=list(range(RUNS // groups)),

@@ -43,7 +43,7 @@ def test_unpaired_runs_use_welchs_standard_error_and_freedom():
     group, baseline = np.random.default_rng(0).normal(size=(2, 12)) * [[1], [3]]
     welch, found = stats.ttest_ind(group, baseline, equal_var=False), between(group, baseline)
     error = found.estimate / welch.statistic
-    assert found.radius == pytest.approx(error * critical_t(12, math.floor(welch.df * 10) / 10, 0.05))
+    assert found.radius == pytest.approx(error * critical_t(12, math.floor(welch.df), 0.05))
 
 
 def test_three_runs_that_agree_by_luck_do_not_borrow_the_baselines_freedom():

@@ -10,10 +10,9 @@ import polars as pl
 from tinygpt.analysis.caveats import counted
 from tinygpt.analysis.groups import Group
 from tinygpt.analysis.selection import Selection
-from tinygpt.analysis.text import aligned, bullet, wrapped
+from tinygpt.analysis.text import SAMPLED, aligned, bullet, wrapped
 
 LARGEST = {"float16": 65504.0, "float8_e4m3": 448.0, "float8_e5m2": 57344.0}
-SAMPLED = "Ranges are sampled, not proved: other inputs can give larger values."
 
 # An outlier's peak is at least twice its group's median, and this many robust standard deviations above it in log.
 _OUTLYING = 4
@@ -151,5 +150,5 @@ def as_terminal(found: Envelope) -> str:
 
 def as_json(found: Envelope) -> str:
     facts = {"sweep": found.title, "runs": found.runs, "activations": found.activations.to_dicts()}
-    facts |= {"outliers": found.outliers.to_dicts(), "largest_weight": found.largest_weight, "note": SAMPLED}
+    facts |= {"outliers": found.outliers.to_dicts(), "largest_weight": found.largest_weight, "notes": findings(found)}
     return json.dumps(facts, indent=2, allow_nan=False)

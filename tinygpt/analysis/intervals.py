@@ -44,7 +44,7 @@ def critical_t(seeds: float, freedom: float, error_rate: float) -> float:
     def excess(log_t: float) -> float:
         return log_evidence(math.exp(log_t), seeds, freedom) + math.log(error_rate)
 
-    return math.exp(brentq(excess, -5, 20)) if excess(20) > 0 else math.inf
+    return math.exp(brentq(excess, 0, 20, xtol=1e-9)) if excess(20) > 0 else math.inf
 
 
 class Sample(NamedTuple):
@@ -66,8 +66,14 @@ def radius(samples: Sequence[Sample], error_rate: float = ERROR_RATE) -> float:
     seeds = len(samples) / sum(1 / sample.seeds for sample in samples)
     # A small sample whose variance is low by luck must not borrow the larger one's degrees of freedom.
     freedom = min(_freedom(samples), _freedom([sample._replace(variance=1) for sample in samples]))
-    t = critical_t(seeds, math.floor(freedom * 10 + 1e-6) / 10, error_rate)
+    t = critical_t(seeds, _rounded_down(freedom), error_rate)
     return t if math.isinf(t) else t * math.sqrt(sum(sample.variance / sample.seeds for sample in samples))
+
+
+def _rounded_down(freedom: float) -> float:
+    """To two figures, which widens an interval very slightly and lets most calls share a critical value."""
+    unit = 10.0 ** (math.floor(math.log10(freedom)) - 1)
+    return math.floor(freedom / unit + 1e-6) * unit
 
 
 def _freedom(samples: Sequence[Sample]) -> float:

@@ -136,7 +136,7 @@ def _failures(selection: Selection, groups: Sequence[Group]) -> list[dict[str, A
     found: dict[tuple[Group, str, str], dict[str, Any]] = {}
     for group, run in lost:
         error = (run.figures["error"] or "")[:300] if run.status == "failed" else ""
-        blank = {"group": group, "status": run.status, "error": error, "seeds": [], "steps": []}
+        blank: dict[str, Any] = {"group": group, "status": run.status, "error": error, "seeds": [], "steps": []}
         entry = found.setdefault((group, run.status, error), blank)
         entry["seeds"].append(run.seed)
         if (step := extras.get(run.run_id, {}).get("diverged_at")) is not None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len, chop_cells
 
 WIDTH = 80
+SAMPLED = "Ranges are sampled, not proved: other inputs can give larger values."
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}

@@ -1,0 +1,92 @@
+"""`compare`, `report`, `audit` and the documented queries, on one real sweep."""
+
+import csv
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+QUERIES = (Path(__file__).parents[2] / "docs/queries.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """The store that the page of queries says to make."""
+    folder = tmp_path_factory.mktemp("sweep")
+    _, *arguments = shlex.split(re.search(r"```sh\n(.*?)```", QUERIES, re.DOTALL)[1])
+    command = [sys.executable, "-m", "tinygpt", *arguments, "--workers", "1"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return folder / "tinygpt-store"
+
+
+@pytest.fixture
+def runs(store):
+    return pl.read_parquet(store / "tables/runs/*.parquet")
+
+
+def test_the_documented_queries(store, runs, monkeypatch):
+    monkeypatch.chdir(store.parent)
+    found = {}
+    for block in re.findall(r"```python\n(.*?)```", QUERIES, re.DOTALL):
+        exec(block, found)
+    assert found["stored"] == 8
+    assert found["verdicts"]["difference"].is_null().to_list() == [False, True]
+    assert found["best"]["bits_per_byte"][0] == runs["bits_per_byte"].min()
+    assert all(Path(path).is_file() for path in found["best"]["checkpoint"])
+    assert found["by_seed"].shape == (4, 3)
+    assert found["weights"].filter(pl.col("largest_weight") > 0, width=4).height == 8
+    assert found["curves"]["mean"][-1] == pytest.approx(runs.filter(context=8)["validation_loss"].mean())
+    assert (found["costs"]["tokens_per_second"] > 0).to_list() == [True, True]
+    assert found["widest"]["peak"].is_not_null().sum() == 3
+    assert found["progress"].rows() == [("contexts", None, "completed", 8)]
+
+
+def test_compare(tinygpt, store, runs):
+    done = tinygpt("compare", "--store", store, "--json")
+    means = [runs.filter(context=context)["bits_per_byte"].mean() for context in (4, 8)]
+    first, second = json.loads(done.stdout)
+    assert [first["mean"], second["mean"]] == pytest.approx(means)
+    assert (second["baseline"], second["paired"]) == ("context=4", False)
+    assert "different numbers of tokens" in done.stderr
+
+    options = ["--baseline", "context=8", "--metric", "training_loss", "--where", "seed<3", "--margin", "100"]
+    rows = csv.DictReader(
+        tinygpt("compare", "contexts", "--store", store, "--format", "csv", *options).stdout.split("\n")
+    )
+    assert [(row["completed"], row["verdict"]) for row in rows] == [("3", "equivalent"), ("3", "")]
+    assert f"{means[0]:.4f}" in tinygpt("compare", "--store", store).stdout
+
+
+def test_report(tinygpt, store, tmp_path):
+    tinygpt("report", "--store", store, "--baseline", "context=8", "--output", "new/page.html")
+    page = (tmp_path / "new/page.html").read_text(encoding="utf-8")
+    assert re.search(r"<strong>context=4 .* context=8", page)
+    assert "tinygpt sweep" in page
+
+
+def test_audit_of_a_sweep_and_of_one_of_its_runs(tinygpt, store):
+    found = json.loads(tinygpt("audit", "contexts", "--store", store, "--json").stdout)
+    logits = found["activations"][-1]
+    assert (found["runs"], len(found["activations"]), logits["activation"]) == (8, 17, "logits")
+    run = json.loads(tinygpt("audit", logits["peak_run_id"], "--store", store, "--json").stdout)
+    assert run["matches"] is True
+    assert max(abs(row["recomputed"]) for row in run["figures"][-2:]) == pytest.approx(logits["peak"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compare", "--format", "xml"], "table, markdown, csv, json"),
+        (["report", "--output", "."], "is a folder"),
+        (["audit", "context"], "Did you mean 'contexts'"),
+        (["audit", "contexts", "--corpus", "builtin:prose"], "is for a checkpoint"),
+    ],
+)
+def test_bad_input(tinygpt, store, arguments, message):
+    assert message in tinygpt(*arguments, "--store", store, status=2).stderr

@@ -1,0 +1,92 @@
+"""`tinygpt audit`: one checkpoint checked against itself, or a sweep's ranges taken together."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tinygpt.cli.compare import WhereOption
+from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.errors import InputError, TinyGPTError
+
+
+def audit(
+    target: Annotated[
+        str | None,
+        Argument(
+            metavar="[CHECKPOINT|SWEEP]",
+            help="A file, URL or run id; or a sweep's name or id. Default: the newest sweep.",
+        ),
+    ] = None,
+    corpus: Annotated[
+        str | None, Option("--corpus", metavar="C", help="What a checkpoint was trained on, if the store lacks it.")
+    ] = None,
+    where: WhereOption = None,
+    as_json: JsonOption = False,
+    store: StoreOption = None,
+) -> None:
+    """Recompute a checkpoint's losses and activation ranges and check its record, or give a sweep's envelope.
+
+    Example: tinygpt audit model.json --corpus tiny-shakespeare
+    """
+    if target is None or _names_a_sweep(target, store):
+        if corpus:
+            raise InputError("--corpus is for a checkpoint. To narrow a sweep, use --where corpus=NAME.")
+        _audit_sweep([target] if target else [], where or [], store, as_json)
+    elif where:
+        raise InputError("--where is for a sweep, and this is a checkpoint. Leave it out.")
+    else:
+        _audit_checkpoint(target, corpus, store, as_json)
+
+
+def _names_a_sweep(target: str, store: str | None) -> bool:
+    """A file wins over a sweep, and a sweep over a folder or a run id. What is none of them goes by its looks."""
+    if "://" in target or os.path.isfile(target):  # noqa: PTH113 - pathlib's raises for a long name
+        return False
+    from tinygpt.store.store import Store
+
+    opened = Store(store)
+    if not opened.check():
+        return False
+    if any(target in (plan.sweep, plan.sweep_id) for plan in opened.plans()):
+        return True
+    return not (os.path.lexists(target) or re.search(r"[./]|^\s*[0-9a-fA-F]*\s*$", target))
+
+
+def _audit_sweep(sweeps: list[str], where: list[str], store: str | None, as_json: bool) -> None:
+    from tinygpt.analysis import envelope
+    from tinygpt.analysis.groups import group_runs
+    from tinygpt.analysis.results import select
+    from tinygpt.store.store import Store
+
+    selection = select(Store.existing(store), sweeps)
+    found = envelope.envelope(selection, group_runs(selection, where=where).groups)
+    if not found.runs:
+        raise InputError(f"{selection.title} has no completed run to audit. `tinygpt runs` shows their status.")
+    print(envelope.as_json(found) if as_json else envelope.as_terminal(found))
+
+
+def _audit_checkpoint(source: str, corpus_source: str | None, store: str | None, as_json: bool) -> None:
+    from tinygpt.analysis import rechecked
+    from tinygpt.data.corpora import locate, read_corpus
+    from tinygpt.inference.sources import fetch
+    from tinygpt.store.lookup import corpus_of
+    from tinygpt.training.recheck import recheck
+
+    checkpoint = fetch(source, store)
+    with tempfile.TemporaryDirectory(prefix="tinygpt-") as scratch:
+        if corpus_source is not None:
+            corpus = read_corpus(locate(corpus_source, Path.cwd()), Path(scratch))
+        else:
+            corpus = corpus_of(checkpoint.corpus_sha256 or "", store, Path(scratch))
+        rows = recheck(checkpoint, corpus)
+    write = rechecked.as_json if as_json else rechecked.as_terminal
+    print(write(rows, had_corpus=corpus is not None))
+    if wrong := rechecked.mismatched(rows):
+        raise TinyGPTError(
+            f"the checkpoint's weights do not give what it records for {wrong[0]}"
+            f"{f' and {len(wrong) - 1} more' if wrong[1:] else ''}. It was changed or damaged after training."
+        )
