@@ -87,7 +87,7 @@ def train_layers(
     store: str | None,
     callback: Callable[[Event], None] | None,
 ) -> Outcome:
-    parent = _fetch(os.fspath(start_from), store) if start_from is not None else None
+    parent = _fetch(os.fspath(start_from), store, layers) if start_from is not None else None
     settings, dataset, files = _prepare(layers, os.fspath(corpus), output, parent)
     if resume and (done := finished_outcome(files, settings, dataset, parent)):
         return done
@@ -114,10 +114,14 @@ def train_layers(
     return outcome
 
 
-def _fetch(source: str, store: str | None) -> Checkpoint:
+def _fetch(source: str, store: str | None, layers: Sequence[Layer]) -> Checkpoint:
     from tinygpt.inference.sources import fetch
 
-    parent = fetch(source, store)
+    given = {key: value for layer in layers for key, value in layer.values.items()}
+    for layer in layers:
+        if isinstance(file := layer.values.get("data.tokenizer_file"), str) and "://" not in file:
+            given["data.tokenizer_file"] = str(layer.folder / Path(file).expanduser())
+    parent = fetch(source, store, given)
     is_run_id = re.fullmatch("[0-9a-f]{20}", source) and not Path(source).exists()
     return replace(parent, run_id=source) if is_run_id else parent
 

@@ -29,11 +29,18 @@ def _scoring_values(settings: Settings, vocabulary: int) -> int:
     return one_layer + 3 * model.heads * context**2 + context * vocabulary
 
 
+def keeps_attention_weights(settings: Settings) -> bool:
+    """Whether the torch engine trains with plain attention, which stores its weights, in place of the fused kernel."""
+    return settings.device == "cpu" and settings.precision == "bfloat16" and settings.model.kind == "gpt"
+
+
 def training_bytes(settings: Settings, vocabulary: int) -> int:
     """On the device: weights, gradients and two moments, and the activations with their gradients."""
     model, context = settings.model, settings.context
     per_window = activation_values(model, vocabulary, context) + 2 * context * vocabulary
     per_window += activation_values(model.model_copy(update={"layers": 1}), vocabulary, context) // 2
+    if keeps_attention_weights(settings):
+        per_window += model.layers * model.heads * context**2
     scoring = scoring_rows(settings, vocabulary) * _scoring_values(settings, vocabulary)
     values = 4 * parameter_count(model, vocabulary, context) + max(settings.training.batch_size * per_window, scoring)
     return _value_bytes(settings) * values + (_CUDA_CONTEXT if settings.device == "cuda" else 0)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tinygpt.checkpoints.checkpoint import Checkpoint, Parent, weights_sha256
+from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.errors import InputError
 from tinygpt.models.sizes import weight_shapes
 from tinygpt.settings.layers import Layer, flatten
@@ -23,14 +24,16 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
     """The parent's settings under the layers. If they choose a recipe, only the parent's model and tokenizer stay."""
     values = flatten(parent.settings.model_dump(mode="json", exclude={"recipe", "checkpoint"}))
     values = {key: value for key, value in values.items() if key not in _LENGTHS or value is not None}
-    values["training.max_steps"] = None
+    values |= {"training.max_steps": None, "data.tokenizer": parent.tokenizer.kind, "data.tokenizer_file": None}
     if not (parent.state and parent.settings.engine == "torch"):
         values["engine"] = "auto"
     chooses_recipe = any("recipe" in layer.values for layer in layers)
     if chooses_recipe:
         values = {key: value for key, value in values.items() if key.startswith(_OF_THE_MODEL)}
     settings = resolve([Layer(values, "--from"), *layers])
-    if settings.data.tokenizer != parent.settings.data.tokenizer or settings.data.tokenizer_file:
+    if settings.data.tokenizer != parent.tokenizer.kind or (
+        settings.data.tokenizer_file and load_tokenizer_file(settings.data).to_json() != parent.tokenizer.to_json()
+    ):
         raise InputError("--from keeps the checkpoint's tokenizer. Leave data.tokenizer and data.tokenizer_file unset.")
     return settings if chooses_recipe else settings.model_copy(update={"recipe": parent.settings.recipe})
 

@@ -30,7 +30,7 @@ def recheck(checkpoint: Checkpoint, corpus: Corpus | None) -> list[dict[str, Any
             f"corpus {corpus.name} is not what this checkpoint was trained on: its SHA-256 is {corpus.sha256}, and "
             f"the checkpoint records {checkpoint.corpus_sha256}. Give that corpus."
         )
-    settings, vocabulary = _scoring_settings(checkpoint.settings), checkpoint.tokenizer.vocabulary
+    settings, vocabulary = _scoring_settings(checkpoint), checkpoint.tokenizer.vocabulary
     dataset = None
     if corpus:
         with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
@@ -65,15 +65,18 @@ def recheck(checkpoint: Checkpoint, corpus: Corpus | None) -> list[dict[str, Any
     return rows
 
 
-def _scoring_settings(settings: Settings) -> Settings:
+def _scoring_settings(checkpoint: Checkpoint) -> Settings:
     """On the CPU, in the weights' precision, and without what only training needs."""
+    settings = checkpoint.settings
     return settle(
         settings.model_copy(
             update={
                 "engine": "auto",
                 "device": "cpu",
                 "precision": "float64" if settings.precision == "float64" else "float32",
-                "data": settings.data.model_copy(update={"tokenizer_file": None}),
+                "data": settings.data.model_copy(
+                    update={"tokenizer": checkpoint.tokenizer.kind, "tokenizer_file": None}
+                ),
                 "training": settings.training.model_copy(update={"batch_size": 1, "compile": False}),
                 "generation": settings.generation.model_copy(update={"enabled": False}),
             }

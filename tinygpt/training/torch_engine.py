@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinygpt.checkpoints.checkpoint import Arrays
 from tinygpt.data.windows import Starts, adjacent_windows, gather, overlapping_windows
@@ -18,7 +19,7 @@ from tinygpt.errors import InputError, TinyGPTError
 from tinygpt.models.build import build_model
 from tinygpt.settings.run import Settings
 from tinygpt.training.engine import Floats, Pulse, Ranges, Tokens
-from tinygpt.training.memory import scoring_rows
+from tinygpt.training.memory import keeps_attention_weights, scoring_rows
 from tinygpt.training.optimizers import Optimizer
 from tinygpt.training.streams import stream_seed
 
@@ -48,7 +49,7 @@ class TorchEngine:
     def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
         losses, sizes = [], []
         self.model.train()
-        with self._own_dropout_stream(), torch.enable_grad():
+        with self._own_dropout_stream(), self._quickest_attention(), torch.enable_grad():
             for rate, windows in zip(rates.tolist(), self._draw(tokens, len(rates)), strict=True):
                 try:
                     loss = self._loss(windows)
@@ -94,6 +95,20 @@ class TorchEngine:
             self._dropout = module.get_rng_state()
         finally:
             module.set_rng_state(outer)
+
+    @contextmanager
+    def _quickest_attention(self) -> Iterator[None]:
+        """In bfloat16 on a CPU, the fused kernel's backward pass is several times slower than plain products."""
+        if not keeps_attention_weights(self._settings):
+            yield
+            return
+        outer = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # which governs the CPU too
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                yield
+        finally:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(outer)
 
     def loss(self, tokens: Tokens, starts: Starts) -> float:
         sums = [losses.sum() for losses in self._losses(tokens, starts)]
