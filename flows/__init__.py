@@ -1,1 +1,8 @@
-"""What happens in what order."""
+"""What happens in what order. `sweep` is the main job; start there."""
+
+from tinygpt.flows.nightly import nightly
+from tinygpt.flows.report import report
+from tinygpt.flows.sweep import sweep
+from tinygpt.flows.train import train
+
+__all__ = ["nightly", "report", "sweep", "train"]

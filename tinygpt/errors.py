@@ -26,6 +26,21 @@ class InputError(TinyGPTError, ValueError):
         return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
 
 
+class StoreError(TinyGPTError):
+    """The store cannot be read or written."""
+
+
+class DamageError(TinyGPTError):
+    """A stored file is missing, or is not what its hash says."""
+
+    def __init__(self, key: str, fault: str) -> None:
+        super().__init__(key, fault)
+        self.key, self.fault = key, fault
+
+    def __str__(self) -> str:
+        return f"{self.key} in the store {self.fault}. Run `tinygpt verify --repair`."
+
+
 class Problems:
     """Gathers input errors, so that one attempt reports them all."""
 

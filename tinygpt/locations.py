@@ -1,7 +1,12 @@
 """Where tinygpt keeps files of its own on this machine, and how it writes a file whole."""
 
+import fcntl
 import os
 import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -12,8 +17,52 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tinygpt"
 
 
-def write_whole(path: Path, content: bytes, *, replace: bool = True) -> None:
-    """Write a file so that readers, and a crash, leave either all of it or none.
+def starting_folder() -> Path:
+    """Where relative paths start. A deployed flow runs in a temporary folder, so its deployment names another."""
+    return Path(os.environ.get("TINYGPT_FOLDER") or Path.cwd())
+
+
+def private_folder() -> Path:
+    """This user's locks and scratch folders on this machine."""
+    folder = Path(tempfile.gettempdir()) / f"tinygpt-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user. Set TMPDIR to a folder of your own.")
+    return folder
+
+
+def try_lock(path: Path) -> int | None:
+    """Lock a file or folder, unless it is locked. Closing the descriptor frees it, and so does dying."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder that is deleted after the block. If the process is killed, the next one to ask deletes it."""
+    unlocked = Path(tempfile.mkdtemp(prefix="new-", dir=private_folder()))
+    lock = try_lock(unlocked)
+    assert lock is not None
+    folder = unlocked.rename(unlocked.with_name(f"scratch-{secrets.token_hex(8)}"))
+    for other in folder.parent.glob("scratch-*"):
+        with suppress(FileNotFoundError):
+            if (abandoned := try_lock(other)) is not None:
+                shutil.rmtree(other, ignore_errors=True)
+                os.close(abandoned)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(lock)
+
+
+def write_whole(path: Path, content: bytes | Path, *, replace: bool = True) -> None:
+    """Write a file, or a copy of one, so that readers, and a crash, leave either all of it or none.
 
     With `replace=False` an existing file stays, and FileExistsError is raised.
     """
@@ -21,7 +70,11 @@ def write_whole(path: Path, content: bytes, *, replace: bool = True) -> None:
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(content)
+            if isinstance(content, Path):
+                with content.open("rb") as source:
+                    shutil.copyfileobj(source, file, 2**20)
+            else:
+                file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if replace:

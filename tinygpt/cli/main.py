@@ -2,12 +2,26 @@
 
 import logging
 import os
+import signal
 import sys
-from importlib import import_module
-from importlib.util import find_spec
+from contextlib import suppress
 
 import typer
 
+from tinygpt.cli.audit import audit
+from tinygpt.cli.compare import compare
+from tinygpt.cli.deploy import deploy
+from tinygpt.cli.describe import describe
+from tinygpt.cli.export import export
+from tinygpt.cli.prune import prune
+from tinygpt.cli.report import report
+from tinygpt.cli.runs import runs
+from tinygpt.cli.sample import sample
+from tinygpt.cli.schedule import schedule
+from tinygpt.cli.serve import serve
+from tinygpt.cli.sweep import sweep
+from tinygpt.cli.train import train
+from tinygpt.cli.verify import verify
 from tinygpt.errors import TinyGPTError
 
 app = typer.Typer(
@@ -19,26 +33,33 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for name in "sweep train runs compare report sample audit export describe serve deploy verify prune".split():
-    if find_spec(f"tinygpt.cli.{name}"):
-        app.command()(getattr(import_module(f"tinygpt.cli.{name}"), name))
+for command in (sweep, train, runs, compare, report, sample, audit, export, describe, serve, deploy, verify, prune):
+    app.command()(command)
+app.add_typer(schedule, name="schedule")
 
 
-@app.callback()
-def _group() -> None:
-    pass
+def _run() -> int:
+    try:
+        app(prog_name="tinygpt")
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    except TinyGPTError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def main() -> None:
     logging.getLogger("tinygpt").addHandler(logging.StreamHandler())
     logging.getLogger("tinygpt").propagate = False
-    try:
-        app(prog_name="tinygpt")
-    except TinyGPTError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = _run()
+    if "prefect" in sys.modules:
+        # Prefect's exit handlers wait for a server that may be gone; what was queued for a live one has been sent.
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

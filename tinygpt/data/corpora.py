@@ -154,7 +154,8 @@ def _file_chunks(location: str) -> Iterator[bytes]:
         raise InputError(f"corpus {redacted(location)} is an archive that is not read. Unpack it and give the result.")
     try:
         with ExitStack() as stack:
-            file = stack.enter_context(download(location) if "://" in location else Path(location).open("rb"))
+            is_url = "://" in location
+            file = stack.enter_context(download(location)) if is_url else stack.enter_context(Path(location).open("rb"))
             if unpack := _UNPACKERS.get(suffixes[-1]):
                 file = stack.enter_context(unpack(file))
             while chunk := file.read(_CHUNK):

@@ -16,7 +16,7 @@ from tinygpt.settings.run import DEFAULT_RECIPE, Settings
 from tinygpt.settings.section import Section, alternatives
 
 _RECIPES = Path(__file__).with_name("recipes")
-_LENGTHS = ("training.steps", "training.epochs", "training.tokens")
+LENGTHS = ("training.steps", "training.epochs", "training.tokens")
 
 
 @cache
@@ -102,10 +102,10 @@ def _recipe(chooser: Layer, seen: tuple[Path, ...]) -> tuple[str, list[Layer]]:
 
 def _apply(layer: Layer, sources: dict[str, Layer], problems: Problems, *, is_recipe: bool) -> None:
     """Make a layer the source of the keys that it sets."""
-    if lengths := [key for key in _LENGTHS if key in layer.values]:
+    if lengths := [key for key in LENGTHS if key in layer.values]:
         if len(lengths) > 1:
             problems.add(f"{layer.where(lengths[1])}{' and '.join(lengths)} each set the run's length. Keep one.")
-        for key in _LENGTHS:
+        for key in LENGTHS:
             sources.pop(key, None)
     for key in layer.values:
         if key == "recipe" or key in lengths[1:] or (is_recipe and key == "description"):

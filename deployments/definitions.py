@@ -1,0 +1,127 @@
+"""The deployments, and registering them without undoing what a user changed in the UI."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from prefect import Flow, get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+from prefect.schedules import Cron, Schedule
+from prefect.types.entrypoint import EntrypointType
+from prefect.workers.process import ProcessWorker
+
+from tinygpt import flows
+from tinygpt.locations import starting_folder
+from tinygpt.store.store import locate_store
+
+DEFAULT_POOL = "tinygpt"
+DEFAULT_CRON = "0 2 * * *"
+TAG = "tinygpt"
+
+_HEARTBEAT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Definition:
+    flow: Flow[..., Any]
+    name: str
+    schedule: Schedule | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.flow.name}/{self.name}"
+
+
+def nightly_definition(name: str, cron: str, timezone: str, **parameters: Any) -> Definition:
+    return Definition(flows.nightly, name, Cron(cron, timezone=timezone, slug=TAG), parameters)
+
+
+STANDARD = (
+    Definition(flows.sweep, "on-demand"),
+    Definition(flows.train, "on-demand"),
+    nightly_definition("default", DEFAULT_CRON, "UTC"),
+    Definition(flows.report, "on-demand"),
+)
+
+# If a flow run's process and its worker both die, nobody is left to say so, and it would stay Running.
+_CRASH_WATCH = AutomationCore(
+    name="tinygpt: mark silent flow runs as crashed",
+    description="A flow run that has missed three heartbeats has lost its process.",
+    trigger=EventTrigger(
+        after={"prefect.flow-run.heartbeat"},
+        expect={
+            f"prefect.flow-run.{it}" for it in ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed", "Skipped")
+        },
+        match={"prefect.resource.id": "prefect.flow-run.*"},
+        match_related={"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"},
+        for_each={"prefect.resource.id"},
+        posture=Posture.Proactive,
+        threshold=1,
+        within=timedelta(seconds=3 * _HEARTBEAT_SECONDS),
+    ),
+    actions=[ChangeFlowRunState(state="CRASHED", message="Its heartbeats stopped: its worker or machine has died.")],
+)
+
+
+def find(client: SyncPrefectClient, full_name: str) -> DeploymentResponse | None:
+    try:
+        return client.read_deployment_by_name(full_name)
+    except ObjectNotFound:
+        return None
+
+
+def register_all(pool: str, store: str | None) -> list[DeploymentResponse]:
+    """A `store` that is given replaces the recorded one; otherwise only new deployments get the default."""
+    with get_client(sync_client=True) as client:
+        prepare_server(client, pool)
+        return [register(client, definition, pool, store) for definition in STANDARD]
+
+
+def prepare_server(client: SyncPrefectClient, pool: str) -> None:
+    try:
+        client.read_work_pool(pool)
+    except ObjectNotFound:
+        template = ProcessWorker.get_default_base_job_template()
+        with suppress(ObjectAlreadyExists):
+            client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
+    if not client.read_automations_by_name(_CRASH_WATCH.name):
+        client.create_automation(_CRASH_WATCH)
+
+
+def register(client: SyncPrefectClient, definition: Definition, pool: str, store: str | None) -> DeploymentResponse:
+    """An existing deployment keeps its schedules, pauses, tags, limits and default parameters."""
+    environment = {
+        "TINYGPT_FOLDER": str(starting_folder()),
+        "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(_HEARTBEAT_SECONDS),
+    }
+    ours = definition.flow.to_deployment(
+        definition.name,
+        work_pool_name=pool,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        parameters={"store": locate_store(store), **definition.parameters},
+        schedules=[definition.schedule] if definition.schedule else None,
+        concurrency_limit=1 if definition.schedule else None,  # Nights do not overlap.
+        job_variables={"env": environment},
+        enforce_parameter_schema=False,  # The flow checks them, and says more.
+        tags=[TAG],
+        _sync=True,
+    )
+    if (theirs := find(client, definition.full_name)) is None:
+        return client.read_deployment(ours.apply(_sync=True))
+    chosen = definition.parameters | ({"store": locate_store(store)} if store else {})
+    update = DeploymentUpdate(
+        entrypoint=ours.entrypoint,
+        parameter_openapi_schema=definition.flow.parameters.model_dump(exclude_unset=True),
+        parameters=ours.parameters | theirs.parameters | chosen,
+        job_variables=theirs.job_variables | {"env": (theirs.job_variables.get("env") or {}) | environment},
+        **({} if theirs.work_pool_name == pool else {"work_pool_name": pool, "work_queue_name": "default"}),
+    )
+    client.update_deployment(theirs.id, update)
+    return client.read_deployment(theirs.id)

@@ -1,0 +1,127 @@
+"""Nightly sweeps of the user's own. Each is a deployment of the `nightly` flow."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from difflib import get_close_matches
+from zoneinfo import ZoneInfo, available_timezones
+
+from cronsim import CronSim, CronSimError
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags, FlowFilter, FlowFilterName
+from prefect.client.schemas.objects import DeploymentSchedule
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
+
+from tinygpt.deployments.definitions import (
+    DEFAULT_POOL,
+    STANDARD,
+    TAG,
+    find,
+    nightly_definition,
+    prepare_server,
+    register,
+)
+from tinygpt.errors import InputError, did_you_mean
+from tinygpt.sweeps.planning import slug
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    cron: str | None
+    timezone: str | None
+    next: str | None
+    """When it runs next; None while it is paused."""
+    sweep_file: str | None
+    store: str | None
+
+
+def check_cron(cron: str) -> str:
+    line = " ".join(cron.split())
+    try:
+        if len(line.split()) != 5:
+            raise CronSimError("it needs five fields")
+        next(CronSim(line, datetime.now(UTC)))
+        CronSchedule(cron=line)
+    except (ValueError, CronSimError, StopIteration) as error:
+        reason = str(error).lower() if isinstance(error, CronSimError) else "it never runs"
+        raise InputError(f"{cron!r} is no cron line: {reason}. For 02:30 daily, write '30 2 * * *'.") from None
+    return line
+
+
+def check_timezone(timezone: str) -> str:
+    zones = {zone.lower(): zone for zone in sorted(available_timezones())}
+    if zone := zones.get(timezone.strip().lower()):
+        return zone
+    cities = {zone.rpartition("/")[2].lower(): zone for zone in zones.values()}
+    near = get_close_matches(timezone.strip().lower(), [*zones, *cities], n=1)
+    hint = f"Did you mean {(cities | zones)[near[0]]!r}?" if near else "Give a name such as Europe/Paris or UTC."
+    raise InputError(f"unknown time zone {timezone!r}. {hint}")
+
+
+def add(name: str, sweep_file: str, cron: str, timezone: str, store: str | None) -> list[Listed]:
+    """Goes to the pool and, by default, the store of the standard deployments. Adding a name again changes it."""
+    definition = nightly_definition(slug(name), cron, timezone, sweep_file=sweep_file)
+    with get_client(sync_client=True) as client:
+        standard, earlier = find(client, STANDARD[0].full_name), find(client, definition.full_name)
+        if earlier and (other := earlier.parameters.get("sweep_file")) not in (None, sweep_file):
+            raise InputError(
+                f"schedule {definition.name} already runs {other}. Give this sweep another name, or remove that one."
+            )
+        pool = (standard and standard.work_pool_name) or DEFAULT_POOL
+        prepare_server(client, pool)
+        inherited = standard.parameters.get("store") if standard and not earlier else None
+        deployment = register(client, definition, pool, store or inherited)
+        if earlier:
+            schedule = CronSchedule(cron=cron, timezone=timezone)
+            if ours := next((each for each in deployment.schedules if each.slug == TAG), None):
+                client.update_deployment_schedule(deployment.id, ours.id, schedule=schedule)
+            else:
+                client.create_deployment_schedules(deployment.id, [(schedule, True)])
+        return _listed(client.read_deployment(deployment.id))
+
+
+def _nightly_deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
+    found = client.read_deployments(
+        flow_filter=FlowFilter(name=FlowFilterName(any_=["nightly"])),
+        deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG])),
+    )
+    return sorted(found, key=lambda deployment: deployment.name)
+
+
+def listing() -> list[Listed]:
+    with get_client(sync_client=True) as client:
+        return [row for deployment in _nightly_deployments(client) for row in _listed(deployment)]
+
+
+def _listed(deployment: DeploymentResponse) -> list[Listed]:
+    def row(each: DeploymentSchedule) -> Listed:
+        cron, timezone = getattr(each.schedule, "cron", None), getattr(each.schedule, "timezone", None) or "UTC"
+        upcoming = None
+        if each.active and not deployment.paused:
+            upcoming = "see the UI"
+            with suppress(CronSimError, StopIteration):
+                upcoming = next(CronSim(cron or "", datetime.now(ZoneInfo(timezone)))).isoformat()
+        parameters = deployment.parameters | each.parameters
+        return Listed(deployment.name, cron, timezone, upcoming, parameters.get("sweep_file"), parameters.get("store"))
+
+    return [row(each) for each in deployment.schedules]
+
+
+def remove(name: str) -> None:
+    """The results stay. `default` loses only its schedule, so that registering again does not bring that back."""
+    with get_client(sync_client=True) as client:
+        deployments = {deployment.name: deployment for deployment in _nightly_deployments(client)}
+        deployment = deployments.get(name.removeprefix("nightly/")) or deployments.get(slug(name))
+        if deployment is None:
+            raise InputError(f"there is no schedule {name!r}.{did_you_mean(name, deployments) or _SEE_LIST}")
+        if any(f"nightly/{deployment.name}" == definition.full_name for definition in STANDARD):
+            for schedule in deployment.schedules:
+                client.delete_deployment_schedule(deployment.id, schedule.id)
+        else:
+            client.delete_deployment(deployment.id)
+
+
+_SEE_LIST = " `tinygpt schedule list` shows them."

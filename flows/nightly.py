@@ -1,0 +1,51 @@
+"""Each night: fresh seeds, a check that an old run's bits still come out, and the verdicts of all nights so far."""
+
+from dataclasses import asdict
+from importlib.resources import files
+from typing import Any
+
+from prefect import State
+from prefect.states import Completed
+
+from tinygpt.analysis.comparison import compare
+from tinygpt.analysis.results import select
+from tinygpt.flows import parameters as p
+from tinygpt.flows.serving import served_flow
+from tinygpt.flows.sweep import publish, train_and_compare
+from tinygpt.sweeps.nights import parse_night
+from tinygpt.sweeps.planning import prepare
+from tinygpt.sweeps.progress import Progress
+from tinygpt.sweeps.request import Request
+from tinygpt.sweeps.tally import open_tally
+from tinygpt.tasks.calendar import is_superseded, scheduled_night
+from tinygpt.tasks.dispatch import hire
+from tinygpt.tasks.gathering import Findings
+from tinygpt.tasks.watching import announce_changes, describe_replay, refuse_drift, replay_one
+
+
+@served_flow
+def nightly(
+    sweep_file: p.SweepFile = None,
+    night: p.Night = None,
+    store: p.StoreLocation = None,
+    workers: p.Workers = None,
+    dask: p.Dask = None,
+) -> dict[str, Any] | State[None]:
+    """Train a sweep file's runs with this night's seeds, and pool them with the earlier nights. With no file, a small
+    sweep of the built-in corpora."""
+    if not night and is_superseded():
+        return Completed(name="Skipped", message="A later night is already due, and only that one catches up.")
+    path = sweep_file or str(files("tinygpt.deployments") / "sweeps" / "nightly.toml")
+    request = Request([path], {}, None, store, workers, dask, parse_night(night) if night else scheduled_night())
+
+    with prepare(request) as submission, open_tally(submission) as tally:
+        with hire(tally) as crew:
+            train_and_compare(tally, crew, Progress())
+            replay = replay_one(tally, crew)
+        nights = select(tally.store, [tally.plan.sweep])
+        pooled = Findings(nights, compare(nights))
+        announce_changes(tally, pooled)
+        publish(tally, pooled, [describe_replay(replay)])
+    refuse_drift(replay)
+    tally.refuse_failures()
+    return asdict(tally.summary())

@@ -1,0 +1,41 @@
+"""The flows' parameters: what Python callers may pass, and the flat field that the UI's form shows for each."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Annotated, Any
+
+from pydantic import WithJsonSchema
+
+from tinygpt.settings.resolve import recipe_names
+
+
+def _field(kind: str, description: str, **schema: Any) -> WithJsonSchema:
+    return WithJsonSchema({"type": kind, "description": description, **schema})
+
+
+_Path = str | PathLike[str]
+
+SweepFile = Annotated[_Path | None, _field("string", "A sweep file's path. The other fields override it.")]
+Name = Annotated[str | None, _field("string", "The name to compare by. Default: the file's, or sweep.")]
+Recipe = Annotated[str | None, _field("string", "The model and its training. Default: leanexe.", enum=recipe_names())]
+Seeds = Annotated[str | int | Sequence[int] | None, _field("string", "Such as 0-15, 7 or 1,2,10-12.")]
+Seed = Annotated[int | None, _field("integer", "Default: the recipe's.")]
+Corpora = Annotated[
+    Sequence[_Path | Mapping[str, str]] | _Path | None,
+    _field("array", "Files, folders, globs, URLs or names. Default: builtin:prose.", items={"type": "string"}),
+]
+Corpus = Annotated[_Path | None, _field("string", "A file, folder, glob, URL or name. Default: builtin:prose.")]
+Contexts = Annotated[
+    Sequence[int] | int | None, _field("array", "Context sizes. Default: the recipe's.", items={"type": "integer"})
+]
+Context = Annotated[int | None, _field("integer", "The context size. Default: the recipe's.")]
+Steps = Annotated[int | None, _field("integer", "Optimizer updates per run. Default: the recipe's.")]
+Overrides = Annotated[
+    Mapping[str, Any] | Sequence[str] | None,
+    _field("array", "Settings as KEY=VALUE, such as optimizer.learning_rate=3e-3.", items={"type": "string"}),
+]
+StoreLocation = Annotated[_Path | None, _field("string", "A folder or an s3:// URL for the results.")]
+Workers = Annotated[int | None, _field("integer", "Runs at once. Default: one per core.")]
+Dask = Annotated[str | None, _field("string", "A Dask scheduler's address, to train there: tcp://HOST:8786.")]
+Night = Annotated[str | None, _field("string", "The night to train, as 2031-05-17. Default: the scheduled date.")]
+Sweep = Annotated[str | None, _field("string", "A sweep's name or id. Default: the newest.")]

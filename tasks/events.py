@@ -1,0 +1,37 @@
+"""The Prefect events that users' automations can act on."""
+
+from typing import Any
+
+from prefect.events import emit_event
+
+from tinygpt.store.records import Plan
+from tinygpt.sweeps.orders import Order, Receipt
+
+
+def _emit(event: str, resource: str, name: str, **payload: Any) -> None:
+    emit_event(event, {"prefect.resource.id": resource, "prefect.resource.name": name}, payload=payload)
+
+
+def _about_run(event: str, order: Order, receipt: Receipt) -> None:
+    facts = {"run_id": order.run_id, "sweep": order.sweep, "sweep_id": order.sweep_id, "detail": receipt.detail}
+    _emit(event, f"tinygpt.run.{order.run_id}", order.label, **facts)
+
+
+def _about_sweep(event: str, plan: Plan, **payload: Any) -> None:
+    _emit(event, f"tinygpt.sweep.{plan.sweep_id}", plan.sweep, sweep=plan.sweep, sweep_id=plan.sweep_id, **payload)
+
+
+def run_failed(order: Order, receipt: Receipt) -> None:
+    _about_run("tinygpt.run.failed", order, receipt)
+
+
+def drift(order: Order, receipt: Receipt) -> None:
+    _about_run("tinygpt.drift", order, receipt)
+
+
+def corpus_changed(plan: Plan, corpus: str, before: str, after: str) -> None:
+    _about_sweep("tinygpt.corpus.changed", plan, corpus=corpus, before=before, after=after)
+
+
+def verdict_changed(plan: Plan, corpus: str, group: str, before: str, after: str) -> None:
+    _about_sweep("tinygpt.verdict.changed", plan, corpus=corpus, group=group, before=before, after=after)

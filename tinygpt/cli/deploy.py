@@ -1,0 +1,76 @@
+"""`tinygpt deploy`."""
+
+import json
+import os
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.cli.quiet import quiet_prefect
+from tinygpt.cli.schedule import print_schedules
+from tinygpt.errors import InputError
+
+if TYPE_CHECKING:
+    from prefect.client.schemas.responses import DeploymentResponse
+
+
+def deploy(
+    pool: Annotated[str, Option(metavar="NAME", help="The work pool. A process pool is made if absent.")] = "tinygpt",
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Register the deployments with an existing Prefect server.
+
+    It is the one that PREFECT_API_URL or your Prefect profile names, or Prefect Cloud. Repeating this keeps what was
+    paused or added in the UI.
+
+    \b
+    Example:
+      tinygpt deploy --pool trainers --store s3://lab/tinygpt
+    """
+    with quiet_prefect():
+        from prefect.settings import get_current_settings
+
+        from tinygpt.deployments.definitions import STANDARD, register_all
+        from tinygpt.flows.server import check_server
+
+        if not get_current_settings().api.url:
+            raise InputError("no Prefect server is configured. Set PREFECT_API_URL, or start one with `tinygpt serve`.")
+        if not pool.strip() or pool.lower().startswith("prefect") or set(pool) & set("/%&><"):
+            raise InputError(f"Prefect allows no pool named {pool!r}. Use letters, digits and dashes.")
+        check_server()
+        deployments = register_all(pool, chosen_store(store, must_work=False))
+        if as_json:
+            rows = zip(STANDARD, deployments, strict=True)
+            print(
+                json.dumps(
+                    [{"name": it.full_name, "pool": pool, "store": made.parameters["store"]} for it, made in rows]
+                )
+            )
+            return
+        print_deployments(deployments)
+        print(f"\nOn each machine that is to train, run: prefect worker start --pool {shlex.quote(pool)}")
+
+
+def chosen_store(store: str | None, *, must_work: bool = True) -> str | None:
+    """The store that the user has named, if any. One for workers elsewhere need not work from here."""
+    from tinygpt.store.store import Store
+
+    opened = Store(store)
+    if must_work:
+        opened.check()
+        opened.check_place()
+    return opened.url if store or os.environ.get("TINYGPT_STORE") else None
+
+
+def print_deployments(deployments: Sequence["DeploymentResponse"]) -> None:
+    from tinygpt.deployments.definitions import STANDARD
+    from tinygpt.deployments.schedules import listing
+
+    for definition, deployment in zip(STANDARD, deployments, strict=True):
+        print(f"{definition.full_name:<17} store {deployment.parameters.get('store')}")
+    print()
+    print_schedules(listing())

@@ -1,0 +1,53 @@
+"""`tinygpt runs`."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Argument
+
+from tinygpt.cli.columns import print_columns
+from tinygpt.cli.options import JsonOption, StoreOption
+
+
+def runs(
+    sweeps: Annotated[
+        list[str] | None, Argument(metavar="[SWEEP]...", help="Names or ids. Default: the newest sweep.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List a sweep's planned runs, stored or not.
+
+    JSON rows have the columns of the runs table, with `varied` and `error`.
+
+    \b
+    Example:
+      tinygpt runs contexts --json
+    """
+    import polars as pl
+
+    from tinygpt.analysis.results import select
+    from tinygpt.store.store import Store
+
+    selection = select(Store.existing(store), sweeps or ())
+    members = selection.members.unique("run_id", keep="last", maintain_order=True)
+    joined = members.join(selection.runs, on="run_id", how="left", suffix="_stored", maintain_order="left")
+    stored_first = (pl.coalesce(f"{name}_stored", name).alias(name) for name in ("status", "sweep", "sweep_id"))
+    rows = joined.with_columns(stored_first).select(*selection.runs.columns, "varied", "error").to_dicts()
+    if as_json:
+        print(json.dumps(rows, default=lambda moment: moment.isoformat()))
+    else:
+        _print_table(rows)
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    def figure(value: float | None, places: int) -> str:
+        return "" if value is None else f"{value:.{places}f}"
+
+    lines = [["run", "corpus", "context", "seed", "status", "val. loss", "seconds", ""]]
+    for row in rows:
+        varied = {key: value for key, value in json.loads(row["varied"]).items() if key not in ("corpus", "context")}
+        rest = " ".join([*(f"{key}={value}" for key, value in varied.items()), row["error"] or ""])
+        facts = (str(row[name]) for name in ("run_id", "corpus", "context", "seed", "status"))
+        lines.append([*facts, figure(row["validation_loss"], 4), figure(row["seconds"], 1), rest])
+    print_columns(lines)

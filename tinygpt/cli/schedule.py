@@ -1,0 +1,113 @@
+"""`tinygpt schedule add`, `list` and `remove`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import date
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from tinygpt.cli.columns import print_columns
+from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.cli.quiet import quiet_prefect
+from tinygpt.errors import Problems
+
+if TYPE_CHECKING:
+    from tinygpt.deployments.schedules import Listed
+
+schedule = Typer(
+    help="Add, list and remove nightly sweeps of your own.",
+    epilog="Example: tinygpt schedule add contexts.toml",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@contextmanager
+def _server() -> Iterator[None]:
+    from tinygpt.flows.server import check_server, some_server
+
+    check_server()
+    with some_server(keep_history=True) as temporary:
+        yield
+    if temporary:
+        print("No server is running. Schedules run while `tinygpt serve` does.", file=sys.stderr)
+
+
+def print_schedules(rows: Sequence["Listed"], *, as_json: bool = False) -> None:
+    if as_json:
+        print(json.dumps([asdict(row) for row in rows]))
+    elif rows:
+        lines = [[it.name, it.cron or "", it.timezone or "", it.next or "paused", it.sweep_file or ""] for it in rows]
+        print_columns([["schedule", "cron", "time zone", "next run", "sweep file"], *lines])
+    else:
+        print("Nothing is scheduled. Add a sweep file with `tinygpt schedule add FILE`.")
+
+
+@schedule.command()
+def add(
+    file: Annotated[str, Argument(metavar="FILE", help="A sweep file. It is read afresh each night.")],
+    cron: Annotated[str, Option(metavar="C", help="Minute, hour, day, month and weekday.")] = "0 2 * * *",
+    timezone: Annotated[str, Option(metavar="Z", help="The clock that the cron line means.")] = "UTC",
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Train a sweep file every night, with fresh seeds.
+
+    The schedule takes the sweep's name. Adding the file again changes its time.
+
+    \b
+    Example:
+      tinygpt schedule add contexts.toml --cron "30 1 * * *" --timezone Europe/Paris
+    """
+    with quiet_prefect():
+        from tinygpt.deployments import schedules
+        from tinygpt.sweeps.planning import prepare
+        from tinygpt.sweeps.request import Request
+
+        request, problems = Request([file], store=store, night=date.today()), Problems()
+        with problems.gather():
+            cron = schedules.check_cron(cron)
+        with problems.gather():
+            timezone = schedules.check_timezone(timezone)
+        with problems.gather(), prepare(request) as submission:
+            name, url = submission.plan.sweep, submission.store.url
+        problems.check()
+        chosen = url if store or os.environ.get("TINYGPT_STORE") else None
+        with _server():
+            rows = schedules.add(name, os.path.normpath(request.paths()[0]), cron, timezone, chosen)
+            print_schedules(rows, as_json=as_json)
+            print(f"Its results go to {rows[0].store}.", file=sys.stderr)
+
+
+@schedule.command("list")
+def list_(as_json: JsonOption = False) -> None:
+    """Show the schedules and when each runs next.
+
+    \b
+    Example:
+      tinygpt schedule list --json
+    """
+    with quiet_prefect(), _server():
+        from tinygpt.deployments import schedules
+
+        print_schedules(schedules.listing(), as_json=as_json)
+
+
+@schedule.command()
+def remove(name: Annotated[str, Argument(metavar="NAME", help="As `tinygpt schedule list` shows it.")]) -> None:
+    """Stop a nightly sweep. Its results stay.
+
+    \b
+    Example:
+      tinygpt schedule remove contexts
+    """
+    with quiet_prefect(), _server():
+        from tinygpt.deployments import schedules
+
+        schedules.remove(name)
+        print(f"Removed schedule {name}.")

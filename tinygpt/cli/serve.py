@@ -1,0 +1,48 @@
+"""`tinygpt serve`."""
+
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from tinygpt.cli.deploy import chosen_store, print_deployments
+from tinygpt.cli.options import StoreOption
+from tinygpt.cli.quiet import quiet_prefect
+from tinygpt.errors import Problems
+
+
+def serve(
+    port: Annotated[int, Option(metavar="N", min=1, max=65535, help="The port of the UI and the API.")] = 4200,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any but loopback needs PREFECT_SERVER_API_AUTH_STRING.")
+    ] = "127.0.0.1",
+    store: StoreOption = None,
+) -> None:
+    """Run the Prefect server, UI, worker and schedules here.
+
+    Ctrl-C stops all of it. Relative paths typed into the UI start in the current folder.
+
+    \b
+    Example:
+      tinygpt serve --port 4200 --store s3://lab/tinygpt
+    """
+    with quiet_prefect(), suppress(KeyboardInterrupt):
+        from tinygpt.deployments.definitions import DEFAULT_POOL, register_all
+        from tinygpt.deployments.service import check_address, running_server
+        from tinygpt.flows.server import prefect_home
+
+        problems = Problems()
+        with problems.gather():
+            check_address(host, port)
+        with problems.gather():
+            store = chosen_store(store)
+        problems.check()
+        print("Starting the Prefect server…", file=sys.stderr)
+        with running_server(host, port) as service:
+            deployments = register_all(DEFAULT_POOL, store)
+            service.start_worker()
+            print_deployments(deployments)
+            print(f"\nLog: {prefect_home() / 'tinygpt-serve.log'}")
+            print(f"The UI is at {service.url}. Ctrl-C stops it.", flush=True)
+            service.keep_running()

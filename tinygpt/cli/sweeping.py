@@ -1,0 +1,101 @@
+"""Running a sweep from the command line: the dry run, the flow, and what is printed at the end."""
+
+import json
+import logging
+from dataclasses import asdict
+
+from tinygpt.analysis.formats import as_terminal
+from tinygpt.cli.meter import meter
+from tinygpt.cli.quiet import quiet_prefect
+from tinygpt.errors import InputError, TinyGPTError
+from tinygpt.store.store import report_key
+from tinygpt.sweeps.planning import prepare
+from tinygpt.sweeps.request import Request
+from tinygpt.sweeps.seeds import format_seeds
+from tinygpt.sweeps.tally import Summary, Tally, label, open_tally, preview
+
+_log = logging.getLogger(__name__)
+
+
+def show_plan(request: Request, *, as_json: bool) -> None:
+    with prepare(request) as submission:
+        ledger = preview(submission)
+    missing, plan = set(ledger.missing()), ledger.plan
+    diverged = sum(run.status == "diverged" for run in ledger.standings.values())
+    summary = Summary(plan.sweep_id, len(ledger.standings), 0, len(ledger.standings) - len(missing), diverged, 0)
+    if as_json:
+        print(json.dumps(asdict(summary)))
+        return
+    for group in plan.configurations:
+        runs = list(zip(group.seeds, group.run_ids(), strict=True))
+        fates = {"train": [s for s, name in runs if name in missing], "reuse": [s for s, n in runs if n not in missing]}
+        what = "; ".join(f"{fate} seeds {format_seeds(seeds)}" for fate, seeds in fates.items() if seeds)
+        print(f"{label(group)} ({group.settings['engine']}): {what}")
+    print(f"\n{plan.sweep_id}: {summary.planned} planned, {len(missing)} to train, {summary.reused} to reuse.")
+    print(f"Nothing was written to {submission.store.url}.")
+
+
+def run_sweep(request: Request, *, as_json: bool) -> None:
+    with prepare(request) as submission, quiet_prefect():
+        from tinygpt.flows.server import check_server
+
+        check_server()
+        tally = None
+        try:
+            with open_tally(submission) as tally:
+                table = _run_flow(tally)
+        except (TinyGPTError, KeyboardInterrupt) as error:
+            if tally and as_json and not isinstance(error, InputError):
+                print(json.dumps(asdict(tally.summary())))
+            if tally:
+                _log.warning("Finished runs are kept. Submit the same sweep again to train the rest.")
+            raise
+        summary, url = tally.summary(), tally.store.url
+        if as_json:
+            print(json.dumps(asdict(summary)))
+        else:
+            counts = ", ".join(f"{count} {what}" for what, count in asdict(summary).items() if what != "sweep_id")
+            print(f"{table.rstrip()}\n\n{summary.sweep_id}: {counts}")
+            print(f"Tables: {url}/tables\nReport: {url}/{report_key(summary.sweep_id)}")
+        tally.refuse_failures()
+
+
+def _run_flow(tally: Tally) -> str:
+    """Returns the comparison. The trainers warm up meanwhile, and Prefect's troubles cost no result."""
+    import httpx
+    from prefect import State, flow
+    from prefect.states import Cancelled, Failed
+
+    from tinygpt.flows.serving import server_for_flows
+    from tinygpt.flows.sweep import publish, train_and_compare
+    from tinygpt.tasks.dispatch import hire
+
+    tables: list[str] = []
+    errors: list[BaseException] = []
+
+    @flow(name="sweep", flow_run_name=tally.plan.sweep_id, persist_result=False)
+    def from_command_line(command: str) -> State[None] | None:
+        try:
+            with hire(tally) as crew:
+                findings = train_and_compare(tally, crew, meter())
+            publish(tally, findings)
+            tables.append(as_terminal(findings.comparison))
+            tally.refuse_failures()
+        except KeyboardInterrupt as interruption:
+            errors.append(interruption)
+            return Cancelled(message="Stopped from the terminal.")
+        except Exception as error:
+            errors.append(error)
+            return Failed(message=str(error))
+        return None
+
+    try:
+        with server_for_flows():
+            from_command_line(tally.plan.command, return_state=True)
+    except httpx.HTTPError as error:
+        if not tables and not errors:
+            raise TinyGPTError(f"the Prefect server failed before training began ({error}). Submit again.") from None
+        _log.warning("the Prefect server was lost, so it may show this sweep as running; the store has every result")
+    if not tables:
+        raise errors[0] if errors else TinyGPTError("the Prefect server did not let the flow start. Submit again.")
+    return tables[0]

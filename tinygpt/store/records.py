@@ -1,0 +1,155 @@
+"""The store's JSON records. Each carries its format's version and a hash of itself."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from datetime import date, datetime
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from tinygpt.errors import DamageError, InputError
+from tinygpt.settings.identity import run_id
+from tinygpt.training.outcome import Figures, LossPoint
+
+STORE_VERSION = 1
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _seal(fields: dict[str, Any]) -> str:
+    return sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Record(Part):
+    format: ClassVar[str]
+
+    def to_bytes(self) -> bytes:
+        fields = {"format": self.format, "version": STORE_VERSION, **self.model_dump(mode="json")}
+        return json.dumps(fields | {"sha256": _seal(fields)}, allow_nan=False).encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, content: bytes | None, key: str) -> Self:
+        if content is None:
+            raise DamageError(key, "is missing")
+        try:
+            fields = json.loads(content)
+            intact = fields.pop("sha256") == _seal(fields) and fields["format"] == cls.format
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            intact = False
+        if not intact:
+            raise DamageError(key, "does not match its hash")
+        if fields["version"] > STORE_VERSION:
+            raise InputError(f"{key} has format version {fields['version']}, from a newer tinygpt. Upgrade tinygpt.")
+        return cls.model_validate(fields)
+
+
+class StoredFile(Part):
+    name: str
+    size: int
+    sha256: str
+
+
+class RunRecord(Record):
+    """`run.json`: a run exists once this does."""
+
+    format = "tinygpt-run"
+
+    run_id: str
+    config_id: str
+    parent_run_id: str | None = None
+    sweep: str
+    sweep_id: str
+    status: Literal["completed", "diverged"]
+    corpus: str
+    corpus_sha256: str
+    tokens: str | None
+    """The name of the tokenized corpus; None where tokens are bytes."""
+    numerics_version: int
+    settings: dict[str, Any]
+    figures: Figures
+    extra: dict[str, Any]
+    environment: dict[str, str]
+    """What a `torch` run's bits depend on."""
+    provenance: dict[str, str]
+    finished_at: datetime
+    files: dict[str, StoredFile]
+    """By role: `checkpoint`, `curve`, `audit`, and any others."""
+
+
+class Curve(Record):
+    format = "tinygpt-curve"
+
+    points: list[LossPoint]
+
+
+class Audit(Record):
+    format = "tinygpt-audit"
+
+    ranges: dict[str, tuple[float, float]]
+
+
+class Configuration(Part):
+    """The runs of a sweep that differ only in their seed."""
+
+    config_id: str
+    corpus: str
+    corpus_sha256: str
+    tokens: str | None
+    numerics_version: int
+    settings: dict[str, Any]
+    varied: dict[str, Any]
+    seeds: list[int]
+
+    def run_ids(self) -> list[str]:
+        return [run_id(self.config_id, seed) for seed in self.seeds]
+
+
+class Plan(Record):
+    """`plan.json`: what a sweep is to train."""
+
+    format = "tinygpt-plan"
+
+    sweep: str
+    sweep_id: str
+    night: date | None
+    submitted_at: datetime
+    command: str
+    rule: dict[str, Any] | None = None
+    """How seeds are added until the comparison is decided."""
+    pruned: bool = False
+    """The sweep is gone, but runs that it trained are kept for other sweeps."""
+    configurations: list[Configuration]
+
+    def run_ids(self) -> list[str]:
+        return [name for configuration in self.configurations for name in configuration.run_ids()]
+
+    def with_seeds(self, seeds: Mapping[str, list[int]]) -> Self:
+        """A copy in which some configurations, by config_id, have other seeds."""
+        groups = [it.model_copy(update={"seeds": seeds.get(it.config_id, it.seeds)}) for it in self.configurations]
+        return self.model_copy(update={"configurations": groups})
+
+
+class Standing(Part):
+    status: Literal["completed", "diverged", "pending", "failed", "cancelled"] = "pending"
+    error: str | None = None
+    owner: str | None = None
+    """The sweep that trained it."""
+    fingerprint: str | None = None
+    """Of its files' names, sizes and times when their hashes were last checked. None unless it is stored."""
+
+
+class Outcomes(Record):
+    """`outcomes.json`: how each planned run stands."""
+
+    format = "tinygpt-outcomes"
+
+    runs: dict[str, Standing]
+    tables: dict[str, str]
+    """The hash of each table file that was written from these standings."""

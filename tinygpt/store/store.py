@@ -1,0 +1,158 @@
+"""Finding and opening a store, and the files in it that belong to no run."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from tinygpt.data.download import redacted
+from tinygpt.errors import DamageError, InputError, StoreError
+from tinygpt.locations import starting_folder
+from tinygpt.store.files import Files
+from tinygpt.store.folder import FolderFiles
+from tinygpt.store.records import STORE_VERSION, Plan, Record
+
+MARKER = "store.json"
+CHECKED_ON_SUBMISSION = 32 * 2**20
+"""Submitting checks the hashes of files up to this size, and only the sizes of larger ones."""
+
+_MARKER_CONTENT = json.dumps({"format": "tinygpt-store", "version": STORE_VERSION}).encode() + b"\n"
+_OPENING_PATIENCE = 5
+
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+
+def locate_store(store: str | os.PathLike[str] | None) -> str:
+    """An absolute folder or an s3:// URL."""
+    given = os.fspath(store or os.environ.get("TINYGPT_STORE") or "tinygpt-store").strip().removeprefix("file://")
+    if "://" not in given:
+        return os.path.normpath(starting_folder() / os.path.expanduser(given))  # noqa: PTH111
+    if redacted(given) != given:
+        raise InputError(f"store {redacted(given)} was given with credentials. Put them in the AWS_* variables.")
+    if not given.startswith("s3://") or not given.removeprefix("s3://").partition("/")[0]:
+        raise InputError(f"a store is a folder or s3://BUCKET/PREFIX, not {given.partition('://')[0]}://…")
+    return given.rstrip("/")
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Store:
+    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
+        """Touches nothing; `check` does."""
+        self.url = locate_store(location)
+        self.files: Files
+        if self.url.startswith("s3://"):
+            from tinygpt.store.s3 import S3Files
+
+            self.files = S3Files(self.url)
+        else:
+            self.files = FolderFiles(Path(self.url))
+
+    @classmethod
+    def existing(cls, location: str | os.PathLike[str] | None) -> "Store":
+        store = cls(location)
+        if not store.check():
+            raise InputError(f"there is no store at {store.url}. Run `tinygpt sweep`, or name another with --store.")
+        return store
+
+    @contextmanager
+    def _as_input(self) -> Iterator[None]:
+        """A store that does not work from the start is a mistake in the input, and is reported soon."""
+        patience, self.files.patience = self.files.patience, min(self.files.patience, _OPENING_PATIENCE)
+        try:
+            yield
+        except StoreError as error:
+            raise InputError(str(error)) from None
+        finally:
+            self.files.patience = patience
+
+    def check(self) -> bool:
+        """Whether there is a store here. Refuses one that cannot be reached, or that a newer tinygpt wrote."""
+        with self._as_input():
+            if isinstance(self.files, FolderFiles) and os.path.isfile(self.url):  # noqa: PTH113
+                raise InputError(f"store {self.url} is a file. Give a folder or an s3:// URL.")
+            marker = self.read(MARKER)
+            if marker is None:
+                return any(key.endswith("/plan.json") for key in self.files.list_under(["sweeps"]))
+        version = STORE_VERSION
+        with suppress(ValueError, KeyError, TypeError):
+            version = int(json.loads(marker)["version"])
+        if version > STORE_VERSION:
+            raise InputError(
+                f"store {self.url} has format version {version}, from a newer tinygpt; "
+                f"this one reads up to version {STORE_VERSION}. Upgrade tinygpt."
+            )
+        return True
+
+    def check_place(self) -> None:
+        """Without writing: refuse a folder that could not be made or written."""
+        if isinstance(self.files, FolderFiles):
+            nearest = next(path for path in (self.files.root, *self.files.root.parents) if os.path.lexists(path))
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                fault = "is read-only" if nearest.is_dir() else "is not a folder"
+                raise InputError(f"cannot write to store {self.url}: {nearest} {fault}. Choose another store.")
+
+    def marker_intact(self) -> bool:
+        return self.read(MARKER) == _MARKER_CONTENT
+
+    def check_writable(self) -> None:
+        """Mark the place as a store. This also proves that it can be written."""
+        with self._as_input():
+            self.files.write(MARKER, _MARKER_CONTENT)
+
+    def check_working(self, complaint: str) -> None:
+        """After a trainer has waited in vain to store a run: is the fault the whole store's?"""
+        patience, self.files.patience = self.files.patience, 0
+        try:
+            self.files.write(MARKER, _MARKER_CONTENT)
+        except StoreError:
+            raise StoreError(complaint) from None
+        self.files.patience = patience
+
+    @contextmanager
+    def marked(self) -> Iterator[str]:
+        """The key of a file that only those who see this very store can see."""
+        key = f"sweeps/.seen-{secrets.token_hex(8)}"
+        self.files.write(key, b"")
+        try:
+            yield key
+        finally:
+            self.files.delete([key])
+
+    def read(self, key: str) -> bytes | None:
+        return self.files.read_many([key])[0]
+
+    def read_intact(self, kind: type[AnyRecord], keys: Iterable[str]) -> dict[str, AnyRecord]:
+        """Those of the records that are there and undamaged, by key."""
+        wanted, found = list(keys), {}
+        for key, content in zip(wanted, self.files.read_many(wanted), strict=True):
+            with suppress(DamageError):
+                found[key] = kind.from_bytes(content, key)
+        return found
+
+    def plans(self) -> list[Plan]:
+        """Every readable plan, oldest first."""
+        keys = [key for key in self.files.list_under(["sweeps"]) if key.endswith("/plan.json")]
+        return sorted(self.read_intact(Plan, keys).values(), key=lambda plan: plan.submitted_at)
+
+    def write_plan(self, plan: Plan) -> None:
+        self.files.write(plan_key(plan.sweep_id), plan.to_bytes())
+
+
+def plan_key(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/plan.json"
+
+
+def outcomes_key(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/outcomes.json"
+
+
+def report_key(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/report.html"

@@ -1,0 +1,69 @@
+"""Checking that a Dask cluster can train a sweep's runs."""
+
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tinygpt.errors import InputError, TinyGPTError
+from tinygpt.settings.run import Settings
+from tinygpt.store.store import Store
+from tinygpt.training import checks
+
+CONNECT_SECONDS = 10
+
+
+def _complaints(address: str, question: Callable[..., str | None], *arguments: Any) -> list[str]:
+    """Ask every worker, and gather what those with something to say say."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError('a Dask cluster needs the extra: pip install ".[dask]" in the checkout.') from None
+    try:
+        with Client(address, timeout=CONNECT_SECONDS, set_as_default=False) as client:
+            client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+            answers = client.run(question, *arguments, on_error="return")
+    except Exception as error:  # Dask has no error type of its own for an address that it cannot use.
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"cannot use the Dask cluster at {address}: {reason}. Start a scheduler and workers."
+        ) from None
+    return [
+        f"Dask worker {worker} " + (f"cannot run tinygpt ({answer!r}). Install it there." if failed else answer)
+        for worker, answer in answers.items()
+        if (failed := isinstance(answer, BaseException)) or answer
+    ]
+
+
+def _suits(needed: list[tuple[str, int]]) -> str | None:
+    for text, theirs in needed:
+        settings = Settings.model_validate_json(text)
+        if (ours := checks.numerics_version(settings)) != theirs:
+            return f"has numerics version {ours}, and this machine has {theirs}. Install the same tinygpt everywhere."
+        try:
+            checks.check_device(settings)
+        except InputError as error:
+            return f"cannot train this: {error}"
+    return None
+
+
+def _sees(url: str, key: str) -> str | None:
+    try:
+        if Store(url).read(key) is not None:
+            return None
+        reason = "Use an s3:// store, or a folder that every worker has at that path."
+    except TinyGPTError as error:
+        reason = f"There, tinygpt {error}"
+    return f"(on {platform.node()}) cannot see the store {url}. {reason}"
+
+
+def check_cluster(address: str, settings: Sequence[Settings]) -> None:
+    kinds = {(each.engine, each.device, each.precision): each for each in settings}
+    needed = [(each.model_dump_json(), checks.numerics_version(each)) for each in kinds.values()]
+    if complaints := _complaints(address, _suits, needed):
+        raise InputError(*complaints)
+
+
+def check_shared_store(address: str, store: Store) -> None:
+    with store.marked() as key:
+        if complaints := _complaints(address, _sees, store.url, key):
+            raise InputError(*complaints)

@@ -1,0 +1,162 @@
+"""The layers of a request, merged into one definition of a sweep: its name, axes, exclusions and settings."""
+
+import math
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tinygpt.data.corpora import locate
+from tinygpt.errors import InputError, Problems, did_you_mean
+from tinygpt.settings.layers import Layer, flatten
+from tinygpt.settings.resolve import LENGTHS, fields, unknown_key
+from tinygpt.sweeps.seeds import parse_seeds
+
+_OWN_KEYS = ("name", "seeds", "contexts", "corpora", "grid", "exclude", "stall_seconds")
+_SPELLINGS = {
+    **dict.fromkeys(["seed", "grid.seed", "grid.seeds"], "seeds"),
+    **dict.fromkeys(["context", "contexts", "grid.contexts"], "grid.context"),
+    **dict.fromkeys(["grid.corpus", "grid.corpora"], "corpora"),
+}
+_LONGEST_NAME = 200
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    name: str | None
+
+
+@dataclass(frozen=True)
+class Axis:
+    values: Sequence[Any]
+    layer: int
+    """The index of the layer that gave it, and that its values override."""
+
+
+@dataclass
+class Definition:
+    name: str = "sweep"
+    seeds: list[int] | None = None
+    """None leaves the seed to the recipe."""
+    corpora: list[Source] | None = None
+    axes: dict[str, Axis] = field(default_factory=dict)
+    exclusions: list[dict[str, Any]] = field(default_factory=list)
+    stall_seconds: float = 1800
+    layers: list[Layer] = field(default_factory=list)
+    """Each layer's plain settings."""
+
+    def layers_at(self, point: Mapping[str, Any]) -> list[Layer]:
+        """The layers of one point of the grid."""
+        layers = []
+        for index, layer in enumerate(self.layers):
+            layers.append(layer)
+            if values := {key: value for key, value in point.items() if self.axes[key].layer == index}:
+                layers.append(replace(layer, values=values))
+        return layers
+
+
+def define(layers: Sequence[Layer], name: str, problems: Problems) -> Definition:
+    """What is wrong is noted and left out, so that the rest can still be checked."""
+    definition = Definition(name=name)
+    for layer in layers:
+        settings = {key: value for key, value in layer.values.items() if key in fields() and key not in _SPELLINGS}
+        for key in list(settings):
+            if isinstance(settings[key], list):
+                problems.add(f"{layer.where(key)}{key} takes one value. To vary it, list the values under [grid].")
+                del settings[key]
+            _override(definition, key)
+        definition.layers.append(replace(layer, values=settings))
+        written_as: dict[str, str] = {}
+        for written, value in layer.values.items():
+            key = _SPELLINGS.get(written, written)
+            with problems.gather(layer.where(written.removeprefix("grid."))):
+                if written_as.setdefault(key, written) != written:
+                    raise InputError(f"{written_as[key]} and {written} set the same thing. Keep one.")
+                if key not in fields():
+                    _take(definition, key, value, layer)
+    return definition
+
+
+def _override(definition: Definition, key: str) -> None:
+    """A later value replaces an earlier layer's axis, and one kind of length replaces the others."""
+    for other in LENGTHS if key in LENGTHS else [key]:
+        definition.axes.pop(other, None)
+
+
+def _take(definition: Definition, key: str, value: Any, layer: Layer) -> None:
+    if key == "name":
+        definition.name = _name(value)
+    elif key == "seeds":
+        definition.seeds = parse_seeds(value)
+    elif key == "corpora":
+        definition.corpora = []
+        problems = Problems()
+        for item in _listed(key, value):
+            with problems.gather():
+                definition.corpora.append(_source(item, layer))
+        problems.check()
+    elif key == "exclude":
+        definition.exclusions = [_exclusion(rule) for rule in (value if isinstance(value, list) else [value])]
+    elif key.startswith("exclude."):
+        raise InputError("an exclusion starts with [[exclude]], in double brackets")
+    elif key == "stall_seconds":
+        definition.stall_seconds = _seconds(value)
+    elif key.startswith("grid."):
+        axis = key.removeprefix("grid.")
+        if axis not in fields():
+            raise InputError(f"[grid] has the {unknown_key(axis)}")
+        if axis == "context" and isinstance(value, str):
+            value = value.split(",")
+        definition.axes[axis] = Axis(_listed(axis, value), len(definition.layers) - 1)
+    elif key == "grid":
+        raise InputError('[grid] is a table, with lines such as "optimizer.learning_rate" = [1e-3, 3e-3]')
+    elif key == "corpus":
+        raise InputError("unknown key 'corpus'. Did you mean 'corpora'?")
+    else:
+        raise InputError(unknown_key(key, _OWN_KEYS))
+
+
+def _listed(key: str, value: Any) -> Sequence[Any]:
+    values = value if isinstance(value, list | tuple | range) else [value]
+    if not values:
+        raise InputError(f"the list of {key} values is empty. Give at least one, or remove it.")
+    return values
+
+
+def _name(value: Any) -> str:
+    name = str(value).strip()
+    if not isinstance(value, str | int) or not name or len(name) > _LONGEST_NAME or not name.isprintable():
+        raise InputError(f"a name is one line of 1 to {_LONGEST_NAME} characters, not {reprlib.repr(value)}")
+    return name
+
+
+def _seconds(value: Any) -> float:
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
+    if not 0 < seconds < 1e9:
+        raise InputError(f"stall_seconds is {reprlib.repr(value)}, but should be a positive number")
+    return seconds
+
+
+def _source(item: Any, layer: Layer) -> Source:
+    table = item if isinstance(item, Mapping) else {"path": item}
+    for key in table.keys() - {"name", "path"}:
+        raise InputError(f"a corpus has a name and a path, but no {key!r}.{did_you_mean(key, ['name', 'path'])}")
+    if not isinstance(table.get("path"), str | os.PathLike):
+        raise InputError('a corpus is a path in quotes, or { name = "poems", path = "poems.txt" }')
+    return Source(locate(os.fspath(table["path"]), layer.folder), _name(table["name"]) if "name" in table else None)
+
+
+def _exclusion(rule: Any) -> dict[str, Any]:
+    if not isinstance(rule, Mapping) or not rule:
+        raise InputError("each [[exclude]] needs the values to leave out, such as context = 128")
+    flat = flatten(rule)
+    if unknown := [key for key in flat if key not in fields() and key != "corpus"]:
+        raise InputError(*(f"[[exclude]] has the {unknown_key(key, ['corpus'])}" for key in unknown))
+    if "seed" in flat:
+        flat["seed"] = parse_seeds(flat["seed"])
+    return flat

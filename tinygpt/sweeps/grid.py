@@ -1,0 +1,87 @@
+"""Expanding a definition's axes into the settings of each configuration."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from tinygpt.errors import InputError, Problems
+from tinygpt.settings.layers import Layer
+from tinygpt.settings.resolve import resolve, value_of
+from tinygpt.settings.run import Settings
+from tinygpt.sweeps.definition import Definition
+from tinygpt.sweeps.seeds import MOST_RUNS
+from tinygpt.training.checks import settle
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Point:
+    corpus: str
+    settings: Settings
+    seeds: list[int]
+    excluded_seeds: frozenset[int] = frozenset()
+
+
+def check_size(definition: Definition, seeds: int) -> None:
+    """Counts without expanding."""
+    runs = seeds * len(definition.corpora or [None]) * math.prod(len(axis.values) for axis in definition.axes.values())
+    if runs > MOST_RUNS:
+        raise InputError(f"the sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. Split it into several.")
+
+
+def expand(definition: Definition, corpora: Sequence[str], problems: Problems) -> Iterator[Point]:
+    """Corpus by corpus, the last axis fastest. An excluded point need not be valid."""
+    keys = sorted(definition.axes, key=lambda key: (key != "recipe", key != "context"))
+    points = [dict(zip(keys, values, strict=True)) for values in product(*(definition.axes[k].values for k in keys))]
+    resolved = [_resolve(definition.layers_at(point)) for point in points]
+    unused = list(definition.exclusions)
+    for corpus, (point, (settings, mistakes)) in product(corpora, zip(points, resolved, strict=True)):
+        rules = [rule for rule in definition.exclusions if _matches(rule, point | {"corpus": corpus}, settings)]
+        unused = [rule for rule in unused if rule not in rules]
+        if any("seed" not in rule for rule in rules):
+            continue
+        problems.found.extend(mistakes)
+        if settings:
+            excluded = frozenset(seed for rule in rules for seed in rule["seed"])
+            if seeds := [seed for seed in definition.seeds or [settings.seed] if seed not in excluded]:
+                yield Point(corpus, settings, seeds, excluded)
+    for rule in unused:
+        _log.warning("no run has %s, so that [[exclude]] leaves nothing out", rule)
+
+
+def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[str]]:
+    """With mistakes, the settings are only good enough to check that the corpus suits the context."""
+    try:
+        return settle(resolve(layers)), ()
+    except InputError as error:
+        mistakes = error.problems
+    about_data = [
+        replace(layer, values={k: v for k, v in layer.values.items() if k in ("recipe", "context") or "data." in k})
+        for layer in layers
+    ]
+    with suppress(InputError):
+        return settle(resolve(about_data)), mistakes
+    return None, mistakes
+
+
+def _matches(rule: Mapping[str, Any], point: Mapping[str, Any], settings: Settings | None) -> bool:
+    def holds(key: str, wanted: Any) -> bool:
+        actual = [point[key]] if key in point else []
+        actual += [value_of(settings, key)] if settings and key not in point else []
+        return any(_plain(a) == _plain(w) for a in actual for w in (wanted if isinstance(wanted, list) else [wanted]))
+
+    return all(holds(key, wanted) for key, wanted in rule.items() if key != "seed")
+
+
+def _plain(value: Any) -> float | str:
+    """So that "1e-3" equals 0.001, and " GELU" equals "gelu"."""
+    text = str(value).strip().lower().removeprefix("builtin:")
+    try:
+        return float(text)
+    except ValueError:
+        return text

@@ -1,0 +1,96 @@
+"""What a user asks for, as the command or a flow's parameters give it. Nothing here has been checked yet."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from tinygpt.data.corpora import locate
+from tinygpt.data.download import redacted
+from tinygpt.errors import Problems
+from tinygpt.locations import starting_folder
+from tinygpt.settings.layers import Layer, flatten, parse_assignments, read_layer
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Add seeds until `compare`, with these options, has a verdict for every group."""
+
+    max_seeds: int
+    margin: float = 0.01
+    metric: str | None = None
+    baseline: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    files: Sequence[str | os.PathLike[str]] = ()
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """By their keys in a sweep file. An empty one inherits."""
+    overrides: Sequence[str] | Mapping[str, Any] | None = None
+    store: str | os.PathLike[str] | None = None
+    workers: int | str | None = None
+    dask: str | None = None
+    night: date | None = None
+    rule: Rule | None = None
+
+    def paths(self) -> list[Path]:
+        return [starting_folder() / os.path.expanduser(os.fspath(file).strip()) for file in self.files]  # noqa: PTH111
+
+    def layers(self, problems: Problems) -> list[Layer]:
+        """Files in order, then flags, then overrides."""
+        layers = []
+        for path in self.paths():
+            with problems.gather():
+                layers.append(read_layer(path))
+        layers.append(Layer(self._given_flags(), folder=starting_folder()))
+        with problems.gather():
+            if isinstance(self.overrides, Mapping):
+                layers.append(Layer(flatten(self.overrides), "--set", starting_folder()))
+            else:
+                assignments = [self.overrides] if isinstance(self.overrides, str) else self.overrides or ()
+                texts = (str(text) for text in assignments if text)
+                layers.append(replace(parse_assignments(texts), folder=starting_folder()))
+        return layers
+
+    def _given_flags(self) -> dict[str, Any]:
+        flags = {
+            key: [item for item in value if item not in (None, "")] if isinstance(value, list | tuple) else value
+            for key, value in self.flags.items()
+        }
+        return {key: value for key, value in flags.items() if value not in (None, "", [])}
+
+    def command(self, name: str, seeds: str) -> str:
+        """A command that trains the same runs. Call it only once the request has been checked."""
+        words = ["tinygpt", "sweep", *map(str, self.paths()), "--name", name, "--seeds", seeds]
+        for layer in self.layers(Problems())[len(self.files) :]:
+            for key, value in layer.values.items():
+                if key not in ("name", "seeds", "seed"):
+                    words += _as_flags(key, value, layer.folder)
+        if self.rule:
+            words += ["--until-decided", "--max-seeds", str(self.rule.max_seeds), "--margin", str(self.rule.margin)]
+            words += ["--metric", self.rule.metric] if self.rule.metric else []
+            words += [word for baseline in self.rule.baseline for word in ("--baseline", baseline)]
+        return shlex.join(words)
+
+
+def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    if key == "corpora":
+        sources = (str(item["path"] if isinstance(item, Mapping) else item) for item in items)
+        return [word for source in sources for word in ("--corpus", redacted(locate(source, folder)))]
+    if flag := {"contexts": "--context", "training.steps": "--steps", "recipe": "--recipe"}.get(key):
+        return [word for item in items for word in (flag, str(item))]
+    return ["--set", f"{key}={_as_toml(value)}"]
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple | range):
+        return "[" + ", ".join(map(_as_toml, value)) + "]"
+    return '"none"' if value is None else json.dumps(value, ensure_ascii=False, default=str)
