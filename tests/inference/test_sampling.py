@@ -54,7 +54,7 @@ def test_bad_options_are_refused_in_one_line_before_any_text(trained, options, m
 
 
 def test_defaults_come_from_the_run_where_its_vocabulary_allows(random_checkpoint):
-    for prompt, start in (("cab", "cab"), ("First Citizen", "")):
+    for prompt, start in (("cab", "cab"), ("First Citizen", ""), ("a cab", "acab")):
         trained = TrainedModel(random_checkpoint(LETTERS, generation={"prompt": prompt, "tokens": 5}))
         assert trained.generate() == trained.generate(start, tokens=5)
 
@@ -74,7 +74,7 @@ def test_bytes_that_are_not_text_still_give_text(random_checkpoint):
 
 def test_the_sample_after_training_disturbs_nothing(trained):
     generation = GenerationSettings(prompt="To be", tokens=20)
-    expected, before = trained.generate("", tokens=20), (torch.get_rng_state(), np.random.get_state()[2])
+    expected, before = trained.generate("b", tokens=20), (torch.get_rng_state(), np.random.get_state()[2])
     assert sample_text(trained.model.train(), LETTERS, generation) == expected
     assert trained.model.training
     assert torch.equal(torch.get_rng_state(), before[0])

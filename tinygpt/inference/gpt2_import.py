@@ -142,12 +142,23 @@ def _settings(tensors: Arrays, config: Mapping[str, Any], given: Mapping[str, An
         "tied_head": "lm_head.weight" not in tensors
         or np.array_equal(tensors["lm_head.weight"], tensors["wte.weight"]),
     }
+    context = len(tensors["wpe.weight"])
     try:
-        return Settings.model_validate({"recipe": "gpt2", "context": len(tensors["wpe.weight"]), "model": model})
+        return Settings.model_validate({"recipe": "gpt2", "context": context, "model": model} | _fine_tuning(context))
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
         raise InputError(f"{'.'.join(map(str, first['loc']))}: {reason}") from None
+
+
+def _fine_tuning(context: int) -> dict[str, Any]:
+    """What `train --from` starts with: gentle updates, and few enough windows for a released GPT-2 on a CPU."""
+    return {
+        "training": {"batch_size": min(32, max(1, 1024 // context))},
+        "optimizer": {"learning_rate": 1e-4, "clip": 1.0},
+        "evaluation": {"windows": max(1, 16384 // context)},
+        "audit": {"windows": min(64, max(1, 1024 // context))},
+    }
 
 
 def _weights(tensors: Arrays, model: ModelSettings, context: int) -> Arrays:

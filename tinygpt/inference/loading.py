@@ -8,10 +8,11 @@ from pydantic import ValidationError
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.errors import InputError
-from tinygpt.inference.sampling import known_part, sample_pieces
+from tinygpt.inference.sampling import sample_pieces
 from tinygpt.inference.sources import fetch
 from tinygpt.models.build import restore_model
 from tinygpt.settings.run import GenerationSettings
+from tinygpt.training.sample import usable_prompt
 
 
 class TrainedModel:
@@ -67,7 +68,7 @@ class TrainedModel:
         if window is not None and (not isinstance(window, int) or not 1 <= window < 2**31):
             raise InputError(f"window is {window!r}, but should be a whole number from 1 to {2**31 - 1:,}")
         if prompt is None:
-            prompt = known_part(saved.prompt, self.tokenizer)
+            prompt = usable_prompt(saved.prompt, self.tokenizer)
         elif not isinstance(prompt, str):
             raise InputError(f"the prompt should be text, not {type(prompt).__name__}")
         return sample_pieces(self.model, self.tokenizer, generation.model_copy(update={"prompt": prompt}), window)

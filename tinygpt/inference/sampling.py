@@ -11,6 +11,7 @@ from tinygpt.inference.gpt2_names import END_OF_TEXT
 from tinygpt.inference.streaming import stream_text
 from tinygpt.models.interface import LanguageModel
 from tinygpt.settings.run import GenerationSettings
+from tinygpt.training.sample import usable_prompt
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def sample_pieces(
 
 def sample_text(model: LanguageModel, tokenizer: Tokenizer, generation: GenerationSettings) -> str:
     """The sample after training. It cannot fail the run, and leaves the model and all random streams as they were."""
-    prompt = known_part(generation.prompt, tokenizer)
+    prompt = usable_prompt(generation.prompt, tokenizer)
     was_training, pieces = model.training, []
     model.eval()
     try:
@@ -46,15 +47,6 @@ def sample_text(model: LanguageModel, tokenizer: Tokenizer, generation: Generati
     finally:
         model.train(was_training)
     return "".join(pieces)
-
-
-def known_part(prompt: str, tokenizer: Tokenizer) -> str:
-    """A prompt that came from a recipe, or nothing where this corpus's vocabulary cannot spell it."""
-    try:
-        tokenizer.encode(prompt)
-    except InputError:
-        return ""
-    return prompt
 
 
 def _opening(tokenizer: Tokenizer) -> int:
