@@ -1,8 +1,8 @@
-"""The range audit of a group of eight windows. Each range keeps four rows of lows and of highs; the engine merges them."""
+"""The range audit of a group of eight windows. A range is rows of lows and of highs, which the engine merges."""
 
 from tinygpt.fused.attention import SCORE_SCALE, attend
 from tinygpt.fused.layers import center, linear, rescale
-from tinygpt.fused.layout import HEADS, TILE, VOCABULARY, WIDTH
+from tinygpt.fused.layout import TILE, VOCABULARY, WIDTH
 from tinygpt.fused.model import embed, feed_forward
 from tinygpt.fused.primitives import Reference, Vectors, compiled, inlined
 from tinygpt.fused.references import load, section, spread, store
@@ -81,7 +81,6 @@ def _audit_position(memory: Reference, t: int, attended: Vectors) -> None:
 def audit_group(memory: Reference) -> None:
     guarded = embed(memory)
     for first in range(0, memory.context, TILE):
-        for head in range(HEADS):
-            attend(memory.attention, first, head, guarded)
+        attend(memory.attention, first, guarded)
         for t in range(first, min(first + TILE, memory.context)):
             _audit_position(memory, t, load(memory.attention.attended[t - first]))

@@ -22,6 +22,10 @@ def linked_module() -> Any:
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and not symbol.name.startswith(SYMBOL_PREFIX):
             symbol.linkage = "internal"
+    # Functions that are not declared `inlined` stay whole: smaller code, and a profile that names the layers.
+    for function in module.functions:
+        if function.name.startswith("_ZN7tinygpt5fused") and b"alwaysinline" not in b" ".join(function.attributes):
+            function.add_function_attribute("noinline")
     return module
 
 

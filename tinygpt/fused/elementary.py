@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import config
 
 from tinygpt.fused.layout import LANES
-from tinygpt.fused.primitives import Definition, Vectors, inlined, primitive
-from tinygpt.fused.vectors import BITS, INDEX, ROW, add_bits, call, elementwise, fma
+from tinygpt.fused.primitives import Definition, Vectors, inlined, primitive, target_has
+from tinygpt.fused.vectors import BITS, INDEX, ROW, add_bits, call, elementwise, fma, shuffle
 
 LN_2 = 0.6931471805599453
 LOG2_E = 1.4426950408889634
@@ -24,17 +23,20 @@ def _bits(value: float) -> int:
 
 # Adding this rounds to a sixteenth, and leaves the number of sixteenths in the low bits.
 _ROUNDER = 1.5 * 2.0**48
-# The bits of 2^(j/16), less the j that exp2 adds to them along with the whole part of the exponent.
-_TABLE = [_bits(float(Context(prec=40).power(2, Decimal(j / 16)))) - (j << 48) for j in range(16)]
-# A Chebyshev fit of (2^r − 1) / r for |r| ≤ 1/32, lowest power first. It leaves 1e-17 in 2^r.
+# A Chebyshev fit of 2^r for |r| ≤ 1/32, lowest power first, divided by its leading coefficient to spare a product.
 _EXP = (
-    0.6931471805599457,
-    0.24022650695910075,
-    0.0555041086566393,
-    0.009618129106919537,
-    0.0013333781576784268,
-    0.00015403723980749256,
+    6491.923035297848,
+    4499.858148328876,
+    1559.5319942169258,
+    360.32840151220086,
+    62.440153903122784,
+    8.656212551611327,
 )
+# The bits of 2^(j/16) / _EXP[0], less the j that exp2 adds to them along with the whole part of the exponent.
+_EXACT = Context(prec=40)
+_TABLE = [
+    _bits(float(_EXACT.divide(_EXACT.power(2, Decimal(j / 16)), Decimal(_EXP[0])))) - (j << 48) for j in range(16)
+]
 # A Chebyshev fit of log2((1 + s) / (1 − s)) / s in s², for s² ≤ 0.0295, lowest power first. It leaves 4e-18.
 _LOG = (
     2.8853900817779268,
@@ -55,6 +57,20 @@ def _look_up_by_permutation(builder: Any, row: Any) -> Any:
     return builder.bitcast(found, ROW)
 
 
+def _look_up_by_halves(builder: Any, row: Any) -> Any:
+    """AVX2 permutes eight 32-bit words, so the low and high words of entries 0–7 and 8–15 are looked up apart."""
+    words = ir.VectorType(INDEX, LANES)
+    lanes = builder.bitcast(row, ir.VectorType(INDEX, 2 * LANES))
+    indices = shuffle(builder, lanes, lanes, [0, 2, 8, 10, 4, 6, 12, 14])  # the order that takes one instruction
+    is_late = builder.icmp_signed("<", builder.shl(indices, words([28] * LANES)), words(None))
+    halves = []
+    for tables in np.array(_TABLE).view(np.int32).reshape(2, LANES, 2).transpose(2, 0, 1).tolist():
+        early, late = (call(builder, "llvm.x86.avx2.permd", words, words(table), indices) for table in tables)
+        halves.append(builder.select(is_late, late, early))
+    interleaved = [word for lane in (0, 1, 4, 5, 2, 3, 6, 7) for word in (lane, lane + LANES)]
+    return builder.bitcast(shuffle(builder, halves[0], halves[1], interleaved), ROW)
+
+
 def _look_up_in_memory(builder: Any, row: Any) -> Any:
     table = builder.module.globals.get("exp2_table")
     if table is None:
@@ -70,8 +86,9 @@ def _look_up_in_memory(builder: Any, row: Any) -> Any:
 @primitive
 def _look_up(x: Any) -> Definition:
     """The table's entry for the low four bits of each lane, by the target's quickest means."""
-    features = (getattr(config, "CPU_FEATURES", None) or "").split(",")
-    return elementwise(_look_up_by_permutation if "+avx512f" in features else _look_up_in_memory, x)
+    if target_has("avx512f"):
+        return elementwise(_look_up_by_permutation, x)
+    return elementwise(_look_up_by_halves if target_has("avx2") else _look_up_in_memory, x)
 
 
 @inlined
@@ -80,8 +97,7 @@ def exp2(x: Vectors) -> Vectors:
     rounded = x + _ROUNDER
     r = x - (rounded - _ROUNDER)
     coarse = add_bits(_look_up(rounded), rounded << 48)
-    series = fma(fma(fma(fma(fma(r, _EXP[5], _EXP[4]), r, _EXP[3]), r, _EXP[2]), r, _EXP[1]), r, _EXP[0])
-    return fma(coarse * r, series, coarse)
+    return coarse * fma(fma(fma(fma(fma(r + _EXP[5], r, _EXP[4]), r, _EXP[3]), r, _EXP[2]), r, _EXP[1]), r, _EXP[0])
 
 
 @inlined

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.errors import InputError
-from tinygpt.fused.layout import ACTIVATIONS, ALIGNMENT, LANES, MAX_CONTEXT, MEMORY, weight_shapes
+from tinygpt.fused.layout import ACTIVATIONS, ALIGNMENT, LANES, MAX_CONTEXT, MEMORY, TILE, weight_shapes
 from tinygpt.fused.loading import kernel
 from tinygpt.fused.twister import Twister
 
@@ -58,6 +58,7 @@ class FusedEngine:
         self._memory: NDArray[Any] = buffer[start : start + MEMORY.itemsize].view(MEMORY).reshape(())
         self._memory["context"] = context
         self._memory["lane_numbers"] = range(LANES)
+        self._memory["attention"]["causal_mask"] = np.tri(TILE).T
         self._memory["adam"] = (beta1, beta2, epsilon)
         self._memory["beta_powers"] = 1.0
 
@@ -75,13 +76,14 @@ class FusedEngine:
         """
         tokens, windows = self._text(tokens)
         rates = np.ascontiguousarray(rates, np.float64)
-        losses = np.empty(len(rates))
+        losses, spare = np.empty(len(rates)), np.empty(self._batch_size, np.int64)
         steps_per_call = max(1, TOKENS_PER_CALL // (self._batch_size * self._context))
         for first in range(0, len(rates), steps_per_call):
             steps = min(steps_per_call, len(rates) - first)
             before = self._random.state()
             starts = self._random.randint(windows, steps * self._batch_size)
-            taken = self._call(kernel().train, tokens, starts, self._batch_size, steps, rates[first:], losses[first:])
+            batches = (tokens, starts, self._batch_size, spare)
+            taken = self._call(kernel().train, *batches, steps, rates[first:], losses[first:])
             if not math.isfinite(losses[first + taken - 1]):
                 # Leave the stream where it would be had no later step been asked for.
                 self._random.restore(before)
@@ -101,7 +103,8 @@ class FusedEngine:
 
     def gradients(self, tokens: Tokens, starts: Starts) -> tuple[float, dict[str, Floats]]:
         """The windows' mean loss and its gradient by each tensor. Nothing is updated."""
-        loss = self._call(kernel().differentiate, *self._windows(tokens, starts))
+        tokens, starts, count = self._windows(tokens, starts)
+        loss = self._call(kernel().differentiate, tokens, starts.copy(), count, np.empty_like(starts))
         return loss, {name: tensor.copy() for name, tensor in self._tensors("gradients").items()}
 
     def ranges(self, inputs: Tokens) -> dict[str, tuple[float, float]]:

@@ -9,7 +9,7 @@ import math
 
 from tinygpt.fused.elementary import LN_2, LOG2_E, SAFE_EXPONENT, exp2, log2
 from tinygpt.fused.layout import LANES, VOCABULARY, WIDTH
-from tinygpt.fused.primitives import Reference, Vectors, compiled, inlined
+from tinygpt.fused.primitives import Reference, Vectors, compiled, inlined, target_has
 from tinygpt.fused.references import gather, in_rows, load, scatter_add, section, spread, store
 from tinygpt.fused.vectors import (
     absolute,
@@ -24,7 +24,7 @@ from tinygpt.fused.vectors import (
 )
 
 ROWS = VOCABULARY // LANES
-CHUNK = 4  # rows of the vocabulary in flight at once; no sum's order depends on it
+CHUNK = 4 if target_has("avx512f") else 1  # rows of the vocabulary in flight at once; no sum's order depends on it
 LARGEST_UNIT = math.sqrt(WIDTH - 1)  # no standardized feature exceeds this
 
 
@@ -88,20 +88,35 @@ def _largest_logit(head: Reference, x: Vectors) -> Vectors:
 
 
 @inlined
+def _chunk_logits(head: Reference, window: int, row: int, guarded: bool) -> Vectors:
+    w0, w1, w2, constant = _chunk(head.folded, row)
+    logits = _logits(spread(head.inputs.T[window]), w0, w1, w2, constant)
+    return at_least(logits - head.shift[window], -SAFE_EXPONENT) if guarded else logits
+
+
+@inlined
 def _sum_powers(head: Reference, window: int, guarded: bool) -> None:
     """Fill one window's `powers`, and its `partial_sums` of them times each row of `folded` but the last, and alone."""
-    x = spread(head.inputs.T[window])
     sum0 = sum1 = sum2 = total = filled(1, 0.0)
+    # The logits run a chunk ahead: from weights to sums is a longer chain than the CPU can look along.
+    ahead = _chunk_logits(head, window, 0, guarded)
     for row in range(0, ROWS, CHUNK):
-        w0, w1, w2, constant = _chunk(head.folded, row)
-        logits = _logits(x, w0, w1, w2, constant)
-        if guarded:
-            logits = at_least(logits - head.shift[window], -SAFE_EXPONENT)
+        logits = ahead
+        if row + CHUNK < ROWS:
+            ahead = _chunk_logits(head, window, row + CHUNK, guarded)
         powers = exp2(logits)
         store(section(in_rows(head.powers[window]), row, CHUNK), powers)
-        sum0, sum1, sum2 = dot(powers, w0, sum0), dot(powers, w1, sum1), dot(powers, w2, sum2)
         total = sum_rows(stack(total, powers))
+        w0, w1, w2, _ = _chunk(head.folded, row)
+        sum0, sum1, sum2 = dot(powers, w0, sum0), dot(powers, w1, sum1), dot(powers, w2, sum2)
     store(head.partial_sums[window], stack(sum0, sum1, sum2, total))
+
+
+@inlined
+def _repeats(inputs: Reference, window: int) -> bool:
+    """Whether a window has the input of the one before it, as it does while they begin with the same tokens."""
+    x, before = inputs.T[window], inputs.T[window - 1]
+    return bool(window > 0 and x[0] == before[0] and x[1] == before[1] and x[2] == before[2])
 
 
 @compiled
@@ -111,10 +126,46 @@ def cross_entropy(head: Reference, unit: Vectors, targets: Reference, guarded: b
     shift = _largest_logit(head, unit) if guarded else filled(1, 0.0)
     store(head.shift, shift)
     for window in range(LANES):
-        _sum_powers(head, window, guarded)
+        if _repeats(head.inputs, window):
+            head.original[window] = head.original[window - 1]
+            store(head.partial_sums[window], load(head.partial_sums[window - 1]))
+        else:
+            head.original[window] = window
+            _sum_powers(head, window, guarded)
     w = gather(head.folded.T, targets)
     total = sum_each_row(load(head.partial_sums.T[3]))
     return (log2(total) - (_logits(unit, w[0], w[1], w[2], w[3]) - shift)) * LN_2
+
+
+@inlined
+def _merge_repeats(head: Reference) -> int:
+    """Add each repeat's `factors` to its original's. List the originals in `distinct`, and return their count."""
+    count = 0
+    for window in range(LANES):
+        original = head.original[window]
+        if original == window:
+            head.distinct[count] = window
+            count += 1
+        else:
+            for feature in range(WIDTH):
+                head.factors[feature][original] += head.factors[feature][window]
+    return count
+
+
+@inlined
+def _add_powers(head: Reference) -> None:
+    """Add each window's `factors` times its `powers` to `d_folded`."""
+    count, d_folded = _merge_repeats(head), in_rows(head.d_folded)
+    for row in range(0, ROWS, CHUNK):
+        d0, d1, d2, d3 = _chunk(head.d_folded, row)
+        for i in range(count):
+            window = head.distinct[i]
+            powers, y = load(section(in_rows(head.powers[window]), row, CHUNK)), spread(head.factors.T[window])
+            d0, d1, d2, d3 = fma(powers, y[0], d0), fma(powers, y[1], d1), fma(powers, y[2], d2), fma(powers, y[3], d3)
+        store(section(d_folded[0], row, CHUNK), d0)
+        store(section(d_folded[1], row, CHUNK), d1)
+        store(section(d_folded[2], row, CHUNK), d2)
+        store(section(d_folded[3], row, CHUNK), d3)
 
 
 @compiled
@@ -123,17 +174,8 @@ def cross_entropy_backward(head: Reference, unit: Vectors, targets: Reference, d
     sums = head.partial_sums.T
     d_total = d_loss / sum_each_row(load(sums[3]))
     x = stack(unit[0], unit[1], unit[2], 1.0)
-    store(head.inputs, x * d_total)
-    d_folded = in_rows(head.d_folded)
-    for row in range(0, ROWS, CHUNK):
-        d0, d1, d2, d3 = _chunk(head.d_folded, row)
-        for window in range(LANES):
-            powers, y = load(section(in_rows(head.powers[window]), row, CHUNK)), spread(head.inputs.T[window])
-            d0, d1, d2, d3 = fma(powers, y[0], d0), fma(powers, y[1], d1), fma(powers, y[2], d2), fma(powers, y[3], d3)
-        store(section(d_folded[0], row, CHUNK), d0)
-        store(section(d_folded[1], row, CHUNK), d1)
-        store(section(d_folded[2], row, CHUNK), d2)
-        store(section(d_folded[3], row, CHUNK), d3)
+    store(head.factors, x * d_total)
+    _add_powers(head)
     scatter_add(head.d_folded.T, targets, x * -d_loss)
     w = gather(head.folded.T, targets)
     expected = stack(sum_each_row(load(sums[0])), sum_each_row(load(sums[1])), sum_each_row(load(sums[2])))

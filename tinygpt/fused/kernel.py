@@ -6,10 +6,10 @@ from numba.core import types
 
 from tinygpt.fused.audit import audit_group
 from tinygpt.fused.head import fold, fold_backward
-from tinygpt.fused.layout import LANE_GRADIENTS, LANES, MEMORY, PARAMETERS_BESIDE_POSITION, WIDTH
+from tinygpt.fused.layout import LANE_GRADIENTS, LANES, MEMORY, PARAMETERS_BESIDE_POSITION, VOCABULARY, WIDTH
 from tinygpt.fused.model import forward, forward_backward, read_windows
 from tinygpt.fused.primitives import Pointer, Reference, Vectors, compiled, inlined
-from tinygpt.fused.references import ReferenceType, in_rows, load, section, store
+from tinygpt.fused.references import ReferenceType, advanced, in_rows, load, section, store
 from tinygpt.fused.vectors import at_least, at_most, filled, fma, sqrt, sum_each_row, sum_lanes
 
 BLOCK_ROWS = LANE_GRADIENTS.itemsize // (8 * LANES * LANES)
@@ -35,16 +35,35 @@ def _group_loss(memory: Reference, in_use: Vectors) -> float:
 
 
 @compiled
-def _differentiate(memory: Reference, tokens: Pointer, starts: Pointer, first: int, count: int) -> float:
-    """The mean loss of `count` windows from `starts[first]` on. Fill `gradients`."""
+def _sort(places: Reference, tokens: Pointer, position: int, starts: Pointer, ordered: Pointer, count: int) -> None:
+    """A stable counting sort of windows by their token at one position."""
+    for token in range(VOCABULARY):
+        places[token] = 0
+    for i in range(count):
+        places[tokens[starts[i] + position]] += 1
+    place = 0
+    for token in range(VOCABULARY):
+        places[token], place = place, place + places[token]
+    for i in range(count):
+        token = tokens[starts[i] + position]
+        ordered[places[token]] = starts[i]
+        places[token] += 1
+
+
+@compiled
+def _differentiate(memory: Reference, tokens: Pointer, starts: Pointer, count: int, spare: Pointer) -> float:
+    """The windows' mean loss. Fill `gradients`. This reorders `starts`, with the help of as many `spare` places."""
+    # Neighbours that begin alike share the head's work at their first positions.
+    _sort(memory.token_counts, tokens, 1, starts, spare, count)
+    _sort(memory.token_counts, tokens, 0, spare, starts, count)
     gradients, lane_gradients = in_rows(memory.gradients), in_rows(memory.lane_gradients)
     for row in range(_parameter_rows(memory)):
         store(gradients[row], 0.0)
     guard_head = fold(memory.head, memory.weights)
-    total, predictions, end = 0.0, int(memory.context) * count, first + count
-    for window in range(first, end, LANES):
-        in_use = _lanes_in_use(memory, end - window)
-        read_windows(memory, tokens, starts, window, end, memory.context + 1)
+    total, predictions = 0.0, int(memory.context) * count
+    for window in range(0, count, LANES):
+        in_use = _lanes_in_use(memory, count - window)
+        read_windows(memory, tokens, starts, window, count, memory.context + 1)
         forward_backward(memory, guard_head, in_use * (1 / predictions))
         total += _group_loss(memory, in_use)
     fold_backward(memory.head, memory.weights, memory.gradients)
@@ -73,19 +92,26 @@ def _adam(memory: Reference, rate: float) -> None:
 
 
 def train(
-    memory: Reference, tokens: Pointer, starts: Pointer, batch_size: int, steps: int, rates: Pointer, losses: Pointer
+    memory: Reference,
+    tokens: Pointer,
+    starts: Pointer,
+    batch_size: int,
+    spare: Pointer,
+    steps: int,
+    rates: Pointer,
+    losses: Pointer,
 ) -> int:
     """Take a step for each rate, and return how many losses were written. A non-finite one ends it, with no update."""
     for step in range(steps):
-        losses[step] = _differentiate(memory, tokens, starts, step * batch_size, batch_size)
+        losses[step] = _differentiate(memory, tokens, advanced(starts, step * batch_size), batch_size, spare)
         if not math.isfinite(losses[step]):
             return step + 1
         _adam(memory, rates[step])
     return steps
 
 
-def differentiate(memory: Reference, tokens: Pointer, starts: Pointer, count: int) -> float:
-    return _differentiate(memory, tokens, starts, 0, count)
+def differentiate(memory: Reference, tokens: Pointer, starts: Pointer, count: int, spare: Pointer) -> float:
+    return _differentiate(memory, tokens, starts, count, spare)
 
 
 def evaluate(memory: Reference, tokens: Pointer, starts: Pointer, count: int, keep: int, losses: Pointer) -> float:
@@ -111,13 +137,13 @@ def audit(memory: Reference, tokens: Pointer, starts: Pointer, count: int) -> in
     return count
 
 
-_FLOATS = types.CPointer(types.float64)
-_WINDOWS = (ReferenceType(MEMORY), types.CPointer(types.uint8), types.CPointer(types.int64), types.int64)
+_TOKENS, _STARTS, _FLOATS = map(types.CPointer, (types.uint8, types.int64, types.float64))
+_WINDOWS = (ReferenceType(MEMORY), _TOKENS, _STARTS, types.int64)
 
 # The C signatures. loading.py declares the same to ctypes.
 ENTRY_POINTS = {
-    train: types.int64(*_WINDOWS, types.int64, _FLOATS, _FLOATS),
-    differentiate: types.float64(*_WINDOWS),
+    train: types.int64(*_WINDOWS, _STARTS, types.int64, _FLOATS, _FLOATS),
+    differentiate: types.float64(*_WINDOWS, _STARTS),
     evaluate: types.float64(*_WINDOWS, types.int64, _FLOATS),
     audit: types.int64(*_WINDOWS),
 }

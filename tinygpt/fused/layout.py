@@ -97,9 +97,10 @@ NORM = record(unit=FEATURES, inverse_deviation=(LANES,))
 TAPE = record(norm2=NORM, gelu_output=(HIDDEN, LANES), gelu_slope=(HIDDEN, LANES), norm_final=NORM)
 
 ATTENTION = record(
+    causal_mask=(TILE, TILE),  # by key, then query: 1 where the query sees the key
     # Of every position of the eight windows:
     query=(MAX_CONTEXT, *FEATURES),
-    key=(MAX_CONTEXT, *FEATURES),
+    key=(MAX_CONTEXT + 1, *FEATURES),  # attention reads one ahead
     value=(MAX_CONTEXT, *FEATURES),
     d_query=(MAX_CONTEXT, *FEATURES),
     d_key=(MAX_CONTEXT, *FEATURES),
@@ -120,6 +121,9 @@ HEAD = record(
     partial_sums=(LANES, WIDTH, LANES),
     inputs=FEATURES,
     shift=(LANES,),
+    factors=FEATURES,
+    original=array(np.int64, LANES),  # the first of the neighbouring windows with the same input
+    distinct=array(np.int64, LANES),
 )
 
 MEMORY = record(
@@ -138,6 +142,7 @@ MEMORY = record(
     norm1=array(NORM, MAX_CONTEXT),
     losses=(MAX_CONTEXT, LANES),
     ranges=record(**{name: record(low=FEATURES, high=FEATURES) for name in ACTIVATIONS}),
+    token_counts=array(np.int64, VOCABULARY),
     lane_numbers=(LANES,),
     adam=record(beta1=(), beta2=(), epsilon=()),
     beta_powers=(2,),  # each beta to the number of steps taken

@@ -9,6 +9,7 @@ import hashlib
 import importlib.util
 import os
 import sys
+import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,6 +22,8 @@ from tinygpt.locations import cache_folder, write_whole
 SYMBOL_PREFIX = "tinygpt_"
 CACHE_FORMAT = b"tinygpt-kernel-1\n"  # then the SHA-256 of the key and the code, then the code
 LOCK_SECONDS = 120
+
+_LINKING = threading.Lock()
 
 
 class Target(NamedTuple):
@@ -51,8 +54,8 @@ class Kernel:
         self._linker.finalize_object()
         address, count, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
         windows = (address, address, address, count)
-        self.train = self._function("train", count, *windows, count, address, address)
-        self.differentiate = self._function("differentiate", number, *windows)
+        self.train = self._function("train", count, *windows, address, count, address, address)
+        self.differentiate = self._function("differentiate", number, *windows, address)
         self.evaluate = self._function("evaluate", number, *windows, count, address)
         self.audit = self._function("audit", count, *windows)
 
@@ -60,8 +63,14 @@ class Kernel:
         return ctypes.CFUNCTYPE(*signature)(self._linker.get_function_address(SYMBOL_PREFIX + name))
 
 
-@functools.cache
 def kernel() -> Kernel:
+    """This process's one kernel. Of two, the one that was dropped would free code that a thread is running."""
+    with _LINKING:
+        return _linked()
+
+
+@functools.cache
+def _linked() -> Kernel:
     target = Target.chosen()
     return Kernel(machine_code(target), target)
 
@@ -97,8 +106,9 @@ def machine_code(target: Target) -> bytes:
         if code := _read(path, key):
             return code
         code = compile_kernel(target)
-        with suppress(OSError):
-            write_whole(path, _header(key, code) + code)
+        if cache_key(target) == key:  # or else the sources changed meanwhile
+            with suppress(OSError):
+                write_whole(path, _header(key, code) + code)
         return code
 
 

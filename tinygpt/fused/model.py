@@ -15,7 +15,7 @@ from tinygpt.fused.layers import (
     standardize,
     standardize_backward,
 )
-from tinygpt.fused.layout import HEADS, LANES, TILE, WIDTH
+from tinygpt.fused.layout import LANES, TILE, WIDTH
 from tinygpt.fused.primitives import Pointer, Reference, Vectors, compiled, inlined
 from tinygpt.fused.references import add_outer, gather, load, project, scatter_add, spread, store
 from tinygpt.fused.vectors import absolute, at_least, filled, sum_lanes
@@ -103,8 +103,7 @@ def feed_forward_backward(
 
 @compiled
 def _tile_forward(memory: Reference, first: int, guarded: bool) -> None:
-    for head in range(HEADS):
-        attend(memory.attention, first, head, guarded)
+    attend(memory.attention, first, guarded)
     for i in range(min(TILE, memory.context - first)):
         feed_forward(
             memory.weights, load(memory.embedding[first + i]), load(memory.attention.attended[i]), memory.tape[i]
@@ -140,6 +139,5 @@ def forward_backward(memory: Reference, guard_head: bool, d_loss: Vectors) -> No
             d_embedding, d_attended = feed_forward_backward(w, d, d_unit, load(attention.attended[i]), tape)
             store(memory.d_embedding[t], d_embedding)
             store(attention.d_attended[i], d_attended)
-        for head in range(HEADS):
-            attend_backward(attention, first, head)
+        attend_backward(attention, first)
     embed_backward(memory)

@@ -1,5 +1,6 @@
 """How the kernel's functions and operations are declared to Numba."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -7,6 +8,8 @@ import numba
 from numba.core import types
 from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+
+from tinygpt.fused.layout import ALIGNMENT
 
 # Numba's decorators and types carry no annotations, so the kernel's values are named here for the reader alone.
 Vectors = Any  # a few rows of eight float64 in registers: see vectors.py
@@ -17,6 +20,11 @@ Definition = tuple[Any, Callable[..., Any]] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def target_has(feature: str) -> bool:
+    """Whether the CPU being compiled for has a feature. This may choose instructions and blocking, but no value."""
+    return f"+{feature}" in os.environ.get("NUMBA_CPU_FEATURES", "").split(",")
 
 
 def inlined(function: Function) -> Function:
@@ -43,13 +51,15 @@ def define(key: Any, definition: Callable[..., Definition], *patterns: tuple[Any
     def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
         found = definition(*call.args)
         assert found is not None
+        # Otherwise spilled rows straddle cache lines, or not, as the caller's stack happens to lie.
+        builder.function.attributes.alignstack = ALIGNMENT
         result = found[1](builder, *values)
         return context.get_dummy_value() if found[0] is types.none else result
 
     template = type("Template", (AbstractTemplate,), {"key": key, "generic": generic, "prefer_literal": True})
-    infer_global(key, cast(Any, types.Function)(template))
+    cast(Any, infer_global)(key, cast(Any, types.Function)(template))
     for pattern in patterns:
-        lower_builtin(key, *pattern)(lower)
+        cast(Any, lower_builtin)(key, *pattern)(lower)
 
 
 def primitive(definition: Callable[..., Definition]) -> Callable[..., Any]:

@@ -41,6 +41,11 @@ class ReferenceType(types.Type):
 register_model(ReferenceType)(models.OpaqueModel)
 
 
+def _offset(builder: Any, of: ReferenceType, index: Any) -> Any:
+    """Of an item along the first axis. An index narrower than 64 bits is a token, and unsigned."""
+    return builder.mul(builder.zext(index, OFFSET), OFFSET(of.strides[0]))
+
+
 def _moved(builder: Any, address: Any, offset: Any) -> Any:
     return builder.gep(address, [OFFSET(offset) if isinstance(offset, int) else offset], inbounds=True)
 
@@ -75,11 +80,11 @@ def _attribute(of: ReferenceType, name: str) -> tuple[ReferenceType, int]:
 class _Attributes(AttributeTemplate):
     key = ReferenceType
 
-    def generic_resolve(self, of: ReferenceType, name: str) -> Any:
+    def generic_resolve(self, of: ReferenceType, name: str) -> Any:  # type: ignore[override]
         return _reach(_attribute(of, name)[0])[0]
 
 
-@lower_getattr_generic(ReferenceType)
+@lower_getattr_generic(ReferenceType)  # type: ignore[no-untyped-call, untyped-decorator]
 def _lower_attribute(_context: Any, builder: Any, of: ReferenceType, address: Any, name: str) -> Any:
     place, offset = _attribute(of, name)
     return _reach(place)[1](builder, address, offset)
@@ -89,26 +94,31 @@ def _item(of: Any, index: Any) -> Definition:
     if not (isinstance(of, ReferenceType) and isinstance(index, types.Integer)):
         return None
     kind, get = _reach(ReferenceType(of.element, of.shape[1:], of.strides[1:]))
-    return kind, lambda builder, address, index: get(builder, address, builder.mul(index, OFFSET(of.strides[0])))
+    return kind, lambda builder, address, index: get(builder, address, _offset(builder, of, index))
 
 
 def _set_item(of: Any, index: Any, value: Any) -> Definition:
-    if not (isinstance(of, ReferenceType) and len(of.shape) == 1 and value == from_dtype(of.element)):
+    if not (
+        isinstance(of, ReferenceType)
+        and len(of.shape) == 1
+        and getattr(value, "literal_type", value) == from_dtype(of.element)
+    ):
         return None
 
     def emit(builder: Any, address: Any, index: Any, value: Any) -> None:
-        _write(builder, address, builder.mul(index, OFFSET(of.strides[0])), value)
+        _write(builder, address, _offset(builder, of, index), value)
 
     return types.none, emit
 
 
-def _length(of: Any) -> Definition:
-    return (types.int64, lambda *_: OFFSET(of.shape[0])) if isinstance(of, ReferenceType) else None
-
-
 define(operator.getitem, _item, (ReferenceType, types.Integer))
 define(operator.setitem, _set_item, (ReferenceType, types.Integer, types.Number))
-define(len, _length, (ReferenceType,))
+
+
+@primitive
+def advanced(pointer: Any, count: Any) -> Definition:
+    """`pointer[count:]`, for one of the caller's arrays."""
+    return pointer, lambda builder, address, count: builder.gep(address, [count])
 
 
 @primitive
@@ -117,7 +127,7 @@ def section(of: Any, start: Any, count: Any) -> Definition:
     if not isinstance(count, types.IntegerLiteral):
         return None
     kind = ReferenceType(of.element, (count.literal_value, *of.shape[1:]), of.strides)
-    return kind, lambda builder, address, start, _: _moved(builder, address, builder.mul(start, OFFSET(of.strides[0])))
+    return kind, lambda builder, address, start, _: _moved(builder, address, _offset(builder, of, start))
 
 
 @primitive
@@ -189,8 +199,8 @@ def add_outer(target: Any, a: Any, b: Any) -> Definition:
 
 def _entries(builder: Any, table: Any, address: Any, tokens: Any) -> list[Any]:
     """The address of each lane's entry in a table of the vocabulary."""
-    indices = [builder.zext(_read(builder, tokens, lane, BYTE), OFFSET) for lane in range(LANES)]
-    return [_moved(builder, address, builder.mul(index, OFFSET(table.strides[0]))) for index in indices]
+    indices = [_read(builder, tokens, lane, BYTE) for lane in range(LANES)]
+    return [_moved(builder, address, _offset(builder, table, index)) for index in indices]
 
 
 @primitive

@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import models, register_model
 
 from tinygpt.fused.layout import LANES
@@ -31,17 +31,22 @@ class VectorsType(types.Type):
 @register_model(VectorsType)
 class VectorsModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: VectorsType) -> None:
-        super().__init__(manager, kind, ir.ArrayType(ROW, kind.rows))
+        super().__init__(manager, kind, ir.ArrayType(ROW, kind.rows))  # type: ignore[no-untyped-call]
 
 
 def pack(builder: Any, rows: list[Any]) -> Any:
-    return cgutils.pack_array(builder, rows)
+    packed = ir.ArrayType(ROW, len(rows))(ir.Undefined)
+    for index, row in enumerate(rows):
+        packed = builder.insert_value(packed, row, index)
+    return packed
 
 
 def unpack(builder: Any, value: Any, count: int = 1) -> list[Any]:
     """The rows of vectors or of a scalar. A single one is repeated `count` times."""
-    rows = cgutils.unpack_tuple(builder, value) if isinstance(value.type, ir.ArrayType) else [splat(builder, value)]
-    return list(rows) * count if len(rows) == 1 else list(rows)
+    if not isinstance(value.type, ir.ArrayType):
+        return [splat(builder, value)] * count
+    rows = [builder.extract_value(value, index) for index in range(value.type.count)]
+    return rows * count if len(rows) == 1 else rows
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
@@ -55,7 +60,7 @@ def splat(builder: Any, scalar: Any) -> Any:
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
