@@ -1,11 +1,13 @@
 """BDH against its equations, written out token by token."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tinygpt.models.bdh_attention import RecurrentAttention
+from tinygpt.models.bdh_attention import RecurrentAttention, TiledAttention
 from tinygpt.models.build import build_model
 from tinygpt.settings.model import ModelSettings
 
@@ -93,8 +95,17 @@ def test_tiles_give_the_plain_gradients():
     torch.testing.assert_close([p.grad for p in tiled.parameters()], [p.grad for p in plain.parameters()])
 
 
+def test_sparse_tiles_have_the_gradient_of_their_result():
+    model = build(tile=4, active_tiles=[[0, 0], [2, 0], [2, 2], [3, 1], [3, 2]], alibi=True)
+    q, x = (torch.rand(*shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 2, 14, 3), (2, 14, 2)))
+    assert torch.autograd.gradcheck(TiledAttention(model.settings, model.decay, 14), (q, x, 0))
+
+
 def flops(work):
-    with FlopCounterMode(display=False) as counter:
+    def baddbmm_flops(_, left, right, **__):
+        return 2 * math.prod(left) * right[-1]
+
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.baddbmm_: baddbmm_flops}) as counter:
         work()
     return counter.get_total_flops()
 

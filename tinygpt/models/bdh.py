@@ -76,7 +76,8 @@ class BDH(LanguageModel):
             x = self._norm(x + self._norm(decoded))
             if probe is not None:
                 assert isinstance(attend, TiledAttention)
-                by_head = {"neurons": neurons, "scores": attend.scores(q), "attended": attended, "gated": gated}
+                scores = attend.weighted_scores(q)
+                by_head = {"neurons": neurons, "scores": scores, "attended": attended, "gated": gated}
                 show(
                     prefixed(probe, f"layer{layer}."),
                     **{name: values.transpose(0, 1) for name, values in by_head.items()},

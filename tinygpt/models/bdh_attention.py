@@ -5,11 +5,12 @@ neurons q [H,B,T,N], the layer's input x [B,T,D] and the first token's position,
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tinygpt.models.sparsity import FADED, computed_tiles, slopes, tile_spans
+from tinygpt.models.sparsity import FADED, computed_strips, slopes
 from tinygpt.settings.model import ModelSettings
 
 Attention = Callable[[Tensor, Tensor, int], Tensor]
@@ -40,37 +41,64 @@ class Decay(nn.Module):
         return torch.arange(span.start, span.stop, device=self.slopes.device)
 
 
-def _read(queries: Tensor, keys: Tensor, values: Tensor, weights: Tensor) -> Tensor:
-    scores = queries @ keys.mT
+def _read(scores: Tensor, weights: Tensor, values: Tensor) -> Tensor:
     return (scores * weights.to(scores.dtype)) @ values
 
 
+class _StripScores(torch.autograd.Function):
+    """q[rows] · q[columns] for each strip.
+
+    Autograd would give each slice a gradient of its own as large as q, which costs more than tiles save.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, strips: list[tuple[slice, slice]]) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(q)
+        ctx.strips = strips
+        return tuple(q[:, :, rows] @ q[:, :, columns].mT for rows, columns in strips)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (by_head,) = ctx.saved_tensors
+        q = by_head.flatten(0, 1)
+        total = torch.zeros_like(q)
+        for (rows, columns), gradient in zip(ctx.strips, gradients, strict=True):
+            total[:, rows].baddbmm_(gradient.flatten(0, 1), q[:, columns])
+            total[:, columns].baddbmm_(gradient.flatten(0, 1).mT, q[:, rows])
+        return total.view_as(by_head), None
+
+
 class TiledAttention:
-    """A whole window at once. Tiles that are left out are never multiplied."""
+    """A whole window at once. Neighbouring tiles of a row make one strip; tiles left out are never multiplied."""
 
     def __init__(self, settings: ModelSettings, decay: Decay, length: int) -> None:
-        self.spans = tile_spans(settings, length)
-        self.rows: list[dict[int, Tensor]] = [{} for _ in self.spans]
-        for row, column in computed_tiles(settings, length):
-            self.rows[row][column] = decay.between(self.spans[row], self.spans[column])
+        self.rows = computed_strips(settings, length)
+        spans = [(rows, run) for rows, runs in self.rows for run in runs]
+        self.strips = [(slice(rows.start, rows.stop), slice(run.start, run.stop)) for rows, run in spans]
+        self.weights = [decay.between(rows, run) for rows, run in spans]
 
     def __call__(self, q: Tensor, x: Tensor, start: int) -> Tensor:
-        size = len(self.spans[0])
-        q_tiles, x_tiles = (torch.split(q, size, 2), torch.split(x, size, 1)) if self.spans[1:] else ((q,), (x,))
+        reads = [
+            _read(scores, weights, x[:, columns])
+            for scores, weights, (_, columns) in zip(self._scores(q), self.weights, self.strips, strict=True)
+        ]
         sums = []
-        for queries, row in zip(q_tiles, self.rows, strict=True):
-            parts = [_read(queries, q_tiles[column], x_tiles[column], weights) for column, weights in row.items()]
-            sums.append(sum(parts[1:], parts[0]) if parts else q.new_zeros(*queries.shape[:3], x.shape[-1]))
+        for rows, runs in self.rows:
+            parts, reads = reads[: len(runs)], reads[len(runs) :]
+            sums.append(sum(parts[1:], parts[0]) if parts else q.new_zeros(*q.shape[:2], len(rows), x.shape[-1]))
         return torch.cat(sums, dim=2)
 
-    def scores(self, q: Tensor) -> Tensor:
-        """All weighted scores [H,B,T,T], for the audit."""
-        scores = q.new_zeros(*q.shape[:3], q.shape[2])
-        cuts = [slice(span.start, span.stop) for span in self.spans]
-        for rows, row in zip(cuts, self.rows, strict=True):
-            for column, weights in row.items():
-                scores[:, :, rows, cuts[column]] = q[:, :, rows] @ q[:, :, cuts[column]].mT * weights
-        return scores
+    def weighted_scores(self, q: Tensor) -> Tensor:
+        """All of them [H,B,T,T], for the audit."""
+        whole = q.new_zeros(*q.shape[:3], q.shape[2])
+        for scores, weights, (rows, columns) in zip(self._scores(q), self.weights, self.strips, strict=True):
+            whole[:, :, rows, columns] = scores * weights
+        return whole
+
+    def _scores(self, q: Tensor) -> tuple[Tensor, ...]:
+        if len(self.strips) <= 1:
+            return tuple(q[:, :, rows] @ q[:, :, columns].mT for rows, columns in self.strips)
+        return _StripScores.apply(q, self.strips)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class CachedAttention:
@@ -87,7 +115,7 @@ class CachedAttention:
         self.past = keys[:, :, -self.window :], values[:, -self.window :]
         stop = start + x.shape[1]
         rows, columns = range(start, stop), range(stop - values.shape[1], stop)
-        return _read(q, keys, values, self.decay.between(rows, columns, self.window) * self._active(rows, columns))
+        return _read(q @ keys.mT, self.decay.between(rows, columns, self.window) * self._active(rows, columns), values)
 
     def _active(self, rows: range, columns: range) -> Tensor | bool:
         if self.settings.active_tiles is None or self.settings.tile is None:
@@ -112,7 +140,7 @@ class RecurrentAttention:
             self.state = x.new_zeros(heads, batch, neurons, x.shape[-1])
         span = range(length)
         since_start = self.decay.positions(span)[:, None]
-        read = _read(q, q, x, self.decay.between(span, span)) + self.decay.over(since_start) * (q @ self.state)
+        read = _read(q @ q.mT, self.decay.between(span, span), x) + self.decay.over(since_start) * (q @ self.state)
         until_next = self.decay.over(length - since_start)
         self.state.mul_(until_next[:, :, :1])
         self.state.flatten(0, 1).baddbmm_(q.flatten(0, 1).mT, (until_next * x).flatten(0, 1))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tinygpt.models.sparsity import active_neurons, computed_tiles, tile_spans
+from tinygpt.models.sparsity import active_neurons, computed_strips
 from tinygpt.settings.model import ModelSettings
 
 
@@ -108,8 +108,5 @@ def _bdh_layers(settings: ModelSettings, vocabulary: int, context: int) -> Itera
 
 def _bdh_attention(settings: ModelSettings, context: int) -> tuple[int, int]:
     """Over the tiles that are computed: the tokens read, and the scores."""
-    spans, tiles = tile_spans(settings, context), computed_tiles(settings, context)
-    return (
-        sum(len(spans[column]) for _, column in tiles),
-        sum(len(spans[row]) * len(spans[column]) for row, column in tiles),
-    )
+    strips = [(len(rows), len(run)) for rows, runs in computed_strips(settings, context) for run in runs]
+    return sum(read for _, read in strips), sum(readers * read for readers, read in strips)

@@ -20,19 +20,20 @@ def active_neurons(settings: ModelSettings) -> list[range]:
     return [range(settings.neurons)[i * size : (i + 1) * size] for i in sorted(set(settings.active_neuron_blocks))]
 
 
-def tile_spans(settings: ModelSettings, length: int) -> list[range]:
-    """The positions in each tile of `length` tokens. Plain attention is one tile."""
-    size = settings.tile or length
-    return [range(start, min(start + size, length)) for start in range(0, length, size)]
+def computed_strips(settings: ModelSettings, length: int) -> list[tuple[range, list[range]]]:
+    """For each row of tiles: its tokens, and the runs of tokens that they read. Plain attention is one tile.
 
-
-def computed_tiles(settings: ModelSettings, length: int) -> list[tuple[int, int]]:
-    """The (row, column) tiles that are active, not in the future, and not wholly faded."""
-    spans, slowest = tile_spans(settings, length), min(slopes(settings))
+    A tile is read if it is active, not in the future, and not wholly faded.
+    """
+    size, slowest = settings.tile or length, min(slopes(settings))
+    spans = [range(start, min(start + size, length)) for start in range(0, length, size)]
     active = set(settings.active_tiles or ())
-    return [
-        (row, column)
-        for row in range(len(spans))
-        for column in range(row + 1)
-        if (not active or (row, column) in active) and slowest * (spans[row][0] - spans[column][-1]) <= FADED
-    ]
+    strips = []
+    for row, readers in enumerate(spans):
+        runs: list[range] = []
+        for column, read in enumerate(spans[: row + 1]):
+            if (not active or (row, column) in active) and slowest * (readers[0] - read[-1]) <= FADED:
+                start = runs.pop().start if runs and runs[-1].stop == read.start else read.start
+                runs.append(range(start, read.stop))
+        strips.append((readers, runs))
+    return strips
