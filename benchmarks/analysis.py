@@ -65,9 +65,9 @@ def write_store(folder, groups):
     )
     loss = pl.Series(random.normal(2.7, 0.03, RUNS))
     runs = members.join(facts, on="config_id").with_columns(validation_loss=loss, bits_per_byte=loss / np.log(2))
-    steps = pl.DataFrame({"step": range(500, 4001, 500), "split": "batch"})
+    steps = pl.DataFrame({"step": range(32, 4001, 32), "split": "batch"})
     losses = runs.select("run_id", "validation_loss").join(steps, how="cross")
-    losses = losses.with_columns(loss=pl.col("validation_loss") + 300 / pl.col("step"))
+    losses = losses.with_columns(loss=pl.col("validation_loss") + 300 / (100 + pl.col("step")))
     audits = runs.select("run_id").join(pl.DataFrame({"activation": [f"layer{n}" for n in range(17)]}), how="cross")
     peaks = pl.Series(random.lognormal(2, 0.4, audits.height))
     frames = {"members": members, "runs": runs, "losses": losses, "audits": audits.with_columns(min=-peaks, max=peaks)}

@@ -86,6 +86,7 @@ def test_the_baseline_takes_the_first_value_of_each_axis_not_named(grid, baselin
         (["context=4", "context=64"], 48),
         (["context!=4", "learning_rate<0.002"], 12),
         (["seed>=10"], 8),
+        (["seed=0-2,7", "context=4,64"], 16),
         (["model.width=4", "corpus=prose", "recipe=LeanExe"], 48),
     ],
 )

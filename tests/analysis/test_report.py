@@ -44,7 +44,7 @@ def test_in_a_browser_it_is_whole_and_fetches_nothing(nightly, tmp_path):
             *("Failures", "Reproduce it"),
         ]
         assert page.locator(".finding strong").inner_text() == f"recipe={shown} is better than recipe=plain."
-        dots = {"verdicts": 1, "curves": 10, "seeds": 18, "nights": 6, "ranges": 2}
+        dots = {"verdicts": 1, "curves": 18, "seeds": 18, "nights": 6, "ranges": 2}
         assert {name: page.locator(f"#{name} .mark-symbol.role-mark path").count() for name in dots} == dots
         assert page.locator("#samples pre").first.inner_text() == f"{shown}\nend"
         assert "failed: out of <memory>" in page.locator("#failures").inner_text()
@@ -59,7 +59,7 @@ def test_every_chart_is_valid_vega_lite(nightly, monkeypatch):
     render_report(nightly)
     assert len(specs) == 5
     for spec in specs:
-        alt.LayerChart.validate(spec)
+        (alt.HConcatChart if "hconcat" in spec else alt.LayerChart).validate(spec)
 
 
 @pytest.mark.parametrize(

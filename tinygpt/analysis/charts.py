@@ -18,8 +18,8 @@ Rows = Sequence[Mapping[str, Any]]
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#333333", "#b8a900")
 _VERDICTS = {"better": "#1a7f4b", "worse": "#c0392b", "equivalent": "#2563a8", "undecided": "#8a6d1a"}
 _INK, _FAINT = "#222b35", "#6b7683"
-_WIDTH, _ROW = 600, 26
-_MOST_STEPS = 60
+_WIDTH, _ROW = 720, 26
+_MOST_STEPS = 50
 _STYLE = {
     "font": "Helvetica, Arial, sans-serif",
     "background": "white",
@@ -38,7 +38,7 @@ _STYLE = {
         "labelPadding": 6,
         "labelLimit": 320,
     },
-    "legend": {"labelFontSize": 12, "labelLimit": 320, "symbolOpacity": 1, "symbolStrokeWidth": 3},
+    "legend": {"orient": "bottom", "columns": 3, "labelFontSize": 12, "labelLimit": 260, "symbolOpacity": 1},
     "title": {"fontSize": 13, "fontWeight": "normal", "anchor": "start", "color": _INK},
 }
 
@@ -63,6 +63,11 @@ def _rows_axis(labels: Sequence[str]) -> alt.Y:
 
 def _colours(groups: Sequence[Group]) -> alt.Color:
     return alt.Color("label:N", title=None, scale=alt.Scale(domain=_labels(groups), range=list(PALETTE)))
+
+
+def _wash(groups: Sequence[Group]) -> float:
+    """The opacity of each group's band, so that overlapping bands stay light."""
+    return min(0.16, 0.36 / len(groups))
 
 
 def _free() -> alt.Scale:
@@ -113,36 +118,51 @@ def seeds_svg(groups: Sequence[Group], rows: Rows, metric: str) -> str:
     return to_svg(alt.layer(dots, means).properties(width=_WIDTH, height=height * len(groups)), data)
 
 
-def curves_svg(selection: Selection, groups: Sequence[Group], title: str = "") -> str | None:
-    """Mean loss by step, in a band from the 10th to the 90th percentile of seeds. None if there are no curves."""
+def _curves(selection: Selection, groups: Sequence[Group]) -> pl.DataFrame:
+    """By split, group and step. A long curve is first averaged over stretches of steps, which calms the batches."""
     homes = pl.LazyFrame(
         [(run.run_id, visible(group.label)) for group in groups for run in group.completed],
         schema={"run_id": pl.String, "label": pl.String},
         orient="row",
     )
-    loss, place, count = pl.col("loss"), pl.int_range(pl.len()), pl.len()
-    curves = (
+    loss, step = pl.col("loss"), pl.col("step")
+    return (
         selection.losses.join(homes, on="run_id")
-        .group_by("split", "label", "step")
-        .agg(mean=loss.mean(), low=loss.quantile(0.1, "linear"), high=loss.quantile(0.9, "linear"))
+        .with_columns(stretch=(step / step.max() * _MOST_STEPS).ceil().over("split", "label"))
+        .group_by("split", "label", "stretch", "run_id")
+        .agg(step.mean(), loss.mean())
+        .group_by("split", "label", "stretch")
+        .agg(step.mean(), mean=loss.mean(), low=loss.quantile(0.1, "linear"), high=loss.quantile(0.9, "linear"))
         .sort("split", "label", "step")
-        .filter(((count - 1 - place) % (count // _MOST_STEPS + 1) == 0).over("split", "label"))
         .collect()
     )
+
+
+def curves_svg(selection: Selection, groups: Sequence[Group], title: str = "") -> str | None:
+    """Mean loss by step, in a band from the 10th to the 90th percentile of seeds. None if there are no curves."""
+    curves = _curves(selection, groups)
     if curves.is_empty():
         return None
     # Validation is the curve that matters, but many recipes measure it only before and after training.
     points = dict(curves.group_by("split", "label").len().group_by("split").agg(pl.col("len").max()).rows())
-    split = max(points, key=lambda name: (points[name] > 2, name == "validation", points[name]))
-    curves = curves.filter(split=split).drop("split")
-    if points[split] > 4:
-        curves = curves.filter(pl.col("step") > 0)  # The untrained loss would flatten the rest.
-    base = _chart().encode(x=alt.X("step:Q", axis=alt.Axis(tickCount=8, tickMinStep=1)), color=_colours(groups))
-    name = "training-batch" if split == "batch" else split
-    y = alt.Y("low:Q", title=f"{name} loss (nats per token)", scale=_free(), axis=alt.Axis(tickCount=6))
-    band = base.mark_area(opacity=0.14).encode(y=y, y2="high:Q")
-    line = base.mark_line(strokeWidth=2, point=points[split] <= 12).encode(y="mean:Q")
-    return to_svg(alt.layer(band, line).properties(width=_WIDTH, height=280, title=visible(title)), curves.to_dicts())
+    split = max(points, key=lambda name: (points[name] > 2, name == "validation", points[name], name))
+    late = (pl.col("step") >= pl.col("step").max() / 2).alias("late")
+    rows = curves.filter(split=split).select("label", "step", "mean", "low", "high", late).to_dicts()
+
+    def panel(base: alt.Chart, axis_title: str | None) -> alt.LayerChart:
+        x = alt.X("step:Q", scale=alt.Scale(nice=False, zero=False), axis=alt.Axis(tickCount=5, tickMinStep=1))
+        base = base.encode(x=x, color=_colours(groups))
+        y = alt.Y("low:Q", title=axis_title, scale=_free(), axis=alt.Axis(tickCount=6))
+        band = base.mark_area(opacity=_wash(groups)).encode(y=y, y2="high:Q")
+        line = base.mark_line(strokeWidth=2, point=points[split] <= 12).encode(y="mean:Q")
+        return alt.LayerChart(layer=[band, line], height=240, width=_WIDTH // 2 + 20)
+
+    whole = panel(_chart(), f"{'training-batch' if split == 'batch' else split} loss (nats per token)")
+    if points[split] <= 4:
+        return to_svg(whole.properties(width=_WIDTH, title=visible(title)), rows)
+    # The first steps' fall flattens the rest, where groups differ.
+    end = panel(_chart().transform_filter("datum.late"), None).properties(title="The second half, magnified")
+    return to_svg(alt.hconcat(whole.properties(title="All of training"), end, title=visible(title)), rows)
 
 
 def loss_curves_svg(selection: Selection) -> str:
@@ -177,7 +197,7 @@ def nights_svg(groups: Sequence[Group], metric: str) -> str | None:
     x = alt.X("night:T", title="night", scale=alt.Scale(type="utc", padding=8), axis=days)
     base = _chart().encode(x=x, color=_colours(groups))
     y = alt.Y("low:Q", title=metric, scale=_free(), axis=alt.Axis(tickCount=6))
-    band = base.mark_area(opacity=0.12).encode(y=y, y2="high:Q")
+    band = base.mark_area(opacity=_wash(groups)).encode(y=y, y2="high:Q")
     line = base.mark_line(strokeWidth=2, point=runs["night"].n_unique() <= 40).encode(y="mean:Q")
     return to_svg(alt.layer(band, line).properties(width=_WIDTH, height=220), nights.to_dicts())
 

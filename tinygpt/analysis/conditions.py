@@ -39,11 +39,20 @@ class Condition:
             if wanted is None:
                 raise InputError(f"{self}: {self.key} is a number, and {self.text!r} is not.")
             return value is not None and _ORDERINGS[self.relation](value if is_number else as_text(value), wanted)
-        if is_number or self.key in _NAMES:
+        if is_number:
+            equal = any(_covers(part, value) for part in self.text.split(","))
+        elif self.key in _NAMES:
             equal = value == wanted
         else:
             equal = as_text(value).lower().replace(" ", "") == self.text.lower().replace(" ", "").strip("\"'")
         return bool(equal) == (self.relation == "=")
+
+
+def _covers(text: str, value: float) -> bool:
+    """A number, or a range of whole numbers with both ends included."""
+    if ends := re.fullmatch(r"\s*([0-9]{1,20})-([0-9]{1,20})\s*", text):
+        return int(ends[1]) <= value <= int(ends[2])
+    return _number(text) == value
 
 
 def _number(text: str) -> float | None:

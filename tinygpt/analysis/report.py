@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -23,6 +23,15 @@ from tinygpt.analysis.text import visible
 
 # What a page can show and stay readable. The tables hold every group.
 _MOST = {"corpora": 8, "sentences": 6, "rows": 40, "samples": 6, "failures": 50, "characters": 1500, "commands": 5}
+_SETUP = {
+    "recipe": "recipe {}",
+    "parameters": "{} parameters",
+    "steps": "{} steps",
+    "batch_size": "batch {}",
+    "learning_rate": "rate {}",
+    "engine": "{} engine",
+    "precision": "{}",
+}
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,13 @@ def _or_last(value: float | None) -> float:
     return math.inf if value is None else value
 
 
-def render_report(selection: Selection, comparison: Comparison | None = None) -> str:
-    """The whole page. Pass the comparison if it was made with options; the default is `compare(selection)`."""
+def render_report(
+    selection: Selection, comparison: Comparison | None = None, write_sample: Callable[[str], str | None] | None = None
+) -> str:
+    """The whole page. Pass the comparison if it was made with options; the default is `compare(selection)`.
+
+    `write_sample` gives text from a run id, for runs that kept none. That takes PyTorch, so it is not the default.
+    """
     comparison = comparison or compare(selection)
     groups: dict[str, dict[str, Group]] = {}
     for group in comparison.groups:
@@ -67,13 +81,14 @@ def render_report(selection: Selection, comparison: Comparison | None = None) ->
         style=Markup(_resource("report.css")),
         comparison=comparison,
         totals=comparison.table.select(pl.col("completed", "diverged", "planned").sum()).row(0, named=True),
+        setup=_setup(selection, comparison.groups),
         finished=selection.runs["finished_at"].max(),
         verdicts=[_verdicts(part, comparison, draw=part in drawn) for part in parts],
         **_figures(selection, drawn, comparison.metric),
         ranges=ranges,
         range_findings=findings(ranges),
         ranges_svg=Markup(charts.ranges_svg(ranges, _MOST["rows"]) or ""),
-        samples=_samples(selection, parts),
+        samples=_samples(selection, parts, write_sample),
         failures=_failures(selection, comparison.groups),
         commands=list(dict.fromkeys(selection.commands)),
         most=_MOST,
@@ -84,17 +99,30 @@ def _resource(name: str) -> str:
     return files("tinygpt.analysis").joinpath(name).read_text(encoding="utf-8")
 
 
+def _setup(selection: Selection, groups: Sequence[Group]) -> list[str]:
+    """What was trained, in a few phrases."""
+    runs = selection.runs.filter(pl.col("run_id").is_in([run.run_id for group in groups for run in group.completed]))
+    phrases = []
+    for column, phrase in _SETUP.items():
+        if values := runs[column].drop_nulls().unique().sort().to_list():
+            texts = [visible(value) if isinstance(value, str) else f"{value:,}" for value in values]
+            is_span = len(texts) > 1 and runs[column].dtype.is_numeric()
+            phrases.append(phrase.format(f"{texts[0]} to {texts[-1]}" if is_span else ", ".join(texts)))
+    return phrases
+
+
 def _verdicts(part: _Part, comparison: Comparison, *, draw: bool) -> dict[str, Any]:
     others = [row for row in part.rows if not is_baseline(row)]
     if len(others) > _MOST["sentences"]:
         others.sort(key=lambda row: (row["verdict"] != "better", _or_last(row["mean"])))
+    base = "the baseline" if len(others) > 1 else part.rows[0]["baseline"]
     leading = part.leading(_MOST["rows"])
     bounded = [row for row in leading if row["difference_low"] is not None]
     svg = charts.differences_svg(bounded, comparison.metric, comparison.margin) if bounded and draw else None
     return part.figure(svg, len(leading), _MOST["rows"]) | {
         "overview": overview(part.rows) if len(part.rows) != 2 or len(others) != 1 else "",
         "sentences": [
-            (row["verdict"], *verdict_sentences(row, comparison.margin)) for row in others[: _MOST["sentences"]]
+            (row["verdict"], *verdict_sentences(row, comparison.margin, base)) for row in others[: _MOST["sentences"]]
         ],
         "rows": part.rows,
     }
@@ -117,16 +145,19 @@ def _extras(selection: Selection, run_ids: Sequence[str]) -> dict[str, dict[str,
     return {run_id: json.loads(extra or "{}") for run_id, extra in rows}
 
 
-def _samples(selection: Selection, parts: Sequence[_Part]) -> list[dict[str, Any]]:
+def _samples(
+    selection: Selection, parts: Sequence[_Part], write_sample: Callable[[str], str | None] | None
+) -> list[dict[str, Any]]:
     """The text that the best run of each leading group wrote."""
-    rows = [row for part in parts for row in part.leading(max(1, _MOST["samples"] // len(parts)))]
+    rows = [row for part in parts for row in part.leading(max(1, _MOST["samples"] // len(parts)))][: _MOST["samples"]]
     extras = _extras(selection, [row["best_run_id"] for row in rows])
     samples = []
     for row in rows:
-        if text := extras[row["best_run_id"]].get("sample"):
+        run_id = row["best_run_id"]
+        if text := extras[run_id].get("sample") or (write_sample and write_sample(run_id)):
             lines = str(text)[: _MOST["characters"]].replace("\r\n", "\n").expandtabs(4).strip("\n").split("\n")
             samples.append({**row, "text": "\n".join(map(visible, lines))})
-    return samples[: _MOST["samples"]]
+    return samples
 
 
 def _failures(selection: Selection, groups: Sequence[Group]) -> list[dict[str, Any]]:

@@ -8,9 +8,9 @@ from tinygpt.analysis.formats import Row, is_baseline
 from tinygpt.analysis.text import figure
 
 
-def verdict_sentences(row: Row, margin: float) -> tuple[str, str]:
-    """For a group that is no baseline: the finding, and the figures behind it."""
-    group, base, metric, verdict = row["group"], row["baseline"], row["metric"], row["verdict"]
+def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
+    """For a group that is no baseline: the finding, and the figures behind it. `base` is what to call its baseline."""
+    group, metric, verdict = row["group"], row["metric"], row["verdict"]
     if row["mean"] is None:
         why = f"{row['diverged']} of {counted(row['planned'], 'run')} diverged." if row["diverged"] else ""
         return f"{group} has no {metric} to compare.", why or f"{row['completed']} of {row['planned']} runs completed."
@@ -21,8 +21,8 @@ def verdict_sentences(row: Row, margin: float) -> tuple[str, str]:
         return f"{group} cannot be judged against {base} yet.", f"{gap}, but one seed says nothing about the spread."
     if row["difference_low"] is not None:
         low, high = (figure(row[key], signed=True) for key in ("difference_low", "difference_high"))
-        gap += f" (difference {low} to {high})"
-    detail = f"{gap}, and one of its runs beats one of the baseline's {row['win_probability']:.0%} of the time."
+        gap += f" (interval: {low} to {high})"
+    detail = f"{gap}. Run against run, it wins {row['win_probability']:.0%} of the time."
     if verdict == "equivalent":
         return f"{group} is equivalent to {base}, within ±{margin:g}.", detail
     if verdict != "undecided":

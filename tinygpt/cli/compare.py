@@ -1,12 +1,16 @@
 """`tinygpt compare`, and the options that choose and group runs."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tinygpt.cli.options import JsonOption, StoreOption
 from tinygpt.errors import InputError
+
+if TYPE_CHECKING:
+    from tinygpt.analysis.comparison import Comparison
+    from tinygpt.analysis.selection import Selection
 
 SweepsArgument = Annotated[
     list[str] | None, Argument(metavar="[SWEEP]...", help="Names or ids, which are pooled. Default: the newest sweep.")
@@ -32,7 +36,36 @@ BaselineOption = Annotated[
     list[str] | None,
     Option("--baseline", metavar="KEY=VALUE", help="The group to compare with. Default: the first value of each axis."),
 ]
-MarginOption = Annotated[float, Option("--margin", metavar="X", help="Differences up to this are equivalent.")]
+MarginOption = Annotated[
+    float | None, Option("--margin", metavar="X", help="Differences up to this are equivalent. Default: 0.01.")
+]
+
+
+def select_and_compare(
+    store: str | None,
+    sweeps: list[str] | None,
+    by: list[str] | None,
+    where: list[str] | None,
+    metric: str | None,
+    baseline: list[str] | None,
+    margin: float | None,
+) -> tuple["Selection", "Comparison"]:
+    """A sweep that trained until decided is judged as it was then, unless the options say otherwise."""
+    from tinygpt.analysis import comparison
+    from tinygpt.analysis.results import find_plans, select_plans
+    from tinygpt.store.store import Store
+
+    opened = Store.existing(store)
+    plans = find_plans(opened, sweeps or [])
+    selection, rule = select_plans(opened, plans), plans[-1].rule or {}
+    return selection, comparison.compare(
+        selection,
+        by=by or [],
+        where=where or [],
+        metric=metric or rule.get("metric"),
+        baseline=baseline or ([] if by or where else rule.get("baseline", [])),
+        margin=rule.get("margin", comparison.DEFAULT_MARGIN) if margin is None else margin,
+    )
 
 
 def compare(
@@ -41,7 +74,7 @@ def compare(
     where: WhereOption = None,
     metric: MetricOption = None,
     baseline: BaselineOption = None,
-    margin: MarginOption = 0.01,
+    margin: MarginOption = None,
     form: Annotated[
         str | None, Option("--format", metavar="F", help="table (the default), markdown, csv or json.")
     ] = None,
@@ -52,9 +85,7 @@ def compare(
 
     Example: tinygpt compare contexts --baseline context=4
     """
-    from tinygpt.analysis import comparison, formats, text
-    from tinygpt.analysis.results import select
-    from tinygpt.store.store import Store
+    from tinygpt.analysis import formats, text
 
     writers = {"table": formats.as_terminal, "markdown": formats.as_markdown, "csv": formats.as_csv}
     writers["json"] = formats.as_json
@@ -63,14 +94,7 @@ def compare(
         raise InputError(f"--format is {form!r}, but must be one of: {', '.join(writers)}.")
     if as_json and name != "json":
         raise InputError(f"--json and --format {name} ask for different output. Keep one.")
-    found = comparison.compare(
-        select(Store.existing(store), sweeps or []),
-        by=by or [],
-        where=where or [],
-        metric=metric,
-        baseline=baseline or [],
-        margin=margin,
-    )
+    _, found = select_and_compare(store, sweeps, by, where, metric, baseline, margin)
     print(writers[name](found))
     if name in ("csv", "json"):
         for note in found.notes:

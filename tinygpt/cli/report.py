@@ -1,15 +1,29 @@
 """`tinygpt report`."""
 
 import json
+import shlex
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from tinygpt.cli.compare import BaselineOption, ByOption, MarginOption, MetricOption, SweepsArgument, WhereOption
+from tinygpt.cli.compare import (
+    BaselineOption,
+    ByOption,
+    MarginOption,
+    MetricOption,
+    SweepsArgument,
+    WhereOption,
+    select_and_compare,
+)
 from tinygpt.cli.options import JsonOption, StoreOption
-from tinygpt.errors import InputError
+from tinygpt.errors import InputError, TinyGPTError
 from tinygpt.locations import write_whole
+
+_LARGEST_SAMPLED = 5_000_000
+"""Parameters. A larger model would take long to fetch and to sample on a CPU."""
 
 
 def report(
@@ -19,7 +33,7 @@ def report(
     where: WhereOption = None,
     metric: MetricOption = None,
     baseline: BaselineOption = None,
-    margin: MarginOption = 0.01,
+    margin: MarginOption = None,
     as_json: JsonOption = False,
     store: StoreOption = None,
 ) -> None:
@@ -27,17 +41,22 @@ def report(
 
     Example: tinygpt report contexts --output contexts.html
     """
-    from tinygpt.analysis.comparison import compare
     from tinygpt.analysis.report import render_report
-    from tinygpt.analysis.results import select
-    from tinygpt.store.store import Store
 
     output = output.expanduser().absolute()
     if output.is_dir():
         raise InputError(f"--output {output} is a folder. Give a file, such as {output / 'report.html'}.")
-    selection = select(Store.existing(store), sweeps or [])
-    found = compare(selection, by=by or [], where=where or [], metric=metric, baseline=baseline or [], margin=margin)
-    page = render_report(selection, found).encode(errors="replace")
+    selection, found = select_and_compare(store, sweeps, by, where, metric, baseline, margin)
+    given = {"by": by, "where": where, "baseline": baseline, "metric": [metric], "margin": [margin]}
+    if options := [f"--{name}={value}" for name, each in given.items() for value in each or [] if value is not None]:
+        command = shlex.join(["tinygpt", "report", *(sweeps or []), *options])
+        selection = replace(selection, commands=[*selection.commands, command])
+    parameters = dict(selection.runs.select("run_id", "parameters").iter_rows())
+
+    def write_sample(run_id: str) -> str | None:
+        return _sample(run_id, store) if 0 < (parameters[run_id] or 0) <= _LARGEST_SAMPLED else None
+
+    page = render_report(selection, found, write_sample).encode(errors="replace")
     try:
         if output.exists() and not output.is_file():
             output.write_bytes(page)  # A pipe or a device must not be replaced.
@@ -46,3 +65,15 @@ def report(
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}. Choose another --output.") from None
     print(json.dumps([{"sweep": selection.title, "output": str(output)}]) if as_json else output)
+
+
+def _sample(run_id: str, store: str | None) -> str | None:
+    from tinygpt.checkpoints.reading import read_checkpoint
+    from tinygpt.store.lookup import checkpoint_of
+    from tinygpt.training.sample import sample
+
+    try:
+        return sample(read_checkpoint(checkpoint_of(run_id, store), f"run {run_id}"))
+    except TinyGPTError as error:
+        print(f"no sample from run {run_id}: {error}", file=sys.stderr)
+        return None
