@@ -26,14 +26,15 @@ def computed_strips(settings: ModelSettings, length: int) -> list[tuple[range, l
     A tile is read if it is active, not in the future, and not wholly faded.
     """
     size, slowest = settings.tile or length, min(slopes(settings))
+    reach = int(min(length, FADED / slowest)) if slowest else length
     spans = [range(start, min(start + size, length)) for start in range(0, length, size)]
-    active = set(settings.active_tiles or ())
+    active = sorted(set(settings.active_tiles or ()))
     strips = []
     for row, readers in enumerate(spans):
-        runs: list[range] = []
-        for column, read in enumerate(spans[: row + 1]):
-            if (not active or (row, column) in active) and slowest * (readers[0] - read[-1]) <= FADED:
-                start = runs.pop().start if runs and runs[-1].stop == read.start else read.start
-                runs.append(range(start, read.stop))
+        first = max(0, (readers.start - reach) // size)
+        runs = [] if active else [range(spans[first].start, readers.stop)]
+        for read in (spans[column] for tile_row, column in active if tile_row == row and column >= first):
+            start = runs.pop().start if runs and runs[-1].stop == read.start else read.start
+            runs.append(range(start, read.stop))
         strips.append((readers, runs))
     return strips
