@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.conftest import COMMAND
+from tests.rigs.processes import COMMAND
 from tinygpt import load
 
 

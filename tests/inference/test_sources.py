@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -5,6 +6,8 @@ import sys
 
 import pytest
 
+import tinygpt
+from tests.rigs.stores import fill, table
 from tinygpt.checkpoints.checkpoint import weights_sha256
 from tinygpt.errors import InputError
 from tinygpt.inference.gpt2_export import export_gpt2
@@ -63,3 +66,12 @@ def test_a_missing_url_is_explained_without_its_query(served):
     with pytest.raises(InputError, match="cannot download") as refusal:
         fetch(f"{served}/model.json?signature=private")
     assert "private" not in str(refusal.value)
+
+
+def test_a_swept_bdh_run_gives_its_stored_sample_by_the_start_of_its_id(tmp_path):
+    store = str(tmp_path / "store")
+    small = {"model.width": 8, "model.neuron_ratio": 4, "model.layers": 2, "evaluation.windows": 4}
+    fill(store, "0", recipe="bdh", context=8, **small)
+    (run,) = table(store).iter_rows(named=True)
+    assert tinygpt.load(run["run_id"][:6], store).generate() == json.loads(run["extra"])["sample"]
+    assert {"layer0.active_share", "layer1.active_share"} < set(table(store, "audits")["activation"])
