@@ -93,7 +93,7 @@ def _look_up(x: Any) -> Definition:
 
 @inlined
 def exp2(x: Vectors) -> Vectors:
-    """2^x to about one ulp, for |x| ≤ 1000. NaN gives NaN."""
+    """2^x to about two ulps, for |x| ≤ 1000. NaN gives NaN."""
     rounded = x + _ROUNDER
     r = x - (rounded - _ROUNDER)
     coarse = add_bits(_look_up(rounded), rounded << 48)
@@ -102,7 +102,7 @@ def exp2(x: Vectors) -> Vectors:
 
 @inlined
 def log2(x: Vectors) -> Vectors:
-    """The logarithm of a positive normal number, to a few ulp. NaN and infinity give NaN."""
+    """The logarithm of a positive normal number, to three ulps. NaN and infinity give NaN."""
     # x = 2^exponent · mantissa, with the mantissa between √½ and √2.
     moved = add_bits(x, _ONE - _ROOT_HALF)
     exponent = ((moved >> 52) | 2.0**52) - (2.0**52 + 1023)

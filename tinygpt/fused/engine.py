@@ -76,6 +76,8 @@ class FusedEngine:
         """
         tokens, windows = self._text(tokens)
         rates = np.ascontiguousarray(rates, np.float64)
+        if rates.ndim != 1:
+            raise ValueError(f"rates must have one axis, not shape {list(rates.shape)}")
         losses, spare = np.empty(len(rates)), np.empty(self._batch_size, np.int64)
         steps_per_call = max(1, TOKENS_PER_CALL // (self._batch_size * self._context))
         for first in range(0, len(rates), steps_per_call):
@@ -163,8 +165,8 @@ class FusedEngine:
         """The kernel checks no bounds, so every window is checked here."""
         tokens, windows = self._text(tokens)
         starts = np.ascontiguousarray(starts, np.int64)
-        if starts.ndim != 1 or (starts.size and not 0 <= starts.min() <= starts.max() < windows):
-            raise ValueError(f"starts must be one axis of numbers from 0 to {windows - 1}")
+        if starts.ndim != 1 or not starts.size or not 0 <= starts.min() <= starts.max() < windows:
+            raise ValueError(f"starts must be one or more numbers from 0 to {windows - 1}")
         return tokens, starts, len(starts)
 
     def _call(self, function: Any, *arguments: Any) -> Any:

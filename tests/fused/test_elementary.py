@@ -1,0 +1,53 @@
+"""The accuracy of the kernel's exp2 and log2, against 40-digit decimals."""
+
+import math
+from decimal import Decimal, localcontext
+
+import numba
+import numpy as np
+import pytest
+
+from tinygpt.fused.elementary import exp2, log2
+from tinygpt.fused.primitives import primitive
+from tinygpt.fused.vectors import INDEX, filled, unpack
+
+
+@primitive
+def lane(x):
+    return numba.float64, lambda builder, value: builder.extract_element(unpack(builder, value)[0], INDEX(0))
+
+
+@numba.njit
+def scalar_exp2(x):
+    return lane(exp2(filled(1, x)))
+
+
+@numba.njit
+def scalar_log2(x):
+    return lane(log2(filled(1, x)))
+
+
+def worst_ulps(function, exact, points):
+    with localcontext(prec=40):
+        pairs = [(function(x), exact(Decimal(x))) for x in points.tolist()]
+        return max(abs(Decimal(found) - true) / Decimal(math.ulp(float(true))) for found, true in pairs)
+
+
+def test_exp2_is_within_two_and_a_half_ulps():
+    random = np.random.default_rng(0)
+    table_edges = np.arange(-64, 65) / 32
+    points = np.concatenate([random.uniform(-1000, 1000, 2000), random.uniform(-2, 2, 4000), table_edges])
+    assert worst_ulps(scalar_exp2, lambda x: (x * Decimal(2).ln()).exp(), points) < 2.5
+
+
+def test_log2_is_within_three_ulps():
+    random = np.random.default_rng(0)
+    near_one = 1 + random.normal(0, 1e-9, 100)
+    points = np.concatenate([2 ** random.uniform(-1000, 1000, 2000), random.uniform(0.5, 2, 4000), near_one])
+    assert worst_ulps(scalar_log2, lambda x: x.ln() / Decimal(2).ln(), points) < 3
+    assert [scalar_log2(x) for x in (0.25, 1.0, 1024.0)] == [-2, 0, 10]
+
+
+@pytest.mark.parametrize(("function", "x"), [(scalar_exp2, math.nan), (scalar_log2, math.nan), (scalar_log2, math.inf)])
+def test_nan_survives(function, x):
+    assert math.isnan(function(x))
