@@ -36,7 +36,7 @@ class DataSettings(Section):
     """A JSON file of the `tokenizers` library, which replaces `data.tokenizer`. The corpus is then text, or a `.npy`
     array of that tokenizer's ids."""
     tokenizer_sha256: str | None = None
-    """The hash of a tokenizer that came from a file or a checkpoint. It is filled in for you."""
+    """The hash of `data.tokenizer_file`, which stands for it in a run's id. It is filled in for you."""
     split: Literal["tail", "interleaved"] = "tail"
     """Validate on the end of the corpus, or on the end of each stripe."""
     training_share: float = Field(0.9, gt=0, lt=1)

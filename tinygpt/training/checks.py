@@ -50,8 +50,7 @@ def settle(settings: Settings) -> Settings:
             raise InputError(f"the fused engine needs {', '.join(obstacles)}. Use the torch engine instead.")
     device, precision = settings.device, settings.precision
     if device == "auto":
-        candidates = ("cuda", "cpu") if precision == "float64" else ("cuda", "mps", "cpu")
-        device = next(filter(has_device, candidates))  # type: ignore[assignment]
+        device = "cuda" if has_device("cuda") else "mps" if precision != "float64" and has_device("mps") else "cpu"
     if precision == "auto":
         precision = "bfloat16" if has_bfloat16(device) else "float32"
     return settings.model_copy(update={"engine": "torch", "device": device, "precision": precision})

@@ -102,7 +102,8 @@ class TorchEngine:
         if not keeps_attention_weights(self._settings):
             yield
             return
-        outer = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # which governs the CPU too
+        # Despite its place, this switch governs the CPU too.
+        outer = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # type: ignore[no-untyped-call]
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
         try:
             with sdpa_kernel(SDPBackend.MATH):

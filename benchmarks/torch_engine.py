@@ -1,0 +1,117 @@
+"""The torch engine beside a plain eager float32 loop, on one core: `python -m benchmarks.torch_engine`.
+
+First the time of a `nanogpt-cpu` step, in turns; then `speedrun` beside the plain loop's whole run, start to exit.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.plain_loop import STEPS, PlainLoop
+from tinygpt.data.corpora import Corpus, read_corpus
+from tinygpt.data.datasets import prepare_dataset
+from tinygpt.settings.layers import Layer
+from tinygpt.settings.resolve import resolve
+from tinygpt.training.checks import settle
+from tinygpt.training.engine import make_engine
+from tinygpt.training.hardware import has_bfloat16, processor
+
+ROOT = Path(__file__).parent.parent
+SEEDS = range(100, 105)  # none of which the recipe was tuned on
+STEPS_PER_TURN = 10
+
+# The engine asks this of glibc itself. Without it, page faults would slow the plain loop and flatter us.
+PLAIN_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
+
+
+def engine_steps(corpus: Corpus, scratch: Path, changes: dict[str, object]) -> Callable[[int], object]:
+    settings = settle(resolve([Layer({"recipe": "nanogpt-cpu", **changes})]))
+    dataset = prepare_dataset(corpus, settings, Path(tempfile.mkdtemp(dir=scratch)))
+    engine = make_engine(settings, dataset.tokenizer.vocabulary, settings.seed)
+    return lambda steps: engine.advance(dataset.training, np.full(steps, 1e-4))
+
+
+def compare_steps(corpus: Corpus, scratch: Path, turns: int, with_compiled: bool) -> None:
+    loops = {"plain eager loop, float32": PlainLoop(corpus.path.read_text("utf-8")).advance}
+    for precision in ["float32", *(["bfloat16"] if has_bfloat16("cpu") else [])]:
+        loops[f"torch engine, {precision}"] = engine_steps(corpus, scratch, {"precision": precision})
+        if with_compiled:
+            changes = {"precision": precision, "training.compile": True}
+            loops[f"torch engine, {precision}, compiled"] = engine_steps(corpus, scratch, changes)
+    times: dict[str, list[float]] = {name: [] for name in loops}
+    for _ in range(1 + turns):
+        for name, advance in loops.items():
+            started = time.process_time()
+            advance(STEPS_PER_TURN)
+            times[name].append((time.process_time() - started) / STEPS_PER_TURN)
+    medians = {name: statistics.median(samples[1:]) for name, samples in times.items()}
+    plain = next(iter(medians.values()))
+    print("| `nanogpt-cpu` | CPU ms per step | Steps per second, against the plain loop |\n|---|--:|--:|")
+    for name, seconds in medians.items():
+        print(f"| {name} | {1000 * seconds:.1f} | {plain / seconds:.2f}× |", flush=True)
+
+
+def timed(*arguments: object, environment: dict[str, str] | None = None) -> tuple[float, float, str]:
+    """A Python process's seconds from start to exit, its CPU seconds, and its last line."""
+    before = os.times()
+    done = subprocess.run(
+        [sys.executable, "-m", *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {}),
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    after = os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return after.elapsed - before.elapsed, cpu, done.stdout.splitlines()[-1]
+
+
+def compare_runs(corpus: Corpus, scratch: Path, plain_steps: int) -> None:
+    plain, plain_cpu, loss = timed("benchmarks.plain_loop", corpus.path, plain_steps, environment=PLAIN_ENVIRONMENT)
+    train = ("tinygpt", "train", "--recipe", "speedrun", "--corpus", corpus.path, "--output", scratch / "model")
+    walls, cpus, lines = zip(*(timed(*train, "--seed", seed) for seed in SEEDS), strict=True)
+    losses = [json.loads(line)["loss_after"]["validation"] for line in lines]
+    wall = statistics.mean(walls)
+    print("| Start to exit | Validation loss | Seconds | CPU seconds | Faster by |\n|---|--:|--:|--:|--:|")
+    print(f"| plain eager loop, {plain_steps:,} steps | {float(loss):.3f} | {plain:.1f} | {plain_cpu:.1f} | |")
+    print(
+        f"| `speedrun`, mean of {len(SEEDS)} seeds | {statistics.mean(losses):.3f} (sd {statistics.stdev(losses):.3f}) "
+        f"| {wall:.1f} | {statistics.mean(cpus):.1f} | {plain / wall:.1f}× |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=10, help=f"turns of {STEPS_PER_TURN} steps for each loop")
+    parser.add_argument("--plain-steps", type=int, default=STEPS, help="of the plain loop's run; 0 skips whole runs")
+    parser.add_argument("--compiled", action="store_true", help="also time compiled steps, which takes minutes")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+    shakespeare = Path(os.environ.get("TINYGPT_SHARED", ROOT.parent / "shared")) / "corpora" / "tiny-shakespeare.txt"
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        corpus = read_corpus(str(shakespeare) if shakespeare.is_file() else "builtin:prose", scratch)
+        print(f"One core of {processor()}, PyTorch {torch.__version__}, corpus {corpus.name}.\n")
+        compare_steps(corpus, scratch, arguments.turns, arguments.compiled)
+        if arguments.plain_steps:
+            print()
+            compare_runs(corpus, scratch, arguments.plain_steps)
+
+
+if __name__ == "__main__":
+    main()

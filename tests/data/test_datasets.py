@@ -1,0 +1,166 @@
+import codecs
+import io
+import tracemalloc
+
+import numpy as np
+import pytest
+from tokenizers import ByteLevelBPETokenizer
+
+from tinygpt.data.corpora import read_corpus
+from tinygpt.data.datasets import dataset_key, open_dataset, prepare_dataset, write_dataset
+from tinygpt.data.splits import STRETCH_BYTES, split
+from tinygpt.errors import InputError
+from tinygpt.settings.run import DataSettings, Settings
+from tinygpt.training.checks import settle
+
+TEXT = "".join(f"Line {i}: naïve 天下 😀 text.\n" for i in range(200))
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def call(content, **data):
+        (tmp_path / "corpus").write_bytes(content)
+        corpus = read_corpus(str(tmp_path / "corpus"), tmp_path)
+        return prepare_dataset(corpus, settle(Settings(data=data)), tmp_path)
+
+    return call
+
+
+@pytest.fixture
+def byte_pairs(tmp_path):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([TEXT], 300, show_progress=False)
+    tokenizer.save(file := str(tmp_path / "tokenizer.json"))
+    return tokenizer, file
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def test_bytes_are_taken_exactly_as_they_are(prepare):
+    content = codecs.BOM_UTF8 + b"a\r\n\xff\0" * 20
+    dataset = prepare(content)
+    assert (dataset.training.tobytes(), dataset.validation.tobytes()) == (content[:92], content[92:])
+
+
+@pytest.mark.parametrize("tokenizer", ["characters", "wordpiece"])
+@pytest.mark.parametrize(
+    ("encoding", "mark", "newline", "named"),
+    [
+        ("utf-8", "\ufeff", "\r\n", None),
+        ("utf-8", "", "\r", None),
+        ("utf-16-le", "\ufeff", "\r\n", None),
+        ("utf-16-be", "\ufeff", "\n", None),
+        ("utf-32-le", "\ufeff", "\n", None),
+        ("utf-16-le", "", "\n", "UTF-16LE"),
+        ("gb18030", "", "\r\n", "gb18030"),
+    ],
+)
+def test_text_gives_the_same_tokens_however_it_was_saved(prepare, tokenizer, encoding, mark, newline, named):
+    clean = prepare(TEXT.encode(), tokenizer=tokenizer)
+    saved = prepare((mark + TEXT.replace("\n", newline)).encode(encoding), tokenizer=tokenizer, encoding=named)
+    assert saved.tokenizer.to_json() == clean.tokenizer.to_json()
+    assert (saved.training.tolist(), saved.validation.tolist()) == (clean.training.tolist(), clean.validation.tolist())
+
+
+@pytest.mark.parametrize(
+    ("content", "offset"),
+    [
+        (b"caf\xe9 au lait", 3),
+        (codecs.BOM_UTF8 + b"ab\xff", 5),
+        (b"a" * (2**20 - 1) + "天".encode() + b"b\xff", 2**20 + 3),
+        (b"abc" + "天".encode()[:2], 3),
+        ("ab".encode("utf-16") + b"\x00\xdca\x00", 6),
+        ("no mark".encode("utf-16-le"), 1),
+    ],
+    ids=range(6),
+)
+def test_undecodable_bytes_give_the_offset_and_the_option(prepare, content, offset):
+    with pytest.raises(InputError, match=rf"offset {offset}\b.*data.encoding"):
+        prepare(content, tokenizer="characters")
+
+
+@pytest.mark.parametrize("kind", ["tail", "interleaved"])
+def test_every_tokenizer_is_scored_on_the_same_text(prepare, byte_pairs, kind):
+    content = (TEXT * 250).encode()
+    stretches = []
+    for data in [{"tokenizer": "characters"}, {"tokenizer_file": byte_pairs[1]}]:
+        dataset = prepare(content, split=kind, **data)
+        stretches.append(dataset.tokenizer.decode(dataset.validation[: dataset.stretch_tokens].tolist()).encode())
+        assert STRETCH_BYTES - 4 < len(stretches[-1]) == dataset.stretch_bytes <= STRETCH_BYTES
+    assert stretches[0] == stretches[1]
+    if kind == "tail":
+        assert prepare(content).validation.tobytes()[:1000] in stretches[0][:1004]
+    assert prepare(TEXT.encode(), tokenizer="wordpiece").stretch_tokens == 0
+
+
+def test_an_interleaved_split_takes_the_end_of_each_stripe(prepare):
+    dataset = prepare(bytes(range(42)), split="interleaved", stripes=4, training_share=0.8)
+    assert dataset.validation.tolist() == [8, 9, 18, 19, 28, 29, 38, 39]
+    assert dataset.training.tolist() == [i for i in range(42) if i % 10 < 8]
+    spans = split(8_650_026, DataSettings(split="interleaved"))
+    sizes = [sum(end - start for start, end in part) for part in (spans.training, spans.stretch + spans.rest)]
+    assert sizes == [7_785_026, 865_000]
+
+
+def test_ready_made_ids_are_used_as_they_are(prepare, byte_pairs):
+    library, file = byte_pairs
+    ids = library.encode(TEXT).ids
+    dataset = prepare(npy(np.array(ids, np.int16)), tokenizer_file=file)
+    assert dataset.tokens.tolist() == ids
+    assert dataset.training_tokens == len(ids) * 9 // 10
+    assert dataset.tokenizer.decode(ids) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (npy(np.array([1, 300])), "ids from 1 to 300"),
+        (npy(np.array([-1, 3])), "ids from -1 to 3"),
+        (npy(np.ones(9)), "one row of integers"),
+        (npy(np.ones((3, 3), int)), "one row of integers"),
+        (npy(np.array([{}, {}])), "not a readable .npy"),
+        (npy(np.ones(99, int))[:-9], "not a readable .npy"),
+    ],
+    ids=range(6),
+)
+def test_wrong_ids_are_refused(prepare, byte_pairs, content, message):
+    with pytest.raises(InputError, match=message):
+        prepare(content, tokenizer_file=byte_pairs[1])
+    for tokenizer in ("bytes", "characters"):
+        with pytest.raises(InputError, match="Set data.tokenizer_file"):
+            prepare(content, tokenizer=tokenizer)
+
+
+def test_the_key_follows_the_tokenizers_content_and_not_its_path(tmp_path, byte_pairs):
+    def key(**data):
+        return dataset_key("0" * 64, settle(Settings(data=data)))
+
+    content = (tmp_path / "tokenizer.json").read_text("utf-8")
+    (tmp_path / "same").write_text(content, "utf-8")
+    (tmp_path / "other").write_text(content + " ", "utf-8")
+    same, other = (key(tokenizer_file=str(tmp_path / name)) for name in ("same", "other"))
+    assert key(tokenizer_file=byte_pairs[1]) == same != other
+    assert key() is None
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "seen-bytes", "characters"])
+def test_a_large_corpus_is_never_held_in_memory(tmp_path, tokenizer):
+    (tmp_path / "large").write_bytes(b"some words\r\n" * 2**22)
+    corpus, settings = read_corpus(str(tmp_path / "large"), tmp_path), Settings(data={"tokenizer": tokenizer})
+    tracemalloc.start()
+    dataset = prepare_dataset(corpus, settings, tmp_path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < corpus.size / 3 < len(dataset.tokens)
+    assert not dataset.tokens.flags.writeable
+
+
+def test_a_damaged_dataset_file_is_refused(tmp_path):
+    corpus, settings = read_corpus("builtin:code", tmp_path), Settings(data={"tokenizer": "characters"})
+    write_dataset(corpus, settings, file := tmp_path / "dataset")
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(InputError, match="damaged"):
+        open_dataset(corpus, settings, file)

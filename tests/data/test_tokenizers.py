@@ -1,0 +1,69 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tinygpt.data.fitting import fit
+from tinygpt.data.tokenizers import tokenizer_from_json
+from tinygpt.errors import InputError
+from tinygpt.settings.run import DataSettings
+
+TEXT = "Once upon a time, Lily's café opened. The cats came; they liked it!\n"
+
+
+def fitted(kind, text=TEXT, **more):
+    return fit(np.frombuffer(text.encode(), np.uint8), DataSettings(tokenizer=kind, **more))
+
+
+@pytest.fixture(scope="module", params=["bytes", "seen-bytes", "characters", "wordpiece"])
+def tokenizer(request):
+    return tokenizer_from_json(fitted(request.param, vocabulary=60).to_json())
+
+
+def test_text_survives_encoding_and_saving(tokenizer):
+    assert tokenizer.decode(tokenizer.encode(TEXT)) == (TEXT.strip() if tokenizer.kind == "wordpiece" else TEXT)
+
+
+@given(ids=st.lists(st.integers(-5, 300)))
+def test_any_ids_decode_to_printable_text(tokenizer, ids):
+    assert "##" not in tokenizer.decode(ids).encode().decode() or tokenizer.kind == "bytes"
+
+
+@pytest.mark.parametrize("kind", ["seen-bytes", "characters", "wordpiece"])
+def test_an_unknown_character_is_named(kind):
+    with pytest.raises(InputError, match="'Z' is not in"):
+        fitted(kind).encode("the caZe")
+
+
+def test_each_kind_numbers_its_tokens_in_its_own_order():
+    assert fitted("bytes", "cab").encode("abc") == [97, 98, 99]
+    assert fitted("seen-bytes", "cabbac").encode("abc") == [1, 2, 0]
+    assert fitted("characters", "é😀a").encode("aé😀") == [0, 1, 2]
+    pieces = fitted("wordpiece", vocabulary=60)
+    assert [pieces.library.id_to_token(i) for i in range(3)] == ["[UNK]", "[SEP]", "[PAD]"]
+    assert pieces.vocabulary == 60
+
+
+def test_wordpiece_is_fitted_the_same_way_every_time():
+    text = " ".join(a + b + c for a in "abcdefg" for b in "abcdefg" for c in "abcdefg")  # every merge is a tie
+    assert len({fitted("wordpiece", text, vocabulary=60).to_json() for _ in range(5)}) == 1
+
+
+def test_wordpiece_says_when_the_alphabet_alone_is_too_large():
+    with pytest.raises(InputError, match="data.vocabulary is 10"):
+        fitted("wordpiece", vocabulary=10)
+
+
+JSON = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner), max_leaves=5)
+
+
+@given(st.sampled_from(["bytes", "seen-bytes", "characters", "wordpiece", "file", "other"]), JSON, JSON)
+def test_any_description_gives_a_tokenizer_or_an_input_error(kind, definition, version):
+    try:
+        tokenizer = tokenizer_from_json(json.dumps({"version": version, "kind": kind, "definition": definition}))
+    except InputError:
+        return
+    assert tokenizer.vocabulary > 0
+    assert tokenizer.decode([0])

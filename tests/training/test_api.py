@@ -1,0 +1,105 @@
+"""`tinygpt.train`, and starting from a checkpoint."""
+
+import shutil
+
+import pytest
+
+import tinygpt
+from tinygpt.checkpoints.reading import read_checkpoint
+from tinygpt.data.corpora import read_corpus
+from tinygpt.errors import InputError
+from tinygpt.training.recheck import recheck
+
+QUICK = {"context": 8, "training.batch_size": 4, "evaluation.windows": 16, "audit.windows": 4}
+SMALL = {"model.width": 16, "model.layers": 1, "model.heads": 2, "optimizer.schedule": "constant"}
+
+
+@pytest.fixture
+def train(text_file, tmp_path):
+    def call(name, overrides=None, corpus=text_file, **arguments):
+        outcome = tinygpt.train(corpus, tmp_path / name, overrides=QUICK | (overrides or {}), **arguments)
+        return outcome, read_checkpoint(tmp_path / name, name)
+
+    return call
+
+
+def test_the_callback_sees_the_run(train):
+    events = []
+    outcome, _ = train("m.json", {"training.epochs": 2}, callback=events.append)
+    kinds = [event["event"] for event in events if event["event"] != "progress"]
+    assert kinds == ["start", "evaluation", "epoch", "batch", "epoch", "evaluation"]
+    assert events[-1]["validation"] == outcome.figures.validation_loss
+
+
+def test_another_shape_trains_on_torch_into_safetensors(train, tmp_path):
+    outcome, checkpoint = train("wide", {"model.width": 8}, steps=3)
+    assert list(outcome.files) == ["checkpoint.safetensors"]
+    assert (checkpoint.settings.engine, checkpoint.weights["token"].shape) == ("torch", (256, 8))
+    assert [path.name for path in tmp_path.iterdir()] == ["wide"]
+
+
+def test_kept_checkpoints_lie_beside_the_output(train, tmp_path):
+    train("m.json", {"evaluation.every": 2, "checkpoint.keep_newest": 2, "checkpoint.keep_best": True}, steps=7)
+    assert {path.name for path in tmp_path.iterdir()} == {"m.json", "m.best.json", "m.step-6.json", "m.step-7.json"}
+    assert read_checkpoint(tmp_path / "m.step-6.json", "").steps == 6
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes"),
+    [
+        ("leanexe", {"checkpoint.keep_state": True}),
+        ("leanexe", {"checkpoint.keep_state": True, "engine": "torch"}),
+        ("flax-tinygpt", SMALL),
+        ("char-gpt-tiny", SMALL | {"generation.enabled": False}),
+        ("speedrun", SMALL),
+    ],
+)
+def test_with_kept_state_more_steps_equal_one_longer_run(train, tmp_path, recipe, changes):
+    whole, _ = train("whole", changes, recipe=recipe, steps=10)
+    first, parent = train("first", changes, recipe=recipe, steps=6)
+    more, child = train("more", start_from=tmp_path / "first", steps=4)
+    assert more.extra["weights_sha256"] == whole.extra["weights_sha256"]
+    assert more.extra["optimizer_continued"]
+    assert (child.parent.run_id, child.parent.weights_sha256) == (parent.run_id, first.extra["weights_sha256"])
+    assert child.run_id not in (None, parent.run_id)
+    assert (child.steps, child.settings.recipe) == (4, recipe)
+
+
+def test_without_kept_state_it_says_that_the_optimizer_is_fresh(train, tmp_path, caplog):
+    first, _ = train("first", steps=50)
+    more, _ = train("more", start_from=tmp_path / "first", steps=50)
+    assert "starting a fresh optimizer" in caplog.text
+    assert more.figures.validation_loss < more.figures.validation_loss_before == first.figures.validation_loss
+
+
+def test_a_child_keeps_its_parents_tokenizer_and_shape(train, tmp_path, text_file):
+    _, parent = train("first", SMALL, recipe="nanogpt-cpu", steps=2)
+    other = tmp_path / "other.txt"
+    other.write_text("the cat sat on the mat " * 40)
+    _, child = train("more", {"context": 4}, other, start_from=tmp_path / "first", recipe="gpt2-nano", steps=2)
+    assert child.tokenizer.to_json() == parent.tokenizer.to_json()
+    assert (child.settings.model, child.weights["position"].shape) == (parent.settings.model, (4, 16))
+
+    other.write_text("雪" * 999, encoding="utf-8")
+    for corpus, changes, message in [
+        (other, {}, "'雪' is not in the model's vocabulary"),
+        (text_file, {"model.width": 32}, "do not fit a model with another model.width"),
+        (text_file, {"context": 9}, "has learned 8 positions"),
+        (text_file, {"data.tokenizer": "bytes"}, "keeps the checkpoint's tokenizer"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train("bad", changes, corpus, start_from=tmp_path / "first")
+
+
+def test_a_tokenizer_file_travels_inside_the_checkpoint(train, tmp_path, text_file):
+    _, fitted = train("fitted", SMALL | {"generation.enabled": False}, recipe="gpt2-nano", steps=1)
+    fitted.tokenizer.library.save(str(file := tmp_path / "tokenizer.json"))
+    _, first = train("first", SMALL | {"data.tokenizer_file": str(file)}, recipe="speedrun", steps=2)
+    _, moved = train(
+        "moved", SMALL | {"data.tokenizer_file": str(shutil.move(file, tmp_path / "t"))}, recipe="speedrun", steps=2
+    )
+    (tmp_path / "t").unlink()
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "moved").read_bytes()
+    assert moved.tokenizer.vocabulary == fitted.tokenizer.vocabulary
+    assert all(row["matches"] for row in recheck(first, read_corpus(str(text_file), tmp_path)))
+    assert train("more", start_from=tmp_path / "first")[1].steps == 2

@@ -1,0 +1,115 @@
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from tinygpt.errors import InputError
+from tinygpt.training.checks import check_dataset, check_device, check_memory, environment, memory_needed, settle
+from tinygpt.training.memory import available_memory, cgroup_headroom
+
+
+@pytest.mark.parametrize(
+    "changes",
+    ["", "device=auto", "context=1024 optimizer.schedule=cosine", "data.split=interleaved evaluation.every=9"],
+)
+def test_fused_is_taken_where_it_applies(settled, changes):
+    settings = settled(changes)
+    assert (settings.engine, settings.device) == ("fused", "cpu")
+    assert settle(settings) == settings
+    assert environment(settings) == {}
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ("model.width=8", "model"),
+        ("model.dropout=0.1", "model"),
+        ("precision=float32", "float64"),
+        ("device=cuda", "cpu"),
+        ("data.tokenizer=characters", "bytes"),
+        ("training.batches=sequential", "random batches"),
+        ("optimizer.weight_decay=0.1", "weight decay"),
+        ("optimizer.clip=1", "clipping"),
+    ],
+)
+def test_elsewhere_auto_takes_torch_and_fused_says_why_not(settled, changes, reason):
+    assert settled(changes).engine == "torch"
+    with pytest.raises(InputError, match=f"the fused engine needs .*{reason}"):
+        settled(changes, "engine=fused")
+
+
+def test_settling_leaves_no_auto(settled):
+    settings = settled("recipe=speedrun device=auto")
+    assert "auto" not in (settings.engine, settings.device, settings.precision)
+    check_device(settings)
+    assert environment(settings)["threads"] == str(torch.get_num_threads())
+
+
+def test_only_the_leanexe_model_stops_at_context_1024(settled):
+    assert settled("recipe=speedrun context=2048").context == 2048
+    for engine in ("auto", "torch"):
+        with pytest.raises(InputError, match="from 1 to 1,024, not 1025"):
+            settled(f"context=1025 engine={engine}")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")
+def test_an_absent_device_is_an_error(settled):
+    with pytest.raises(InputError, match="device cuda is not available"):
+        check_device(settled("recipe=nanogpt-gpu device=cuda"))
+
+
+def test_a_split_must_hold_one_window(job, tmp_path):
+    (tmp_path / "short.txt").write_bytes(b"x" * 90)
+    check_dataset(*job("leanexe", "context=8", tmp_path / "short.txt"), "short")
+    with pytest.raises(InputError, match="validation split has 9 bytes, and context 9 needs at least 10"):
+        check_dataset(*job("leanexe", "context=9", tmp_path / "short.txt"), "short")
+
+
+def test_bytes_of_utf16_get_a_warning(job, tmp_path, caplog):
+    (tmp_path / "wide.txt").write_text("some text " * 50, encoding="utf-16")
+    check_dataset(*job("leanexe", corpus=tmp_path / "wide.txt"), "wide")
+    assert "corpus wide is UTF-16" in caplog.text
+
+
+def test_a_model_that_cannot_fit_is_refused(job):
+    check_memory(*job("speedrun"))
+    with pytest.raises(InputError, match="needs about .* GiB of memory"):
+        check_memory(*job("speedrun", "model.width=65536 model.layers=100"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_memory_estimate_covers_a_real_run_without_doubling_it(job, text_file, tmp_path):
+    changes = {"training.steps": 2, "training.batch_size": 256, "precision": "float32", "evaluation.windows": 8}
+    script = (
+        f"import tinygpt; tinygpt.train({str(text_file)!r}, 'm', recipe='nanogpt-cpu', overrides={changes});"
+        "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
+    )
+    peak = 1024 * int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    assignments = " ".join(f"{key}={value}" for key, value in changes.items())
+    assert peak < memory_needed(*job("nanogpt-cpu", assignments, whole=True)) < 2 * peak
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/outer/inner\n",
+            "sys/fs/cgroup/outer/inner/memory.max": "max\n",
+            "sys/fs/cgroup/outer/memory.max": "1000\n",
+            "sys/fs/cgroup/outer/memory.stat": "anon 300\nfile 600\n",
+        },
+        {
+            "proc/self/cgroup": "5:cpu:/\n4:memory:/docker/abc\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+            "sys/fs/cgroup/memory/memory.stat": "total_rss 300\ntotal_cache 600\n",
+        },
+    ],
+)
+def test_control_groups_limit_the_available_memory(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cgroup_headroom(tmp_path)) == [700]
+    assert 0 < available_memory() <= psutil.virtual_memory().total
