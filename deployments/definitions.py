@@ -3,12 +3,14 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
 from prefect.client.schemas.responses import DeploymentResponse
+from prefect.deployments.runner import RunnerDeployment
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
@@ -101,7 +103,8 @@ def register(client: SyncPrefectClient, definition: Definition, pool: str, store
         "TINYGPT_FOLDER": str(starting_folder()),
         "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(_HEARTBEAT_SECONDS),
     }
-    ours = definition.flow.to_deployment(
+    ours = RunnerDeployment.from_flow(
+        definition.flow,
         definition.name,
         work_pool_name=pool,
         entrypoint_type=EntrypointType.MODULE_PATH,
@@ -111,10 +114,9 @@ def register(client: SyncPrefectClient, definition: Definition, pool: str, store
         job_variables={"env": environment},
         enforce_parameter_schema=False,  # The flow checks them, and says more.
         tags=[TAG],
-        _sync=True,
     )
     if (theirs := find(client, definition.full_name)) is None:
-        return client.read_deployment(ours.apply(_sync=True))
+        return client.read_deployment(cast(UUID, ours.apply()))
     chosen = definition.parameters | ({"store": locate_store(store)} if store else {})
     update = DeploymentUpdate(
         entrypoint=ours.entrypoint,

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags, FlowFilter, FlowFilterName
 from prefect.client.schemas.objects import DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
@@ -79,7 +80,9 @@ def add(name: str, sweep_file: str, cron: str, timezone: str, store: str | None)
             if ours := next((each for each in deployment.schedules if each.slug == TAG), None):
                 client.update_deployment_schedule(deployment.id, ours.id, schedule=schedule)
             else:
-                client.create_deployment_schedules(deployment.id, [(schedule, True)])
+                client.create_deployment_schedules(
+                    deployment.id, [DeploymentScheduleCreate(schedule=schedule, slug=TAG)]
+                )
         return _listed(client.read_deployment(deployment.id))
 
 

@@ -111,13 +111,15 @@ def _receipts(batch: list[Order], future: PrefectFuture[Any]) -> list[Receipt]:
 @contextmanager
 def hire(tally: Tally) -> Iterator[Crew]:
     """When the block ends, by cancellation too, the trainers are stopped before their tasks are waited for."""
-    address, runner = tally.submission.request.dask, None
-    if address:
-        from prefect_dask import DaskTaskRunner
+    runner: TaskRunner[Any]
+    if address := tally.submission.request.dask:
+        from prefect_dask.task_runners import DaskTaskRunner
 
         runner = DaskTaskRunner(address=address, client_kwargs={"timeout": CONNECT_SECONDS})
-    with runner or ThreadPoolTaskRunner(max_workers=len(pool_for(tally.needs).seats)) as started:
-        crew = (_Cluster if address else Crew)(started, tally.needs)
+    else:
+        runner = ThreadPoolTaskRunner(max_workers=len(pool_for(tally.needs).seats))
+    with runner:
+        crew = (_Cluster if address else Crew)(runner, tally.needs)
         try:
             yield crew
         finally:

@@ -54,12 +54,17 @@ def default_name(source: str) -> str:
     if source in NAMED:
         return source.removeprefix("builtin:")
     path = PurePosixPath(redacted(source))
-    if not os.path.lexists(source) and (fixed := [part for part in path.parts if not glob.has_magic(part)]):
-        path = PurePosixPath(*fixed)
+    if glob.has_magic(str(path)) and not os.path.lexists(source):
+        path = _glob_root(path)
     if path.suffix.lower() in _UNPACKERS:
         path = path.with_suffix("")
     name = path.name if os.path.isdir(source) else path.stem  # noqa: PTH112
     return name.encode(errors="replace").decode() or "corpus"
+
+
+def _glob_root(pattern: PurePosixPath) -> PurePosixPath:
+    """A folder that exists is taken by its name, even if that has brackets."""
+    return next(parent for parent in pattern.parents if not glob.has_magic(str(parent)) or os.path.lexists(parent))
 
 
 def read_corpus(source: str, scratch: Path, name: str | None = None) -> Corpus:
@@ -125,7 +130,7 @@ def _members(source: str) -> dict[str, str] | None:
         siblings = os.listdir(root.parent) if os.access(root.parent, os.R_OK) and root.parent.is_dir() else []  # noqa: PTH208
         hint = did_you_mean(root.name, [*NAMED, *siblings]) or " Check the path, or try builtin:prose."
         raise InputError(f"corpus {source} does not exist.{hint}")
-    root = next(parent for parent in root.parents if not glob.has_magic(str(parent)) or parent.is_dir())
+    root = Path(_glob_root(PurePosixPath(source)))
     matches = glob.glob(os.path.relpath(source, root), root_dir=root, recursive=True, include_hidden=True)  # noqa: PTH207
     return {match: str(root / match) for match in matches if (root / match).is_file()}
 

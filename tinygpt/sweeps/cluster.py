@@ -19,7 +19,7 @@ def _complaints(address: str, question: Callable[..., str | None], *arguments: A
     except ImportError:
         raise InputError('a Dask cluster needs the extra: pip install ".[dask]" in the checkout.') from None
     try:
-        with Client(address, timeout=CONNECT_SECONDS, set_as_default=False) as client:
+        with Client(address, timeout=CONNECT_SECONDS, set_as_default=False) as client:  # type: ignore[no-untyped-call]
             client.wait_for_workers(1, timeout=CONNECT_SECONDS)
             answers = client.run(question, *arguments, on_error="return")
     except Exception as error:  # Dask has no error type of its own for an address that it cannot use.
@@ -28,9 +28,9 @@ def _complaints(address: str, question: Callable[..., str | None], *arguments: A
             f"cannot use the Dask cluster at {address}: {reason}. Start a scheduler and workers."
         ) from None
     return [
-        f"Dask worker {worker} " + (f"cannot run tinygpt ({answer!r}). Install it there." if failed else answer)
-        for worker, answer in answers.items()
-        if (failed := isinstance(answer, BaseException)) or answer
+        f"Dask worker {worker} {it if isinstance(it, str) else f'cannot run tinygpt ({it!r}). Install it there.'}"
+        for worker, it in answers.items()
+        if it is not None
     ]
 
 

@@ -14,7 +14,7 @@ FIRST_NIGHT = date(2020, 1, 1)
 
 def night_of(scheduled: datetime, timezone: str, cron: str | None = None) -> date:
     """The date on the schedule's clock. A time that the clocks skipped runs later, perhaps past midnight."""
-    zone, instant = ZoneInfo(timezone), scheduled.astimezone(UTC)
+    zone, instant = ZoneInfo(timezone), datetime.fromtimestamp(scheduled.timestamp(), UTC)
     local = instant.astimezone(zone).replace(tzinfo=None)
     offset_before = (instant - timedelta(hours=3)).astimezone(zone).utcoffset() or timedelta()
     unchanged = instant.replace(tzinfo=None) + offset_before

@@ -56,9 +56,7 @@ class _Trainer:
                 if "receipt" in message:
                     return Receipt(**message["receipt"])
                 on_event(message)
-        raise _Lost(
-            f"the trainer hung: nothing was heard for {stall_seconds:g} s. If it is only slow, raise stall_seconds."
-        )
+        raise _Lost(f"the trainer hung, silent for {stall_seconds:g} s. If it is only slow, raise stall_seconds.")
 
     def _last_words(self) -> str:
         if (status := self.process.wait()) < 0:

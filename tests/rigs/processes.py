@@ -1,0 +1,112 @@
+"""Starting the installed command, and watching the processes that it makes."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import psutil
+
+BIN = Path(sys.executable).parent
+COMMAND = str(BIN / "tinygpt")
+
+
+def go_offline(home):
+    """Forget the user's AWS and Prefect set-up, and switch off every connection that is made by default."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "DASK_"))]:
+        del os.environ[name]
+    os.environ.pop("TINYGPT_STORE", None)
+    os.environ.update(
+        PREFECT_HOME=str(home / "prefect"),
+        PREFECT_SERVER_ANALYTICS_ENABLED="false",
+        DO_NOT_TRACK="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=180, pause=0.1):
+    """The condition's first true value. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(pause)
+    return value
+
+
+def is_alive(process):
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Background(subprocess.Popen):
+    """A command whose output can be read while it runs."""
+
+    def __init__(self, command, folder, env):
+        self._out, self._err = (NamedTemporaryFile() for _ in range(2))  # noqa: SIM115
+        super().__init__(
+            list(map(str, command)),
+            cwd=folder,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=self._out,
+            stderr=self._err,
+            start_new_session=True,
+        )
+
+    @property
+    def out(self):
+        return Path(self._out.name).read_text()
+
+    @property
+    def err(self):
+        return Path(self._err.name).read_text()
+
+    def descendants(self, word=""):
+        """Those with this word in their command line."""
+        found = []
+        with suppress(psutil.Error):
+            for child in psutil.Process(self.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    if is_alive(child) and word in " ".join(child.cmdline()):
+                        found.append(child)
+        return found
+
+    def trainers(self):
+        return self.descendants("tinygpt.sweeps.trainer")
+
+    def until(self, condition):
+        """Like `wait_for`, but fails at once if the command ends first."""
+
+        def holds():
+            ended = self.poll() is not None
+            value = condition()
+            assert value or not ended, self.out + self.err
+            return value
+
+        return wait_for(holds)
+
+
+@contextmanager
+def background(*command, folder=None, env=None):
+    process = Background(command, folder, env)
+    try:
+        yield process
+    finally:
+        for child in process.descendants():
+            with suppress(psutil.Error):
+                child.kill()
+        process.kill()
+        process.wait()

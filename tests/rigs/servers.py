@@ -1,0 +1,128 @@
+"""MinIO, a Prefect server and a Dask cluster."""
+
+import os
+import shutil
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import s3fs
+
+from tests.rigs.processes import BIN, background, free_port, wait_for
+
+BUCKET = "tinygpt"
+NO_MINIO = "MinIO is absent. Get it with `micromamba create -y -p .tools -c conda-forge minio-server`."
+
+_USER, _PASSWORD = "tester", "secret-of-the-tests"
+
+
+def find_minio():
+    tools = Path(__file__).parents[2] / ".tools" / "bin"
+    return shutil.which("minio", path=f"{tools}{os.pathsep}{os.environ['PATH']}")
+
+
+def responds(url):
+    with suppress(httpx.HTTPError):
+        return httpx.get(url, trust_env=False).is_success
+    return False
+
+
+def s3_client(variables):
+    keys = {"key": variables["AWS_ACCESS_KEY_ID"], "secret": variables["AWS_SECRET_ACCESS_KEY"]}
+    return s3fs.S3FileSystem(endpoint_url=variables["AWS_ENDPOINT_URL"], use_listings_cache=False, **keys)
+
+
+@contextmanager
+def minio_server(folder):
+    """Yields the AWS variables for it. It has one bucket, BUCKET."""
+    address = f"127.0.0.1:{free_port()}"
+    settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+    settings |= {"MINIO_ROOT_USER": _USER, "MINIO_ROOT_PASSWORD": _PASSWORD}
+    command = [
+        find_minio(),
+        "server",
+        folder / "data",
+        "--address",
+        address,
+        "--certs-dir",
+        folder / "certs",
+        "--quiet",
+    ]
+    with background(*command, env=settings) as server:
+        server.until(lambda: responds(f"http://{address}/minio/health/cluster"))
+        variables = {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_REGION": "us-east-1"}
+        variables |= {"AWS_ACCESS_KEY_ID": _USER, "AWS_SECRET_ACCESS_KEY": _PASSWORD}
+        s3_client(variables).mkdir(BUCKET)
+        yield variables
+
+
+@contextmanager
+def prefect_server(folder):
+    """Yields the API's URL. The server is tuned as the product's own are, and has a database to itself."""
+    from tinygpt.flows.server import launch
+
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    settings = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{folder}/prefect.db"}
+    settings |= {"PREFECT_SERVER_UI_ENABLED": "false", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
+    with (folder / "server.log").open("wb") as log:
+        server = launch("127.0.0.1", port, url, settings, log)
+        try:
+            yield url
+        finally:
+            server.end()
+
+
+class Api:
+    """Prefect's REST API, as plain JSON."""
+
+    def __init__(self, url):
+        self.url = url
+        self._client = httpx.Client(base_url=url, timeout=60, trust_env=False)
+
+    def call(self, method, path, **body):
+        response = self._client.request(method, path, json=None if method == "GET" else body)
+        assert response.is_success, response.text
+        return response.json() if response.content else None
+
+    def of_flow_run(self, kind, flow_run_id):
+        """Its `task_runs` or `artifacts`."""
+        return self.call("POST", f"/{kind}/filter", flow_runs={"id": {"any_": [flow_run_id]}})
+
+    def events(self, name):
+        return self.call("POST", "/events/filter", filter={"event": {"name": [name]}})["events"]
+
+    def deployment(self, name):
+        return self.call("GET", f"/deployments/name/{name}")
+
+    def start(self, name, scheduled=None, **parameters):
+        state = {"type": "SCHEDULED", "state_details": {"scheduled_time": scheduled and scheduled.isoformat()}}
+        path = f"/deployments/{self.deployment(name)['id']}/create_flow_run"
+        return self.call("POST", path, parameters=parameters, state=state)["id"]
+
+    def state(self, flow_run_id):
+        return self.call("GET", f"/flow_runs/{flow_run_id}")["state"]
+
+    def final_state(self, flow_run_id):
+        def final():
+            state = self.state(flow_run_id)
+            return state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and state
+
+        return wait_for(final, seconds=400, pause=0.5)
+
+
+@contextmanager
+def dask_cluster(workers=2, folder=None, worker_command=(BIN / "dask",)):
+    """Yields the scheduler's address and the workers' processes."""
+    from distributed import Client
+
+    port = free_port()
+    address = f"tcp://127.0.0.1:{port}"
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with ExitStack() as stack:
+        stack.enter_context(background(BIN / "dask", "scheduler", "--port", port, *local, folder=folder))
+        command = [*worker_command, "worker", address, "--nthreads", "1", "--no-nanny", *local]
+        processes = [stack.enter_context(background(*command, folder=folder)) for _ in range(workers)]
+        with Client(address, timeout=120, set_as_default=False) as client:
+            client.wait_for_workers(workers, timeout=120)
+        yield address, processes

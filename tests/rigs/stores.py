@@ -1,0 +1,48 @@
+"""Looking into a store as a user would, with plain Polars, and filling one without Prefect."""
+
+import json
+
+import polars as pl
+
+from tinygpt.store.texts import fetch_corpus, put_corpus
+from tinygpt.sweeps.planning import prepare
+from tinygpt.sweeps.pool import pool_for
+from tinygpt.sweeps.request import Request
+from tinygpt.sweeps.tally import open_tally
+
+QUICK = {"training.steps": 20, "audit.windows": 8}
+
+
+def table(store, name="runs"):
+    return pl.scan_parquet(f"{store}/tables/{name}/*.parquet").collect()
+
+
+def bits(store):
+    """By run id: the weights' hash, the final losses and the curve. Fails if a run has two rows."""
+    runs, losses = table(store), table(store, "losses")
+    assert runs["run_id"].is_unique().all()
+    assert losses.select("run_id", "step", "split").is_unique().all()
+    curves = losses.sort("step", "split").partition_by("run_id", as_dict=True)
+    return {
+        row["run_id"]: (
+            json.loads(row["extra"])["weights_sha256"],
+            row["training_loss"],
+            row["validation_loss"],
+            curves[row["run_id"],].rows(),
+        )
+        for row in runs.iter_rows(named=True)
+    }
+
+
+def fill(store, seeds="0-1", name="sweep", *, stop_after=None, **settings):
+    """A sweep's own steps and real trainers, less the flow. `stop_after` leaves it as `kill -9` would."""
+    request = Request([], {"name": name, "seeds": seeds, "corpora": "builtin:prose"}, QUICK | settings, store, 1)
+    with prepare(request) as submission, open_tally(submission) as tally:
+        for group in tally.plan.configurations:
+            put_corpus(tally.store, fetch_corpus(tally.store, group.corpus_sha256, submission.scratch))
+        for order in tally.orders()[:stop_after]:
+            tally.sent([order])
+            tally.receive(order, pool_for(tally.needs).train(order, lambda event: None))
+        if stop_after is None:
+            tally.gather()
+    return tally.summary()

@@ -1,0 +1,107 @@
+"""A truncated, altered or deleted file is found by its hash, never used, and mended."""
+
+import json
+
+import pytest
+
+import tinygpt as package
+from tests.rigs.stores import bits, fill, table
+from tinygpt.errors import DamageError
+from tinygpt.store.lookup import checkpoint_of
+from tinygpt.store.runs import ResumeStates
+from tinygpt.store.store import Store
+from tinygpt.store.verification import verify
+
+HARMS = ("truncate", "alter", "delete")
+
+
+def harm(store, part, how, skip=0):
+    """Damage a file whose key has this part, and return the key."""
+    files = Store(store).files
+    key = sorted(key for key in files.list_under([""]) if part in key and not key.startswith("damaged"))[skip]
+    [content] = files.read_many([key])
+    middle = len(content) // 2
+    if how == "delete":
+        files.delete([key])
+    elif how == "truncate":
+        files.write(key, content[:middle])
+    else:
+        files.write(key, content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :])
+    return key
+
+
+def faults(store, repair=False):
+    return {fault.file for fault in verify(Store(store), repair=repair).faults}
+
+
+def test_damaged_runs_are_named_and_trained_again_to_the_same_bits(store):
+    fill(store, "0-12")
+    undisturbed, kinds = bits(store), ("/run.json", "/checkpoint-", "/curve-", "/audit-")
+    run_ids = sorted(undisturbed)
+    harms = [(kind, how) for kind in kinds for how in HARMS]
+    damaged = {harm(store, run_id + kind, how) for run_id, (kind, how) in zip(run_ids, harms, strict=False)}
+
+    assert faults(store) == damaged
+    with pytest.raises(DamageError, match="does not match its hash"):
+        checkpoint_of(run_ids[4], store)
+
+    again = fill(store, "0-12")
+    assert (again.trained, again.reused) == (12, 1)
+    assert bits(store) == undisturbed
+    assert not faults(store)
+
+
+def test_a_run_retrained_by_another_sweep_leaves_its_first_sweeps_table(store):
+    fill(store, "0", "first")
+    harm(store, "/run.json", "delete")
+    assert fill(store, "0-1", "second").trained == 2
+    assert table(store)["sweep"].to_list() == ["second", "second"]
+    assert package.results(store).runs("first").collect().height == 1
+    assert not faults(store)
+
+
+@pytest.mark.parametrize("how", HARMS)
+def test_repair_restores_derived_files(store, how):
+    fill(store, "0-1")
+    undisturbed, members = bits(store), table(store, "members")
+    parts = ["tables/runs", "tables/losses", "tables/audits", "tables/members", "outcomes.json", "store.json"]
+    damaged = {harm(store, part, how) for part in parts}
+
+    with pytest.raises(DamageError, match="verify --repair"):
+        package.results(store).compare()
+    assert faults(store) == faults(store, repair=True) == damaged
+    assert not faults(store)
+    assert bits(store) == undisturbed and table(store, "members").equals(members)
+
+
+def test_a_lost_plan_and_corpus_cost_no_run(store):
+    fill(store, "0-1")
+    undisturbed = bits(store)
+    damaged = {harm(store, "plan.json", "truncate"), harm(store, "corpora/", "alter")}
+    assert faults(store, repair=True) >= damaged
+    assert bits(store) == undisturbed
+
+    assert fill(store, "0-1").reused == 2
+    assert not faults(store)
+
+
+def test_damaged_resume_state_falls_back_to_the_one_before(store):
+    opened = Store(store)
+    states = ResumeStates(opened, "abc", [])
+    for state in (b"first", b"second", b"third"):
+        states.save(state)
+    damaged = harm(store, "resume-", "alter", skip=-1)
+    assert list(ResumeStates(opened, "abc", opened.files.list_under(["runs"])).newest_first()) == [b"second"]
+    assert damaged in faults(store)
+
+
+def test_the_command_names_damage_and_repairs_it(tinygpt, tmp_path):
+    store = tmp_path / "tinygpt-store"
+    fill(store, "0-1")
+    key = harm(store, "checkpoint-", "truncate")
+
+    assert f"{key} does not match its hash" in tinygpt("verify", status=1).stdout
+    assert "set aside" in tinygpt("verify", "--repair").stdout
+    assert json.loads(tinygpt("verify", "--json").stdout) == {"runs": 1, "sweeps": 1, "faults": []}
+    assert sorted(table(store, "members")["status"]) == ["completed", "pending"]
+    assert len(list(store.glob("damaged/*/checkpoint-*"))) == 1

@@ -1,0 +1,59 @@
+"""One suite for both media."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tinygpt.errors import InputError
+from tinygpt.store.store import Store
+
+
+def test_what_is_written_is_listed_read_moved_and_deleted(store, tmp_path):
+    files = Store(store).files
+    (tmp_path / "large").write_bytes(large := bytes(range(256)) * 140_000)
+    files.write("a/one", b"1")
+    files.write("a/b/large", tmp_path / "large")
+    files.write("ab/other", b"")
+
+    assert {key: entry.size for key, entry in files.list_under(["a", "none"]).items()} == {
+        "a/one": 1,
+        "a/b/large": len(large),
+    }
+    assert files.read_many(["a/one", "a/absent", "ab/other"]) == [b"1", None, b""]
+    assert files.download("a/b/large", tmp_path / "copy") and (tmp_path / "copy").read_bytes() == large
+    assert not files.download("a/absent", tmp_path / "nothing")
+
+    files.move("a/one", "c/one")
+    files.move("a/absent", "c/absent")
+    files.delete(["a/b/large", "a/absent"])
+    assert list(files.list_under(["a", "c"])) == ["c/one"]
+
+
+def test_of_many_writers_one_creates_the_file(store):
+    files = Store(store).files
+    with ThreadPoolExecutor(8) as threads:
+        won = list(threads.map(lambda writer: files.create("runs/x/run.json", bytes([writer])), range(8)))
+    assert won.count(True) == 1
+    assert files.read_many(["runs/x/run.json"]) == [bytes([won.index(True)])]
+
+
+def test_a_store_from_a_newer_version_is_refused_by_name(store):
+    Store(store).files.write("store.json", b'{"format": "tinygpt-store", "version": 2}')
+    with pytest.raises(InputError, match=f"store {store} has format version 2.*Upgrade"):
+        Store.existing(store)
+
+
+@pytest.mark.parametrize(
+    ("location", "complaint"),
+    [("gs://bucket/x", "folder or s3://"), ("s3://", "folder or s3://"), ("s3://me:hunter2@bucket", "AWS_")],
+)
+def test_a_bad_location_is_refused_without_repeating_credentials(location, complaint):
+    with pytest.raises(InputError, match=complaint) as refusal:
+        Store(location)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_s3_mistakes_name_their_fix(tinygpt, minio, s3_store):
+    assert "bucket does not exist" in tinygpt("runs", "--store", "s3://absent/x", status=2).stderr
+    refused = tinygpt("runs", "--store", s3_store, status=2, env={"AWS_SECRET_ACCESS_KEY": "hunter2"}).stderr
+    assert "credentials" in refused and "hunter2" not in refused

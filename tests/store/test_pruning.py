@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+import tinygpt as package
+from tests.rigs.stores import bits, fill, table
+from tinygpt.errors import InputError
+from tinygpt.store.presence import announced
+from tinygpt.store.pruning import preview, prune
+from tinygpt.store.store import Store
+from tinygpt.store.verification import verify
+
+
+def test_a_pruned_sweep_leaves_the_runs_that_a_kept_one_uses(store):
+    old, new, opened = fill(store, "0-2", "old"), fill(store, "2-3", "new"), Store(store)
+    everything, before = bits(store), opened.files.list_under([""])
+
+    assert preview(opened, [old.sweep_id]).sweeps == [old.sweep_id]
+    assert opened.files.list_under([""]) == before
+
+    prune(opened, [old.sweep_id])
+    assert sorted(table(store)["seed"]) == [2, 3]
+    assert bits(store).items() <= everything.items()
+    assert set(table(store, "members")["sweep"]) == {"new"}
+    assert package.results(store).compare("new")["completed"].to_list() == [2]
+    assert not verify(opened, repair=False).faults
+
+    assert fill(store, "0-2", "old").trained == 2
+    assert bits(store) == everything and table(store, "members").height == 5
+
+    prune(opened, [old.sweep_id, new.sweep_id])
+    assert list(opened.files.list_under([""])) == ["store.json"]
+
+
+def test_leftovers_go_but_not_what_an_unfinished_or_running_sweep_needs(store):
+    sweep, opened = fill(store, "0-1", stop_after=1), Store(store)
+    finished, unfinished = table(store, "members")["run_id"]
+    leftovers = {f"runs/{finished}/resume-1-a.safetensors", f"runs/{finished}/checkpoint-b.json", "tables/.c.partial"}
+    for key in [*leftovers, f"runs/{unfinished}/resume-1-a.safetensors"]:
+        opened.files.write(key, b"x")
+    before = opened.files.list_under([""]).keys()
+
+    with announced(opened, sweep.sweep_id):
+        assert not prune(opened, []).files
+        with pytest.raises(InputError, match="is running"):
+            prune(opened, [sweep.sweep_id])
+    prune(opened, [])
+    assert before - opened.files.list_under([""]).keys() == leftovers
+
+
+def test_the_command_previews_before_it_deletes(tinygpt, tmp_path):
+    store = tmp_path / "tinygpt-store"
+    sweep = fill(store, "0")
+    assert "nothing to prune" in tinygpt("prune", "--older-than", 1, "--yes", input="").stdout
+    assert "Nothing was deleted" in tinygpt("prune", "sweep", input="").stdout
+    assert table(store).height == 1
+    assert json.loads(tinygpt("prune", "sweep", "--yes", "--json").stdout)["sweeps"] == [sweep.sweep_id]
+    assert not list(store.glob("runs/*"))
