@@ -5,7 +5,7 @@ from tinygpt.fused.layers import center, linear, rescale
 from tinygpt.fused.layout import TILE, VOCABULARY, WIDTH
 from tinygpt.fused.model import embed, feed_forward
 from tinygpt.fused.primitives import Reference, Vectors, compiled, inlined
-from tinygpt.fused.references import load, section, spread, store
+from tinygpt.fused.references import load, section, store
 from tinygpt.fused.vectors import at_least, at_most, fma, or_nan, stack
 
 
@@ -53,11 +53,10 @@ def _audit_logits(extremes: Reference, w: Reference, norm_final: Vectors) -> Non
 
 
 @inlined
-def _audit_position(memory: Reference, t: int, attended: Vectors) -> None:
-    w, ranges, tape = memory.weights, memory.ranges, memory.tape[0]
-    embedding = load(memory.embedding[t])
-    residual1, norm2, gelu_input, residual2 = feed_forward(w, embedding, attended, tape)
-    norm_final = fma(load(tape.norm_final.unit), spread(w.norm_final_scale), spread(w.norm_final_bias))
+def _audit_position(memory: Reference, t: int, tape: Reference, attended: Vectors) -> None:
+    w, ranges = memory.weights, memory.ranges
+    embedding, residual1, residual2 = load(memory.embedding[t]), load(tape.residual1), load(tape.residual2)
+    norm_final = rescale(load(tape.norm_final.unit), w.norm_final_scale, w.norm_final_bias)
     _widen(ranges.embedding, embedding)
     _widen(ranges.norm1_variance, center(embedding)[1])
     _widen(ranges.norm1, rescale(load(memory.norm1[t].unit), w.norm1_scale, w.norm1_bias))
@@ -68,8 +67,8 @@ def _audit_position(memory: Reference, t: int, attended: Vectors) -> None:
     _widen(ranges.attended, attended)
     _widen(ranges.residual1, residual1)
     _widen(ranges.norm2_variance, center(residual1)[1])
-    _widen(ranges.norm2, norm2)
-    _widen_hidden(ranges.gelu_input, gelu_input)
+    _widen(ranges.norm2, rescale(load(tape.norm2.unit), w.norm2_scale, w.norm2_bias))
+    _widen_hidden(ranges.gelu_input, load(tape.gelu_input))
     _widen_hidden(ranges.gelu_output, load(tape.gelu_output))
     _widen(ranges.residual2, residual2)
     _widen(ranges.norm_final_variance, center(residual2)[1])
@@ -82,5 +81,6 @@ def audit_group(memory: Reference) -> None:
     guarded = embed(memory)
     for first in range(0, memory.context, TILE):
         attend(memory.attention, first, guarded)
+        feed_forward(memory, first)
         for t in range(first, min(first + TILE, memory.context)):
-            _audit_position(memory, t, load(memory.attention.attended[t - first]))
+            _audit_position(memory, t, memory.tape[t - first], load(memory.attention.attended[t - first]))

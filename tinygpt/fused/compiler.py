@@ -1,6 +1,7 @@
 """Compile the kernel to one object file, on standard output. loading.py runs this in a process of its own."""
 
 import os
+import sys
 from typing import Any, cast
 
 import llvmlite.binding as llvm
@@ -44,6 +45,7 @@ def main() -> None:
     # Keep stray output, from any library, out of the object file.
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    sys.modules["scipy.linalg"] = cast(Any, None)  # or Numba loads its BLAS, which the kernel has no use for
     machine = Target.chosen().machine()
     with output:
         output.write(machine.emit_object(optimized(linked_module(), machine)))

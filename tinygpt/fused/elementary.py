@@ -21,22 +21,20 @@ def _bits(value: float) -> int:
     return int(np.float64(value).view(np.int64))
 
 
-# Adding this rounds to a sixteenth, and leaves the number of sixteenths in the low bits.
-_ROUNDER = 1.5 * 2.0**48
-# A Chebyshev fit of 2^r for |r| ≤ 1/32, lowest power first, divided by its leading coefficient to spare a product.
+# Adding this rounds to an eighth, and leaves the number of eighths in the low bits.
+_ROUNDER = 1.5 * 2.0**49
+# A Chebyshev fit of 2^r for |r| ≤ 1/16, lowest power first, divided by its leading coefficient to spare a product.
 _EXP = (
-    6491.923035297848,
-    4499.858148328876,
-    1559.5319942169258,
-    360.32840151220086,
-    62.440153903122784,
-    8.656212551611327,
+    6491.63748390431,
+    4499.660219186176,
+    1559.4633972031538,
+    360.312550997202,
+    62.43740732556605,
+    8.656339469616904,
 )
-# The bits of 2^(j/16) / _EXP[0], less the j that exp2 adds to them along with the whole part of the exponent.
+# The bits of 2^(j/8) / _EXP[0], less the j that exp2 adds to them along with the whole part of the exponent.
 _EXACT = Context(prec=40)
-_TABLE = [
-    _bits(float(_EXACT.divide(_EXACT.power(2, Decimal(j / 16)), Decimal(_EXP[0])))) - (j << 48) for j in range(16)
-]
+_TABLE = [_bits(float(_EXACT.divide(_EXACT.power(2, Decimal(j / 8)), Decimal(_EXP[0])))) - (j << 49) for j in range(8)]
 # A Chebyshev fit of log2((1 + s) / (1 − s)) / s in s², for s² ≤ 0.0295, lowest power first. It leaves 4e-18.
 _LOG = (
     2.8853900817779268,
@@ -52,23 +50,19 @@ _ONE, _ROOT_HALF, _MANTISSA = _bits(1.0), _bits(0.7071067811865476), 2**52 - 1
 
 
 def _look_up_by_permutation(builder: Any, row: Any) -> Any:
-    low, high = (ir.Constant(BITS, half) for half in (_TABLE[:LANES], _TABLE[LANES:]))
-    found = call(builder, "llvm.x86.avx512.vpermi2var.q.512", BITS, low, builder.bitcast(row, BITS), high)
+    found = call(builder, "llvm.x86.avx512.permvar.di.512", BITS, BITS(_TABLE), builder.bitcast(row, BITS))
     return builder.bitcast(found, ROW)
 
 
 def _look_up_by_halves(builder: Any, row: Any) -> Any:
-    """AVX2 permutes eight 32-bit words, so the low and high words of entries 0–7 and 8–15 are looked up apart."""
+    """AVX2 permutes 32-bit words, so the entries' low and high words are looked up apart."""
     words = ir.VectorType(INDEX, LANES)
     lanes = builder.bitcast(row, ir.VectorType(INDEX, 2 * LANES))
     indices = shuffle(builder, lanes, lanes, [0, 2, 8, 10, 4, 6, 12, 14])  # the order that takes one instruction
-    is_late = builder.icmp_signed("<", builder.shl(indices, words([28] * LANES)), words(None))
-    halves = []
-    for tables in np.array(_TABLE).view(np.int32).reshape(2, LANES, 2).transpose(2, 0, 1).tolist():
-        early, late = (call(builder, "llvm.x86.avx2.permd", words, words(table), indices) for table in tables)
-        halves.append(builder.select(is_late, late, early))
+    tables = np.array(_TABLE).view(np.int32).reshape(LANES, 2).T.tolist()
+    low, high = (call(builder, "llvm.x86.avx2.permd", words, words(table), indices) for table in tables)
     interleaved = [word for lane in (0, 1, 4, 5, 2, 3, 6, 7) for word in (lane, lane + LANES)]
-    return builder.bitcast(shuffle(builder, halves[0], halves[1], interleaved), ROW)
+    return builder.bitcast(shuffle(builder, low, high, interleaved), ROW)
 
 
 def _look_up_in_memory(builder: Any, row: Any) -> Any:
@@ -76,7 +70,7 @@ def _look_up_in_memory(builder: Any, row: Any) -> Any:
     if table is None:
         table = ir.GlobalVariable(builder.module, ir.ArrayType(BITS.element, len(_TABLE)), "exp2_table")
         table.initializer, table.global_constant, table.linkage = table.value_type(_TABLE), True, "internal"
-    indices, found = builder.and_(builder.bitcast(row, BITS), BITS([15] * LANES)), BITS(ir.Undefined)
+    indices, found = builder.and_(builder.bitcast(row, BITS), BITS([7] * LANES)), BITS(ir.Undefined)
     for lane in map(INDEX, range(LANES)):
         entry = builder.gep(table, [INDEX(0), builder.extract_element(indices, lane)])
         found = builder.insert_element(found, builder.load(entry), lane)
@@ -85,7 +79,7 @@ def _look_up_in_memory(builder: Any, row: Any) -> Any:
 
 @primitive
 def _look_up(x: Any) -> Definition:
-    """The table's entry for the low four bits of each lane, by the target's quickest means."""
+    """The table's entry for the low three bits of each lane, by the target's quickest means."""
     if target_has("avx512f"):
         return elementwise(_look_up_by_permutation, x)
     return elementwise(_look_up_by_halves if target_has("avx2") else _look_up_in_memory, x)
@@ -93,16 +87,16 @@ def _look_up(x: Any) -> Definition:
 
 @inlined
 def exp2(x: Vectors) -> Vectors:
-    """2^x to about two ulps, for |x| ≤ 1000. NaN gives NaN."""
+    """2^x for |x| ≤ 1000, within 1.3e-15 of itself: about what rounding a logit of 10 costs. NaN gives NaN."""
     rounded = x + _ROUNDER
     r = x - (rounded - _ROUNDER)
-    coarse = add_bits(_look_up(rounded), rounded << 48)
+    coarse = add_bits(_look_up(rounded), rounded << 49)
     return coarse * fma(fma(fma(fma(fma(r + _EXP[5], r, _EXP[4]), r, _EXP[3]), r, _EXP[2]), r, _EXP[1]), r, _EXP[0])
 
 
 @inlined
 def log2(x: Vectors) -> Vectors:
-    """The logarithm of a positive normal number, to three ulps. NaN and infinity give NaN."""
+    """The logarithm of a positive normal number, within 5e-16 of itself. NaN and infinity give NaN."""
     # x = 2^exponent · mantissa, with the mantissa between √½ and √2.
     moved = add_bits(x, _ONE - _ROOT_HALF)
     exponent = ((moved >> 52) | 2.0**52) - (2.0**52 + 1023)

@@ -93,8 +93,16 @@ FEATURES = (WIDTH, LANES)
 # What a normalization keeps for its backward pass. `unit` is its output before the scale and the bias.
 NORM = record(unit=FEATURES, inverse_deviation=(LANES,))
 
-# What the layers after attention keep of one position for their backward pass.
-TAPE = record(norm2=NORM, gelu_output=(HIDDEN, LANES), gelu_slope=(HIDDEN, LANES), norm_final=NORM)
+# What the layers after attention keep of one position, for their backward pass and the audit.
+TAPE = record(
+    residual1=FEATURES,
+    norm2=NORM,
+    gelu_input=(HIDDEN, LANES),
+    gelu_output=(HIDDEN, LANES),
+    gelu_slope=(HIDDEN, LANES),
+    residual2=FEATURES,
+    norm_final=NORM,
+)
 
 ATTENTION = record(
     causal_mask=(TILE, TILE),  # by key, then query: 1 where the query sees the key

@@ -72,18 +72,32 @@ def embed_backward(memory: Reference) -> None:
         d_position[3] += sum_lanes(d_embedding[3])
 
 
-@inlined
-def feed_forward(w: Reference, embedding: Vectors, attended: Vectors, tape: Reference) -> tuple[Vectors, ...]:
-    """From attention to the standardized input of the head, which is left on the tape. The results are the audit's."""
-    residual1 = embedding + linear(attended, w.attention, w.attention_bias)
-    norm2 = rescale(standardize(residual1, tape.norm2), w.norm2_scale, w.norm2_bias)
-    gelu_input = linear(norm2, w.expand, w.expand_bias)
-    gelu_output, gelu_slope = gelu(gelu_input)
-    store(tape.gelu_output, gelu_output)
-    store(tape.gelu_slope, gelu_slope)
-    residual2 = residual1 + linear(gelu_output, w.contract, w.contract_bias)
-    standardize(residual2, tape.norm_final)
-    return residual1, norm2, gelu_input, residual2
+@compiled
+def feed_forward(memory: Reference, first: int) -> None:
+    """Take a tile from attention to the standardized input of the head, on the tape.
+
+    Each stage has its own loop, so that the CPU overlaps one position's square root or division with the next's.
+    """
+    w, positions = memory.weights, min(TILE, memory.context - first)
+    for i in range(positions):
+        tape, attended = memory.tape[i], load(memory.attention.attended[i])
+        residual1 = load(memory.embedding[first + i]) + linear(attended, w.attention, w.attention_bias)
+        store(tape.residual1, residual1)
+        standardize(residual1, tape.norm2)
+    for i in range(positions):
+        tape = memory.tape[i]
+        norm2 = rescale(load(tape.norm2.unit), w.norm2_scale, w.norm2_bias)
+        store(tape.gelu_input, linear(norm2, w.expand, w.expand_bias))
+    for i in range(positions):
+        tape = memory.tape[i]
+        gelu_output, gelu_slope = gelu(load(tape.gelu_input))
+        store(tape.gelu_output, gelu_output)
+        store(tape.gelu_slope, gelu_slope)
+    for i in range(positions):
+        tape = memory.tape[i]
+        store(tape.residual2, load(tape.residual1) + linear(load(tape.gelu_output), w.contract, w.contract_bias))
+    for i in range(positions):
+        standardize(load(memory.tape[i].residual2), memory.tape[i].norm_final)
 
 
 @inlined
@@ -102,20 +116,12 @@ def feed_forward_backward(
 
 
 @compiled
-def _tile_forward(memory: Reference, first: int, guarded: bool) -> None:
-    attend(memory.attention, first, guarded)
-    for i in range(min(TILE, memory.context - first)):
-        feed_forward(
-            memory.weights, load(memory.embedding[first + i]), load(memory.attention.attended[i]), memory.tape[i]
-        )
-
-
-@compiled
 def forward(memory: Reference, guard_head: bool) -> None:
     """Fill `losses`."""
     guard_attention = embed(memory)
     for first in range(0, memory.context, TILE):
-        _tile_forward(memory, first, guard_attention)
+        attend(memory.attention, first, guard_attention)
+        feed_forward(memory, first)
         for t in range(first, min(first + TILE, memory.context)):
             unit = load(memory.tape[t - first].norm_final.unit)
             store(memory.losses[t], cross_entropy(memory.head, unit, memory.tokens[t + 1], guard_head))
@@ -127,7 +133,8 @@ def forward_backward(memory: Reference, guard_head: bool, d_loss: Vectors) -> No
     w, d, attention = memory.weights, memory.lane_gradients, memory.attention
     guard_attention = embed(memory)
     for first in range(0, memory.context, TILE):
-        _tile_forward(memory, first, guard_attention)
+        attend(memory.attention, first, guard_attention)
+        feed_forward(memory, first)
         for i in range(TILE):
             t, tape = first + i, memory.tape[i]
             if t >= memory.context:
