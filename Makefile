@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 LINKED := build/linked
 
-.PHONY: run test lint typecheck bench
+.PHONY: run test lint typecheck wheel-check bench soak
 
-run: .venv/installed  ## A small real sweep, into ./tinygpt-store
+run: .venv/installed
 	$(BIN)/tinygpt sweep deployments/sweeps/first.toml
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: typecheck
 	$(BIN)/ruff check .
@@ -20,6 +20,16 @@ typecheck: .venv/installed
 	mkdir -p $(LINKED)/tinygpt && find $(LINKED)/tinygpt -xtype l -delete
 	cp -Rsf "$(CURDIR)"/tinygpt/. "$(CURDIR)"/flows "$(CURDIR)"/tasks "$(CURDIR)"/deployments $(LINKED)/tinygpt/
 	cd $(LINKED) && ../../$(BIN)/mypy --config-file ../../pyproject.toml tinygpt
+
+wheel-check: .venv/installed
+	.ci/check-wheel
+
+bench: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+	for name in kernel torch_engine analysis jobs scale; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+soak: .venv/installed
+	$(BIN)/python -m benchmarks.soak
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

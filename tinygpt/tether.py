@@ -17,7 +17,7 @@ Stream = int | IO[bytes] | None
 
 
 class Tethered(subprocess.Popen[bytes]):
-    """`python -m MODULE ARGUMENTS`, in a session of its own so that Ctrl-C reaches only the parent."""
+    """`python -m MODULE ARGUMENTS`, in a process group of its own so that Ctrl-C reaches only the parent."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Tethered(subprocess.Popen[bytes]):
                 stdout=stdout,
                 stderr=stderr,
                 pass_fds=[theirs],
-                start_new_session=True,
+                process_group=0,
             )
         finally:
             os.close(theirs)

@@ -63,7 +63,7 @@ class Background(subprocess.Popen):
             stdin=subprocess.DEVNULL,
             stdout=self._out,
             stderr=self._err,
-            start_new_session=True,
+            process_group=0,
         )
 
     @property

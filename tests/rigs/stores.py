@@ -1,9 +1,10 @@
-"""Looking into a store as a user would, with plain Polars, and filling one without Prefect."""
+"""Looking into a store as a user would, with plain Polars, filling one without Prefect, and damaging one."""
 
 import json
 
 import polars as pl
 
+from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.pool import pool_for
@@ -11,6 +12,7 @@ from tinygpt.sweeps.request import Request
 from tinygpt.sweeps.tally import open_tally
 
 QUICK = {"training.steps": 20, "audit.windows": 8}
+HARMS = ("truncate", "alter", "delete")
 
 
 def table(store, name="runs"):
@@ -46,3 +48,18 @@ def fill(store, seeds="0-1", name="sweep", *, stop_after=None, **settings):
         if stop_after is None:
             tally.gather()
     return tally.summary()
+
+
+def harm(store, part, how, skip=0):
+    """Damage a file whose key has this part, and return the key."""
+    files = Store(store).files
+    key = sorted(key for key in files.list_under([""]) if part in key and not key.startswith("damaged"))[skip]
+    [content] = files.read_many([key])
+    middle = len(content) // 2
+    if how == "delete":
+        files.delete([key])
+    elif how == "truncate":
+        files.write(key, content[:middle])
+    else:
+        files.write(key, content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :])
+    return key

@@ -5,29 +5,12 @@ import json
 import pytest
 
 import tinygpt as package
-from tests.rigs.stores import bits, fill, table
+from tests.rigs.stores import HARMS, bits, fill, harm, table
 from tinygpt.errors import DamageError
 from tinygpt.store.lookup import checkpoint_of
 from tinygpt.store.runs import ResumeStates
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
-
-HARMS = ("truncate", "alter", "delete")
-
-
-def harm(store, part, how, skip=0):
-    """Damage a file whose key has this part, and return the key."""
-    files = Store(store).files
-    key = sorted(key for key in files.list_under([""]) if part in key and not key.startswith("damaged"))[skip]
-    [content] = files.read_many([key])
-    middle = len(content) // 2
-    if how == "delete":
-        files.delete([key])
-    elif how == "truncate":
-        files.write(key, content[:middle])
-    else:
-        files.write(key, content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :])
-    return key
 
 
 def faults(store, repair=False):

@@ -193,3 +193,9 @@ def test_the_recorded_command_plans_the_same_sweep(tinygpt):
     made = plan("sweeps/clean.toml", name="it's é/x", contexts=[4, 8, 9], overrides={"grid.training.steps": [3, 4]})
     assert made.sweep_id in tinygpt(*shlex.split(made.command)[1:], "--dry-run").stdout
     assert made.sweep_id.startswith("it-s-e-x-")
+
+
+def test_a_setting_that_is_a_list_is_no_axis():
+    given = ["model.alibi=true", "model.heads=2", "model.alibi_slopes=[0.5, 0.25]"]
+    [group] = plan(recipe="bdh-small", contexts=[8], overrides=given).configurations
+    assert group.settings["model"]["alibi_slopes"] == [0.5, 0.25]

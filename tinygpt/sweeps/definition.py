@@ -5,12 +5,13 @@ import os
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_origin
 
 from tinygpt.data.corpora import locate
 from tinygpt.errors import InputError, Problems, did_you_mean
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.resolve import LENGTHS, fields, unknown_key
+from tinygpt.settings.section import alternatives
 from tinygpt.sweeps.seeds import parse_seeds
 
 _OWN_KEYS = ("name", "seeds", "contexts", "corpora", "grid", "exclude", "stall_seconds")
@@ -63,7 +64,7 @@ def define(layers: Sequence[Layer], name: str, problems: Problems) -> Definition
     for layer in layers:
         settings = {key: value for key, value in layer.values.items() if key in fields() and key not in _SPELLINGS}
         for key in list(settings):
-            if isinstance(settings[key], list):
+            if isinstance(settings[key], list) and not _takes_list(key):
                 problems.add(f"{layer.where(key)}{key} takes one value. To vary it, list the values under [grid].")
                 del settings[key]
             _override(definition, key)
@@ -77,6 +78,10 @@ def define(layers: Sequence[Layer], name: str, problems: Problems) -> Definition
                 if key not in fields():
                     _take(definition, key, value, layer)
     return definition
+
+
+def _takes_list(key: str) -> bool:
+    return any(get_origin(kind) is tuple for kind in alternatives(fields()[key].annotation))
 
 
 def _override(definition: Definition, key: str) -> None:

@@ -1,0 +1,202 @@
+"""`tinygpt serve`, used through its API, its commands and, in Chromium, its UI."""
+
+import json
+import os
+import shutil
+import signal
+from contextlib import contextmanager
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
+from types import SimpleNamespace
+from zoneinfo import ZoneInfo
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.conftest import need
+from tests.rigs.processes import COMMAND, background, free_port, is_alive, wait_for
+from tests.rigs.servers import Api
+from tests.rigs.stores import table
+
+ENDLESS = {"overrides": ["grid.training.steps=[20, 10000000]", "audit.windows=8"], "seeds": "0"}
+
+
+@contextmanager
+def serving(folder, *options, **env):
+    port, env = free_port(), {"PREFECT_HOME": str(folder / "prefect"), **env}
+    with background(COMMAND, "serve", "--port", port, *options, folder=folder, env=env) as process:
+        process.until(lambda: "The UI is at" in process.out)
+        url = f"http://127.0.0.1:{port}"
+        store = folder / "tinygpt-store"
+        yield SimpleNamespace(process=process, url=url, api=Api(f"{url}/api"), folder=folder, store=store, env=env)
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("service")) as started:
+        yield started
+
+
+@pytest.fixture
+def page(service):
+    chromium = need(shutil.which("chromium"), "Chromium is absent. Get it with `apt-get install chromium`.")
+    offline = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*offline, "--disable-gpu"])
+        page = browser.new_page(base_url=service.url, viewport={"width": 1280, "height": 900})
+        page.route(lambda url: not url.startswith(service.url), lambda route: route.abort())
+        page.set_default_timeout(120_000)
+        expect.set_options(timeout=120_000)
+        yield page
+        browser.close()
+
+
+def screenshot(page, name):
+    """Set TINYGPT_SCREENSHOTS to a folder to renew the pictures in the docs."""
+    if folder := os.environ.get("TINYGPT_SCREENSHOTS"):
+        page.wait_for_timeout(4000)
+        page.screenshot(path=Path(folder) / f"{name}.png")
+
+
+def midway(service, name):
+    """Start a sweep, and wait until one of its runs has finished and the other trains."""
+    flow_run = service.api.start("sweep/on-demand", name=name, contexts=[len(name)], **ENDLESS)
+    tasks = lambda: service.api.of_flow_run("task_runs", flow_run)  # noqa: E731
+    wait_for(lambda: {it["state_type"] for it in tasks() if "seed=" in it["name"]} == {"COMPLETED", "RUNNING"}, pause=1)
+    return flow_run
+
+
+def test_it_says_where_it_is_and_what_runs_next(service):
+    tomorrow = (datetime.now(UTC) - timedelta(hours=2)).date() + timedelta(1)
+    assert f"The UI is at {service.url}" in service.process.out and f"{tomorrow}T02:00:00+00:00" in service.process.out
+    for name in ("sweep/on-demand", "train/on-demand", "nightly/default", "report/on-demand"):
+        deployment = service.api.deployment(name)
+        assert deployment["parameters"] == {"store": str(service.store)}
+        fields = deployment["parameter_openapi_schema"]["properties"].values()
+        assert all(field["description"] and field["type"] in ("string", "integer", "array") for field in fields)
+    assert service.api.deployment("nightly/default")["global_concurrency_limit"]["limit"] == 1
+
+
+def test_fill_in_the_form_and_see_the_results(service, page):
+    (service.folder / "my text.txt").write_text("to be or not to be, that is the question\n" * 200)
+    page.goto(f"/v2/deployments/deployment/{service.api.deployment('sweep/on-demand')['id']}/run")
+    page.get_by_role("textbox", name="name (Optional)").fill("contexts")
+    page.get_by_role("button", name="Select recipe").click()
+    page.get_by_role("option", name="leanexe").click()
+    page.get_by_role("textbox", name="seeds").fill("0-3")
+    page.get_by_role("button", name="Add item").first.click()
+    page.get_by_role("tabpanel", name="Form").get_by_role("textbox").nth(3).fill("my text.txt")
+    for row, context in enumerate(("4", "8")):
+        page.get_by_role("button", name="Add item").nth(1).click()
+        page.get_by_role("spinbutton").nth(row).fill(context)
+    page.get_by_role("spinbutton", name="steps").fill("500")
+    page.wait_for_timeout(1000)  # The form takes a field's value after a pause.
+    screenshot(page, "form")
+    with page.expect_response("**/create_flow_run") as response:
+        page.get_by_role("button", name="Submit").click()
+    flow_run = response.value.json()["id"]
+
+    assert service.api.final_state(flow_run)["type"] == "COMPLETED"
+    assert table(service.store).filter(sweep="contexts", corpus="my text", steps=500).height == 8
+    page.goto(f"/v2/runs/flow-run/{flow_run}")
+    expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
+    expect(page.get_by_text("my text context=8 seed=3 (run").first).to_contain_text("validation loss")
+    page.get_by_role("tab", name="Task Runs").click()
+    expect(page.get_by_role("link", name="my text context=8 seed=3")).to_be_visible()
+    screenshot(page, "flow-run")
+
+    page.get_by_role("tab", name="Artifacts").click()
+    expect(page.get_by_text("8 of 8 runs trained")).to_be_visible()
+    for key, shown in [
+        ("comparison", page.get_by_role("cell", name="context=8").first),
+        ("loss-curves", page.locator("img[src^='data:image/svg']")),
+        ("results", page.get_by_text(f"{service.store}/tables")),
+    ]:
+        page.get_by_role("heading", name=f"contexts-{key}").click()
+        expect(shown).to_be_visible()
+        screenshot(page, key)
+        page.go_back()
+
+
+def test_cancel_in_the_ui_stops_the_trainers_and_keeps_finished_runs(service, page):
+    flow_run = midway(service, "cancel")
+    trainers = service.process.trainers()
+    page.goto(f"/v2/runs/flow-run/{flow_run}")
+    page.get_by_role("button", name="Cancel").click()
+    page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name="Confirm").click()
+
+    assert service.api.final_state(flow_run)["type"] == "CANCELLED"
+    wait_for(lambda: trainers and not any(map(is_alive, trainers)) and len(service.process.descendants()) == 2)
+    assert table(service.store, "members").filter(sweep="cancel")["status"].to_list() == ["completed", "cancelled"]
+
+
+def test_forms_work_untouched_and_bad_input_fails_with_the_commands_message(service, tinygpt):
+    api = service.api
+    trained, bad = api.start("train/on-demand"), api.start("sweep/on-demand", seeds="5-1", overrides=["widht=3"])
+    assert api.final_state(trained)["type"] == "COMPLETED"
+    assert api.final_state(api.start("report/on-demand"))["type"] == "COMPLETED"
+    state = api.final_state(bad)
+    refusal = tinygpt("sweep", "--seeds", "5-1", "--set", "widht=3", status=2, env={"PREFECT_API_URL": ""}).stderr
+    assert (state["type"], f"error: {state['message']}\n") == ("FAILED", refusal)
+
+
+def test_a_users_schedule_and_catching_up_after_an_outage(service, tinygpt, tmp_path):
+    (tmp_path / "mine.toml").write_text('seeds = 7\ncorpora = ["builtin:code"]\ntraining.steps = 20\naudit.windows = 8')
+    api, zone = service.api, "Pacific/Kiritimati"
+    refusal = tinygpt("schedule", "add", "mine.toml", "--cron", "61 * * * *", "--timezone", "Paris", status=2).stderr
+    assert "is no cron line" in refusal and "Did you mean 'Europe/Paris'" in refusal
+
+    tinygpt("schedule", "add", "mine.toml", "--cron", "15 3 1 1 *", "--timezone", zone, env=service.env)
+    _, mine = json.loads(tinygpt("schedule", "list", "--json", env=service.env).stdout)
+    assert mine.pop("next").endswith("01-01T03:15:00+14:00")
+    expected = {"name": "mine", "cron": "15 3 1 1 *", "timezone": zone, "store": str(service.store)}
+    assert mine == expected | {"sweep_file": str(tmp_path / "mine.toml")}
+
+    api.call("PATCH", "/work_pools/tinygpt", is_paused=True)
+    times = [datetime.now(UTC).replace(hour=12) - timedelta(days) for days in (2, 1)]
+    missed = [api.start("nightly/mine", time) for time in times]
+    api.call("PATCH", "/work_pools/tinygpt", is_paused=False)
+    assert [api.final_state(flow_run)["name"] for flow_run in missed] == ["Skipped", "Completed"]
+    night = times[1].astimezone(ZoneInfo(zone)).date()
+    rows = table(service.store, "members").filter(sweep="mine").select("night", "seed").rows()
+    assert rows == [(night, 7 + 100_000 * (night - date(2020, 1, 1)).days)] and night != times[1].date()
+
+    tinygpt("schedule", "remove", "mine", env=service.env)
+    assert [it["name"] for it in api.call("POST", "/deployments/filter") if it["name"] == "mine"] == []
+
+
+def test_registering_again_undoes_nothing(service, tinygpt):
+    api, before = service.api, service.api.deployment("nightly/default")
+    path = f"/deployments/{before['id']}"
+    api.call("PATCH", f"{path}/schedules/{before['schedules'][0]['id']}", active=False)
+    httpx.post(f"{api.url}{path}/schedules", json=[{"schedule": {"cron": "0 5 1 1 *"}}]).raise_for_status()
+    api.call("PATCH", path, paused=True, parameters={"store": str(service.store), "workers": 1})
+    before = api.deployment("nightly/default")
+
+    try:
+        assert "--pool elsewhere" in tinygpt("deploy", "--pool", "elsewhere", env={"PREFECT_API_URL": api.url}).stdout
+        after = api.deployment("nightly/default")
+        assert after["work_pool_name"] == "elsewhere" and len(after["schedules"]) == 2
+        for kept in ("paused", "parameters", "schedules", "tags", "global_concurrency_limit"):
+            assert after[kept] == before[kept]
+    finally:
+        tinygpt("deploy", env={"PREFECT_API_URL": api.url})
+    assert "PREFECT_API_URL" in tinygpt("deploy", status=2).stderr
+
+
+def test_a_run_whose_worker_died_becomes_crashed_and_sigterm_stops_everything(service):
+    flow_run = midway(service, "crash")
+    [server] = service.process.descendants("uvicorn")
+    for process in service.process.descendants():
+        if process != server:
+            process.kill()
+    wait_for(lambda: service.api.state(flow_run)["type"] == "CRASHED", seconds=300, pause=1)
+    assert "the Prefect worker ended; starting it again" in service.process.err
+
+    midway(service, "stopped")
+    everything = service.process.descendants()
+    service.process.send_signal(signal.SIGTERM)
+    assert service.process.wait(60) == 0
+    assert not any(map(is_alive, everything))
+    assert table(service.store, "members").filter(sweep="stopped")["status"].to_list() == ["completed", "cancelled"]

@@ -1,0 +1,68 @@
+"""The flows, called from Python."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from prefect import Flow
+
+import tinygpt
+from tests.rigs.stores import QUICK, table
+from tinygpt.errors import InputError
+from tinygpt.store.store import Store
+
+
+def test_sweep_train_and_report_share_a_store(api, tmp_path):
+    assert isinstance(tinygpt.flows.sweep, Flow)
+    swept = tinygpt.flows.sweep(name="a b", seeds=range(2), contexts=[4, 6], overrides=QUICK, store=tmp_path)
+    assert swept == {"sweep_id": swept["sweep_id"], "planned": 4, "trained": 4, "reused": 0, "diverged": 0, "failed": 0}
+    assert (
+        tinygpt.flows.train(seed=1, context=6, steps=20, overrides=["audit.windows=8"], store=tmp_path)["reused"] == 1
+    )
+
+    state = tinygpt.flows.report("a b", tmp_path, return_state=True)
+    assert state.result() == str(tmp_path / "sweeps" / swept["sweep_id"] / "report.html")
+    artifacts = api.of_flow_run("artifacts", str(state.state_details.flow_run_id))
+    assert {it["key"]: it["type"] for it in artifacts} == {
+        "a-b-comparison": "markdown",
+        "a-b-loss-curves": "image",
+        "a-b-results": "markdown",
+    }
+
+
+def test_bad_input_raises_the_commands_message(api, tinygpt, tmp_path):
+    from tinygpt.flows import sweep
+
+    with pytest.raises(InputError) as refusal:
+        sweep(seeds="a", corpora=["builtin:code"], contexts=[0], overrides=["stepz=1"], store=tmp_path)
+    command = tinygpt("sweep", "--seeds", "a", "--corpus", "builtin:code", "--context", 0, "--set", "stepz=1", status=2)
+    assert command.stderr.replace("'0'", "0") == f"error: {refusal.value}\n"
+
+
+def test_recipes_are_an_axis_and_a_corpus_is_tokenized_once(api, store):
+    small = {"model.width": 8, "model.layers": 1, "model.heads": 2, "training.batch_size": 2, "audit.windows": 2}
+    small |= {"grid.recipe": ["char-gpt-tiny", "nanogpt-cpu"], "generation.tokens": 5, "generation.enabled": True}
+    tinygpt.flows.sweep(seeds="0-1", contexts=[8], steps=3, overrides=small, store=store, workers=1)
+
+    runs = table(store)
+    assert sorted(runs["recipe"]) == ["char-gpt-tiny"] * 2 + ["nanogpt-cpu"] * 2
+    assert all("sample" in json.loads(extra) for extra in runs["extra"]) and runs["bits_per_byte"].null_count() == 0
+    assert table(store, "audits")["run_id"].n_unique() == 4
+    assert len(tokens := Store(store).files.list_under(["tokens"])) == 2
+    assert isinstance(tinygpt.load(runs["run_id"][0], store=store).generate("the", tokens=3), str)
+
+    tinygpt.flows.sweep(seeds="2", contexts=[8], steps=3, overrides=small, store=store, workers=1)
+    assert Store(store).files.list_under(["tokens"]) == tokens
+
+
+def test_a_plain_script_needs_no_server_and_no_main_guard(tmp_path):
+    (tmp_path / "tasks.py").write_text("raise SystemExit('the script\\'s own tasks.py was imported')")
+    (tmp_path / "script.py").write_text(
+        "import psutil, tinygpt\n"
+        f"print(tinygpt.flows.sweep(seeds='0-1', overrides={QUICK})['trained'], psutil.Process().children())\n"
+        "print(tinygpt.flows.train(seed=5, steps=5)['trained'])\n"
+    )
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.stdout == "2 []\n1\n", done.stderr
+    assert "Traceback" not in done.stderr
