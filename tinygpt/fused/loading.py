@@ -128,14 +128,15 @@ def _read(path: Path, key: str) -> bytes | None:
 def compile_kernel(target: Target) -> bytes:
     import subprocess
 
+    # The same modules as here, wherever they came from.
+    root, folders = str(Path(__file__).parents[2]), [str(folder) for folder in sys.path if folder]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {
         "NUMBA_CPU_NAME": target.cpu,
         "NUMBA_CPU_FEATURES": target.features,
         "NUMBA_OPT": "0",  # the compiler optimizes the whole once, instead of each function and again its callers
         "OMP_NUM_THREADS": "1",
-        # The same modules as here, wherever they came from.
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)]),
+        "PYTHONPATH": os.pathsep.join(folders if root in folders else [root, *folders]),
     }
     command = [sys.executable, "-P", "-m", "tinygpt.fused.compiler"]
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
