@@ -134,7 +134,12 @@ def split_real_runs(sweep, store, trials):
     print(f"{len(values)} seeds: mean {values.mean():.4f}, std {values.std(ddof=1):.4f}, skew {stats.skew(values):.2f}")
     heading("No true difference")
     random = np.random.default_rng(0)
-    show("Real runs, split at random", false_calls(lambda: np.array_split(random.permutation(values), 2), trials))
+
+    def halves():
+        return np.array_split(random.permutation(values), 2)
+
+    show("Real runs, split at random", false_calls(halves, trials))
+    show("The same, baseline has 100 seeds throughout", false_calls(halves, trials, head_start=MOST_SEEDS))
 
 
 if __name__ == "__main__":

@@ -4,12 +4,17 @@ import csv
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import polars as pl
 import pytest
+
+from tinygpt.store.store import Store
+from tinygpt.sweeps.request import Rule
 
 QUERIES = (Path(__file__).parents[2] / "docs/queries.md").read_text(encoding="utf-8")
 
@@ -91,3 +96,11 @@ def test_audit_of_a_sweep_and_of_one_of_its_runs(tinygpt, store):
 )
 def test_bad_input(tinygpt, store, arguments, message):
     assert message in tinygpt(*arguments, "--store", store, status=2).stderr
+
+
+def test_a_sweep_that_trained_until_decided_is_judged_by_its_rule(tinygpt, store, tmp_path):
+    copy = Store(shutil.copytree(store, tmp_path / "tinygpt-store"))
+    rule = Rule(max_seeds=4, margin=100, metric="training_loss", baseline=["context=8"])
+    copy.write_plan(copy.plans()[0].model_copy(update={"rule": asdict(rule)}))
+    row = json.loads(tinygpt("compare", "--json").stdout)[0]
+    assert (row["metric"], row["baseline"], row["verdict"]) == ("training_loss", "context=8", "equivalent")

@@ -71,12 +71,13 @@ def _audit_sweep(sweeps: list[str], where: list[str], store: str | None, as_json
 
 def _audit_checkpoint(source: str, corpus_source: str | None, store: str | None, as_json: bool) -> None:
     from tinygpt.analysis import rechecked
-    from tinygpt.data.corpora import locate, read_corpus
+    from tinygpt.data.corpora import Corpus, locate, read_corpus
     from tinygpt.inference.sources import fetch
     from tinygpt.store.lookup import corpus_of
     from tinygpt.training.recheck import recheck
 
     checkpoint = fetch(source, store)
+    corpus: Corpus | None
     with tempfile.TemporaryDirectory(prefix="tinygpt-") as scratch:
         if corpus_source is not None:
             corpus = read_corpus(locate(corpus_source, Path.cwd()), Path(scratch))
