@@ -26,9 +26,15 @@ def needs_guard(largest_query: Vectors, largest_key: Vectors) -> bool:
 
 
 @inlined
-def _pair(array: Reference, position: int, head: int) -> Reference:
-    """A head's two features at one position."""
-    return section(array[position], 2 * head, 2)
+def load_heads(array: Reference, position: int) -> Vectors:
+    """One position's features from an array that is laid out by head."""
+    return stack(load(array[0][position]), load(array[1][position]))
+
+
+@inlined
+def store_heads(array: Reference, position: int, x: Vectors) -> None:
+    store(array[0][position], stack(x[0], x[1]))
+    store(array[1][position], stack(x[2], x[3]))
 
 
 @inlined
@@ -53,7 +59,7 @@ def _visible(attention: Reference, row: int, offset: int) -> Vectors:
 
 @inlined
 def _exponents(attention: Reference, source: int, head: int, q0: Vectors, q1: Vectors) -> Vectors:
-    k = load(_pair(attention.key, source, head))
+    k = load(attention.key[head][source])
     return fma(q1, k[1], q0 * k[0])
 
 
@@ -82,8 +88,8 @@ def _attend_rows(attention: Reference, first: int, row: int, head: int, guarded:
         powers = exp2(exponents)
         if source > first:
             powers *= _visible(attention, row, source - first)
-        store(section(attention.powers[head][source], row, ROWS), powers)
-        v = load(_pair(attention.value, source, head))
+        store(section(attention.powers[head].T[source], row, ROWS), powers)
+        v = load(attention.value[head][source])
         total += powers
         sum0, sum1 = fma(powers, v[0], sum0), fma(powers, v[1], sum1)
     inverse_total = 1.0 / total
@@ -102,11 +108,11 @@ def _attend_rows_backward(attention: Reference, first: int, row: int, head: int)
     d_total = -fma(d_a1, a1, d_a0 * a0)
     d_q0 = d_q1 = filled(ROWS, 0.0)
     for source in range(first + TILE):
-        powers = load(section(attention.powers[head][source], row, ROWS))
-        v, d_v = load(_pair(attention.value, source, head)), _pair(attention.d_value, source, head)
+        powers = load(section(attention.powers[head].T[source], row, ROWS))
+        v, d_v = load(attention.value[head][source]), attention.d_value[head][source]
         store(d_v, stack(dot(powers, d_a0, load(d_v[0])), dot(powers, d_a1, load(d_v[1]))))
         d_scores = powers * fma(d_a1, v[1], fma(d_a0, v[0], d_total))
-        k, d_k = load(_pair(attention.key, source, head)), _pair(attention.d_key, source, head)
+        k, d_k = load(attention.key[head][source]), attention.d_key[head][source]
         store(d_k, stack(dot(d_scores, q0, load(d_k[0])), dot(d_scores, q1, load(d_k[1]))))
         d_q0, d_q1 = fma(d_scores, k[0], d_q0), fma(d_scores, k[1], d_q1)
     _store_pairs(attention.d_query, first + row, head, d_q0, d_q1)

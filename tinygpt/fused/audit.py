@@ -1,6 +1,6 @@
 """The range audit of a group of eight windows. A range is rows of lows and of highs, which the engine merges."""
 
-from tinygpt.fused.attention import SCORE_SCALE, attend
+from tinygpt.fused.attention import SCORE_SCALE, attend, load_heads
 from tinygpt.fused.layers import center, linear, rescale
 from tinygpt.fused.layout import TILE, VOCABULARY, WIDTH
 from tinygpt.fused.model import embed, feed_forward
@@ -36,7 +36,7 @@ def _audit_scores(memory: Reference, t: int) -> None:
     q, last = load(attention.query[t]) * SCORE_SCALE, memory.context - 1
     q0, q1 = stack(q[0], q[2], q[0], q[2]), stack(q[1], q[3], q[1], q[3])
     for source in range(0, memory.context, 2):
-        a, b = load(attention.key[source]), load(attention.key[min(source + 1, last)])
+        a, b = load_heads(attention.key, source), load_heads(attention.key, min(source + 1, last))
         low, high = _widened(low, high, fma(q1, stack(a[1], a[3], b[1], b[3]), q0 * stack(a[0], a[2], b[0], b[2])))
     store(extremes.low, low)
     store(extremes.high, high)
@@ -61,8 +61,8 @@ def _audit_position(memory: Reference, t: int, tape: Reference, attended: Vector
     _widen(ranges.norm1_variance, center(embedding)[1])
     _widen(ranges.norm1, rescale(load(memory.norm1[t].unit), w.norm1_scale, w.norm1_bias))
     _widen(ranges.query, load(memory.attention.query[t]))
-    _widen(ranges.key, load(memory.attention.key[t]))
-    _widen(ranges.value, load(memory.attention.value[t]))
+    _widen(ranges.key, load_heads(memory.attention.key, t))
+    _widen(ranges.value, load_heads(memory.attention.value, t))
     _audit_scores(memory, t)
     _widen(ranges.attended, attended)
     _widen(ranges.residual1, residual1)

@@ -104,17 +104,22 @@ TAPE = record(
     norm_final=NORM,
 )
 
+# Attention streams through several arrays at once. Spare positions let it read one ahead, and keep the streams from
+# falling in the same sets of the cache.
+STAGGERED = MAX_CONTEXT + 5
+BY_HEAD = (HEADS, STAGGERED, WIDTH // HEADS, LANES)
+
 ATTENTION = record(
     causal_mask=(TILE, TILE),  # by key, then query: 1 where the query sees the key
     # Of every position of the eight windows:
     query=(MAX_CONTEXT, *FEATURES),
-    key=(MAX_CONTEXT + 1, *FEATURES),  # attention reads one ahead
-    value=(MAX_CONTEXT, *FEATURES),
+    key=BY_HEAD,
+    value=BY_HEAD,
     d_query=(MAX_CONTEXT, *FEATURES),
-    d_key=(MAX_CONTEXT, *FEATURES),
-    d_value=(MAX_CONTEXT, *FEATURES),
+    d_key=BY_HEAD,
+    d_value=BY_HEAD,
     # Of the current tile. A softmax weight is its `power` times `inverse_total`.
-    powers=(HEADS, MAX_CONTEXT, TILE, LANES),
+    powers=(HEADS, TILE, STAGGERED, LANES),
     inverse_total=(HEADS, TILE, LANES),
     attended=(TILE, *FEATURES),
     d_attended=(TILE, *FEATURES),

@@ -4,7 +4,7 @@ A first pass makes every position's query, key and value. Then each tile of posi
 straight back to attention, so little is kept. A last pass takes the gradients on to the embeddings.
 """
 
-from tinygpt.fused.attention import SCORE_SCALE, attend, attend_backward, needs_guard
+from tinygpt.fused.attention import SCORE_SCALE, attend, attend_backward, load_heads, needs_guard, store_heads
 from tinygpt.fused.head import cross_entropy, cross_entropy_backward
 from tinygpt.fused.layers import (
     gelu,
@@ -41,8 +41,8 @@ def embed(memory: Reference) -> bool:
         query, key = project(norm1, w.query, 0.0), project(norm1, w.key, 0.0)
         store(memory.embedding[t], embedding)
         store(attention.query[t], query)
-        store(attention.key[t], key)
-        store(attention.value[t], project(norm1, w.value, 0.0))
+        store_heads(attention.key, t, key)
+        store_heads(attention.value, t, project(norm1, w.value, 0.0))
         largest_query, largest_key = at_least(largest_query, absolute(query)), at_least(largest_key, absolute(key))
     return needs_guard(largest_query, largest_key)
 
@@ -52,10 +52,10 @@ def embed_backward(memory: Reference) -> None:
     """Finish the backward pass, and clear `d_key` and `d_value` for the next group."""
     w, d, attention = memory.weights, memory.lane_gradients, memory.attention
     for t in range(memory.context):
-        d_query, d_key = load(attention.d_query[t]) * SCORE_SCALE, load(attention.d_key[t]) * SCORE_SCALE
-        d_value = load(attention.d_value[t])
-        store(attention.d_key[t], 0.0)
-        store(attention.d_value[t], 0.0)
+        d_query, d_key = load(attention.d_query[t]) * SCORE_SCALE, load_heads(attention.d_key, t) * SCORE_SCALE
+        d_value = load_heads(attention.d_value, t)
+        store_heads(attention.d_key, t, filled(WIDTH, 0.0))
+        store_heads(attention.d_value, t, filled(WIDTH, 0.0))
         unit = load(memory.norm1[t].unit)
         norm1 = rescale(unit, w.norm1_scale, w.norm1_bias)
         add_outer(d.query, norm1, d_query)
