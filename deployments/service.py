@@ -14,7 +14,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_curre
 
 from tinygpt.deployments.definitions import DEFAULT_POOL
 from tinygpt.errors import InputError, TinyGPTError
-from tinygpt.flows.server import NO_TELEMETRY, address_file, last_complaint, launch, prefect_home, served_url
+from tinygpt.flows.server import FOR_CHILDREN, address_file, last_complaint, launch, prefect_home, served_url
 from tinygpt.tether import Tethered
 
 _log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Service:
         environment = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "0", **settings}
         command = ["prefect", "worker", "start", "--pool", DEFAULT_POOL, "--type", "process"]
         command += ["--name", socket.gethostname(), "--install-policy", "never"]
-        self._worker = Tethered(command, environment | NO_TELEMETRY, stdout=self._log, stderr=self._log)
+        self._worker = Tethered(command, environment | FOR_CHILDREN, stdout=self._log, stderr=self._log)
 
     def keep_running(self) -> None:
         """Restart whichever of the two dies, unless that keeps happening at once. Never returns."""

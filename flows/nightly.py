@@ -7,8 +7,7 @@ from typing import Any
 from prefect import State
 from prefect.states import Completed
 
-from tinygpt.analysis.comparison import compare
-from tinygpt.analysis.results import select
+from tinygpt.analysis.results import select_and_compare
 from tinygpt.flows import parameters as p
 from tinygpt.flows.serving import served_flow
 from tinygpt.flows.sweep import publish, train_and_compare
@@ -42,8 +41,7 @@ def nightly(
         with hire(tally) as crew:
             train_and_compare(tally, crew, Progress())
             replay = replay_one(tally, crew)
-        nights = select(tally.store, [tally.plan.sweep])
-        pooled = Findings(nights, compare(nights))
+        pooled = Findings(*select_and_compare(tally.store, tally.plan.sweep))
         announce_changes(tally, pooled)
         publish(tally, pooled, [describe_replay(replay)])
     refuse_drift(replay)

@@ -1,7 +1,6 @@
 """Compare and draw a stored sweep again."""
 
-from tinygpt.analysis.comparison import compare
-from tinygpt.analysis.results import find_plans, select_plans
+from tinygpt.analysis.results import select_and_compare
 from tinygpt.flows import parameters as p
 from tinygpt.flows.serving import served_flow
 from tinygpt.store.store import Store
@@ -13,9 +12,7 @@ from tinygpt.tasks.publishing import publish_results
 def report(sweep: p.Sweep = None, store: p.StoreLocation = None) -> str:
     """Show a sweep's comparison and loss curves, and write its report into the store. A name pools its nights."""
     opened = Store.existing(store)
-    plans = find_plans(opened, [sweep.strip()] if sweep else [])
-    selection = select_plans(opened, plans)
-    findings = Findings(selection, compare(selection))
-    location = write_report(findings, opened, plans[-1].sweep_id)
+    findings = Findings(*select_and_compare(opened, sweep.strip() if sweep else None))
+    location = write_report(findings, opened, findings.selection.members["sweep_id"][-1])
     publish_results(findings, opened.url, location)
     return location

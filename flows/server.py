@@ -18,7 +18,11 @@ from tinygpt.errors import InputError, TinyGPTError
 from tinygpt.locations import scratch_folder
 from tinygpt.tether import Tethered
 
-NO_TELEMETRY = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
+FOR_CHILDREN = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "DO_NOT_TRACK": "1",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO",  # Their console is a log file.
+}
 
 _log = logging.getLogger(__name__)
 _START_SECONDS = 180
@@ -30,6 +34,7 @@ _TUNING = {
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "300",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_API_KEEPALIVE_TIMEOUT": "60",
+    "PREFECT_SERVER_DATABASE_TIMEOUT": "30",
     "PREFECT__SERVER_FINAL": "1",
 }
 _TEMPORARY = {
@@ -64,7 +69,7 @@ def launch(host: str, port: int, api_url: str, environment: Mapping[str, str], l
     command += ["--log-level", "warning", "--lifespan", "on", "--timeout-graceful-shutdown", "2"]
     settings = get_current_settings().to_environment_variables(exclude_unset=True)
     with FileLock(prefect_home() / "tinygpt-server.lock"):  # Two servers must not migrate one database at once.
-        server = Tethered(command, {**_TUNING, **settings, **NO_TELEMETRY, **environment}, stdout=log, stderr=log)
+        server = Tethered(command, {**_TUNING, **settings, **FOR_CHILDREN, **environment}, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not (_listens(host, port) and answers(api_url)):

@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from tinygpt.analysis.results import select_plans
+from tinygpt.analysis.results import select_and_compare
 from tinygpt.flows import parameters as p
 from tinygpt.flows.serving import served_flow
-from tinygpt.sweeps.deciding import judge, next_round
+from tinygpt.sweeps.deciding import next_round
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.progress import Progress
 from tinygpt.sweeps.request import Request
@@ -55,8 +55,7 @@ def train_and_compare(tally: Tally, crew: Crew, progress: Progress) -> Findings:
         while True:
             train_missing(tally, crew, progress)
             gather_tables(tally)
-            selection = select_plans(tally.store, [tally.plan])
-            comparison = judge(selection, rule)
+            selection, comparison = select_and_compare(tally.store, tally.plan.sweep_id)
             plan = rule and next_round(tally.plan, rule, comparison.undecided, submission.excluded_seeds)
             if not plan or tally.summary().failed:
                 return Findings(selection, comparison)

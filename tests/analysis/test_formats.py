@@ -40,7 +40,7 @@ def test_huge_figures_fit_too(sweeps):
 def test_names_stay_text_in_markdown(sweeps, name):
     page = MarkdownIt().enable("table").render(as_markdown(comparison_of(sweeps, name)))
     assert f"<td>recipe={html.escape(visible(name))}, width=4</td>" in page
-    assert page.count("<tr>") == 3
+    assert page.count("<tr>") == 3 + 2  # The groups, then the verdict.
 
 
 @given(st.text("\\`*_[]()<>|&~!#$:/;amp w.\n"))

@@ -101,7 +101,7 @@ def test_fill_in_the_form_and_see_the_results(service, page):
     assert table(service.store).filter(sweep="contexts", corpus="my text", steps=500).height == 8
     page.goto(f"/v2/runs/flow-run/{flow_run}")
     expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
-    expect(page.get_by_text("my text context=8 seed=3 (run").first).to_contain_text("validation loss")
+    expect(page.get_by_text("my text context=4 seed=0 (run").first).to_contain_text("validation loss")
     page.get_by_role("tab", name="Task Runs").click()
     expect(page.get_by_role("link", name="my text context=8 seed=3")).to_be_visible()
     screenshot(page, "flow-run")
@@ -111,7 +111,7 @@ def test_fill_in_the_form_and_see_the_results(service, page):
     for key, shown in [
         ("comparison", page.get_by_role("cell", name="context=8").first),
         ("loss-curves", page.locator("img[src^='data:image/svg']")),
-        ("results", page.get_by_text(f"{service.store}/tables")),
+        ("results", page.get_by_text(f"{service.store}/tables").first),
     ]:
         page.get_by_role("heading", name=f"contexts-{key}").click()
         expect(shown).to_be_visible()
@@ -123,8 +123,9 @@ def test_cancel_in_the_ui_stops_the_trainers_and_keeps_finished_runs(service, pa
     flow_run = midway(service, "cancel")
     trainers = service.process.trainers()
     page.goto(f"/v2/runs/flow-run/{flow_run}")
-    page.get_by_role("button", name="Cancel").click()
-    page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name="Confirm").click()
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name="Cancel").click()
+    page.get_by_role("button", name="Cancel Flow Run").click()
 
     assert service.api.final_state(flow_run)["type"] == "CANCELLED"
     wait_for(lambda: trainers and not any(map(is_alive, trainers)) and len(service.process.descendants()) == 2)

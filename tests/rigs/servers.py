@@ -81,7 +81,10 @@ class Api:
         self._client = httpx.Client(base_url=url, timeout=60, trust_env=False)
 
     def call(self, method, path, **body):
-        response = self._client.request(method, path, json=None if method == "GET" else body)
+        for _ in range(10):  # Prefect asks its clients to try again while SQLite is busy.
+            response = self._client.request(method, path, json=None if method == "GET" else body)
+            if response.status_code != 503:
+                break
         assert response.is_success, response.text
         return response.json() if response.content else None
 
@@ -95,7 +98,7 @@ class Api:
     def deployment(self, name):
         return self.call("GET", f"/deployments/name/{name}")
 
-    def start(self, name, scheduled=None, **parameters):
+    def start(self, name, scheduled=None, /, **parameters):
         state = {"type": "SCHEDULED", "state_details": {"scheduled_time": scheduled and scheduled.isoformat()}}
         path = f"/deployments/{self.deployment(name)['id']}/create_flow_run"
         return self.call("POST", path, parameters=parameters, state=state)["id"]

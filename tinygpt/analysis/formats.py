@@ -1,7 +1,7 @@
 """A comparison as text: for a terminal, or as Markdown, CSV or JSON."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import polars as pl
@@ -12,6 +12,8 @@ from tinygpt.analysis.conditions import as_text, short_names
 from tinygpt.analysis.text import aligned, bullet, figure, markdown_text, room_for_names, spreadsheet_text, wrapped
 
 Row = Mapping[str, Any]
+
+_WORDS = ("best run", "verdict")
 
 
 def rows_by_corpus(comparison: Comparison) -> dict[str, list[Row]]:
@@ -45,16 +47,22 @@ def cells(row: Row) -> dict[str, str]:
     }
 
 
-def as_terminal(comparison: Comparison) -> str:
-    """Plain text within 80 columns: for each corpus, the groups and then their verdicts."""
-    lines = []
+def _tables(comparison: Comparison) -> Iterator[tuple[str, list[Row], list[str]]]:
+    """For each corpus, its groups and then their verdicts: a caption, rows and headings. One table is too wide."""
     for corpus, rows in rows_by_corpus(comparison).items():
-        lines += wrapped(f"{comparison.metric} on {corpus} (lower is better)")
-        lines += [*_columns(rows, ["completed", "diverged", "mean", "std", "±95%", "best run"]), ""]
+        caption = f"{comparison.metric} on {corpus} (lower is better)"
+        yield caption, rows, ["completed", "diverged", "mean", "std", "±95%", "best run"]
         if judged := [row for row in rows if not is_baseline(row) and row["difference"] is not None]:
-            lines += wrapped(f"Against {rows[0]['baseline']} (equivalent within ±{comparison.margin:g})")
+            caption = f"Against {rows[0]['baseline']} (equivalent within ±{comparison.margin:g})"
             waiting = ["more seeds"] if any(row["seeds_needed"] for row in judged) else []
-            lines += [*_columns(judged, ["difference", "interval", "wins", "verdict", *waiting]), ""]
+            yield caption, judged, ["difference", "interval", "wins", "verdict", *waiting]
+
+
+def as_terminal(comparison: Comparison) -> str:
+    """Plain text within 80 columns."""
+    lines = []
+    for caption, rows, headings in _tables(comparison):
+        lines += [*wrapped(caption), *_columns(rows, headings), ""]
     lines += [line for note in comparison.notes for line in bullet(note)]
     return "\n".join(lines).rstrip()
 
@@ -69,22 +77,14 @@ def _columns(rows: list[Row], headings: list[str]) -> list[str]:
         if varied[0] and len(set(values)) == len(values):
             title, names = ", ".join(short_names(varied[0]).values()), values
     table = [[name, *each] for name, each in zip(names, figures, strict=True)]
-    return aligned([title, *headings], table, left=["best run", "verdict"])
+    return aligned([title, *headings], table, left=_WORDS)
 
 
 def as_markdown(comparison: Comparison) -> str:
-    """A table for each corpus, and then the notes."""
-    headings = ["verdict", "difference", "interval", "wins", "more seeds"]
-    headings += ["mean", "std", "±95%", "completed", "diverged", "best run"]
     lines = []
-    for corpus, rows in rows_by_corpus(comparison).items():
-        lines += [
-            f"`{comparison.metric}` on {markdown_text(corpus)}. Lower is better; "
-            f"differences within ±{comparison.margin:g} count as equivalent.",
-            "",
-            f"| group | {' | '.join(headings)} |",
-            f"|---|---|{'--:|' * (len(headings) - 2)}---|",
-        ]
+    for caption, rows, headings in _tables(comparison):
+        rules = "".join("---|" if heading in _WORDS else "--:|" for heading in headings)
+        lines += [markdown_text(caption), "", f"| group | {' | '.join(headings)} |", f"|---|{rules}"]
         for row in rows:
             texts = [markdown_text(row["group"]), *map(cells(row).__getitem__, headings)]
             lines.append(f"| {' | '.join(texts)} |")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 import polars as pl
 
+from tinygpt.analysis.comparison import DEFAULT_MARGIN, Comparison, compare
 from tinygpt.analysis.selection import Selection
 from tinygpt.errors import DamageError, InputError, did_you_mean
 from tinygpt.store.records import Plan
@@ -42,18 +43,10 @@ class Results:
         where: str | Sequence[str] = (),
         metric: str | None = None,
         baseline: str | Sequence[str] = (),
-        margin: float = 0.01,
+        margin: float | None = None,
     ) -> pl.DataFrame:
         """One row per group, with the options of `tinygpt compare`. The default sweep is the newest."""
-        from tinygpt.analysis.comparison import compare
-
-        selection = select(self._store, _listed(sweep))
-        return compare(
-            selection, by=_listed(by), where=_listed(where), metric=metric, baseline=_listed(baseline), margin=margin
-        ).table
-
-    def select(self, sweeps: Sequence[str]) -> Selection:
-        return select(self._store, sweeps)
+        return select_and_compare(self._store, sweep, by, where, metric, baseline, margin)[1].table
 
     def _table(self, table: str, sweep: str | None) -> pl.LazyFrame:
         if sweep is None:
@@ -98,6 +91,28 @@ def find_plans(store: Store, sweeps: Sequence[str]) -> list[Plan]:
 
 def select(store: Store, sweeps: Sequence[str]) -> Selection:
     return select_plans(store, find_plans(store, sweeps))
+
+
+def select_and_compare(
+    store: Store,
+    sweeps: str | Sequence[str] | None,
+    by: str | Sequence[str] | None = None,
+    where: str | Sequence[str] | None = None,
+    metric: str | None = None,
+    baseline: str | Sequence[str] | None = None,
+    margin: float | None = None,
+) -> tuple[Selection, Comparison]:
+    """A sweep that trained until decided is judged as it was then, unless the options say otherwise."""
+    plans = find_plans(store, _listed(sweeps))
+    selection, rule = select_plans(store, plans), plans[-1].rule or {}
+    return selection, compare(
+        selection,
+        by=by or (),
+        where=where or (),
+        metric=metric or rule.get("metric"),
+        baseline=baseline or (() if by or where else rule.get("baseline", ())),
+        margin=rule.get("margin", DEFAULT_MARGIN) if margin is None else margin,
+    )
 
 
 def select_plans(store: Store, plans: Sequence[Plan]) -> Selection:

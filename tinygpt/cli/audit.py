@@ -17,7 +17,7 @@ def audit(
     target: Annotated[
         str | None,
         Argument(
-            metavar="[CHECKPOINT|SWEEP]",
+            metavar="CHECKPOINT|SWEEP",
             help="A file, URL or run id; or a sweep's name or id. Default: the newest sweep.",
         ),
     ] = None,

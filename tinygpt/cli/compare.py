@@ -9,11 +9,10 @@ from tinygpt.cli.options import JsonOption, StoreOption
 from tinygpt.errors import InputError
 
 if TYPE_CHECKING:
-    from tinygpt.analysis.comparison import Comparison
-    from tinygpt.analysis.selection import Selection
+    pass
 
 SweepsArgument = Annotated[
-    list[str] | None, Argument(metavar="[SWEEP]...", help="Names or ids, which are pooled. Default: the newest sweep.")
+    list[str] | None, Argument(metavar="SWEEP", help="Names or ids, which are pooled. Default: the newest sweep.")
 ]
 ByOption = Annotated[
     list[str] | None,
@@ -41,33 +40,6 @@ MarginOption = Annotated[
 ]
 
 
-def select_and_compare(
-    store: str | None,
-    sweeps: list[str] | None,
-    by: list[str] | None,
-    where: list[str] | None,
-    metric: str | None,
-    baseline: list[str] | None,
-    margin: float | None,
-) -> tuple["Selection", "Comparison"]:
-    """A sweep that trained until decided is judged as it was then, unless the options say otherwise."""
-    from tinygpt.analysis import comparison
-    from tinygpt.analysis.results import find_plans, select_plans
-    from tinygpt.store.store import Store
-
-    opened = Store.existing(store)
-    plans = find_plans(opened, sweeps or [])
-    selection, rule = select_plans(opened, plans), plans[-1].rule or {}
-    return selection, comparison.compare(
-        selection,
-        by=by or [],
-        where=where or [],
-        metric=metric or rule.get("metric"),
-        baseline=baseline or ([] if by or where else rule.get("baseline", [])),
-        margin=rule.get("margin", comparison.DEFAULT_MARGIN) if margin is None else margin,
-    )
-
-
 def compare(
     sweeps: SweepsArgument = None,
     by: ByOption = None,
@@ -86,6 +58,8 @@ def compare(
     Example: tinygpt compare contexts --baseline context=4
     """
     from tinygpt.analysis import formats, text
+    from tinygpt.analysis.results import select_and_compare
+    from tinygpt.store.store import Store
 
     writers = {"table": formats.as_terminal, "markdown": formats.as_markdown, "csv": formats.as_csv}
     writers["json"] = formats.as_json
@@ -94,7 +68,7 @@ def compare(
         raise InputError(f"--format is {form!r}, but must be one of: {', '.join(writers)}.")
     if as_json and name != "json":
         raise InputError(f"--json and --format {name} ask for different output. Keep one.")
-    _, found = select_and_compare(store, sweeps, by, where, metric, baseline, margin)
+    _, found = select_and_compare(Store.existing(store), sweeps, by, where, metric, baseline, margin)
     print(writers[name](found))
     if name in ("csv", "json"):
         for note in found.notes:

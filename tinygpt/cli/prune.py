@@ -23,9 +23,7 @@ _KINDS = {
 
 
 def prune(
-    sweeps: Annotated[
-        list[str] | None, Argument(metavar="[SWEEP]...", help="Names or ids of sweeps to delete.")
-    ] = None,
+    sweeps: Annotated[list[str] | None, Argument(metavar="SWEEP", help="Names or ids of sweeps to delete.")] = None,
     older_than: Annotated[
         int | None, Option(metavar="DAYS", min=0, help="Delete sweeps (of those named) last submitted before that.")
     ] = None,

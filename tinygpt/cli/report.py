@@ -16,7 +16,6 @@ from tinygpt.cli.compare import (
     MetricOption,
     SweepsArgument,
     WhereOption,
-    select_and_compare,
 )
 from tinygpt.cli.options import JsonOption, StoreOption
 from tinygpt.errors import InputError, TinyGPTError
@@ -42,11 +41,13 @@ def report(
     Example: tinygpt report contexts --output contexts.html
     """
     from tinygpt.analysis.report import render_report
+    from tinygpt.analysis.results import select_and_compare
+    from tinygpt.store.store import Store
 
     output = output.expanduser().absolute()
     if output.is_dir():
         raise InputError(f"--output {output} is a folder. Give a file, such as {output / 'report.html'}.")
-    selection, found = select_and_compare(store, sweeps, by, where, metric, baseline, margin)
+    selection, found = select_and_compare(Store.existing(store), sweeps, by, where, metric, baseline, margin)
     given = {"by": by, "where": where, "baseline": baseline, "metric": [metric], "margin": [margin]}
     if options := [f"--{name}={value}" for name, each in given.items() for value in each or [] if value is not None]:
         command = shlex.join(["tinygpt", "report", *(sweeps or []), *options])

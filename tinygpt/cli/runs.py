@@ -11,7 +11,7 @@ from tinygpt.cli.options import JsonOption, StoreOption
 
 def runs(
     sweeps: Annotated[
-        list[str] | None, Argument(metavar="[SWEEP]...", help="Names or ids. Default: the newest sweep.")
+        list[str] | None, Argument(metavar="SWEEP", help="Names or ids. Default: the newest sweep.")
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,

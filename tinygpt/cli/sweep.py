@@ -18,7 +18,7 @@ from tinygpt.errors import InputError
 
 def sweep(
     files: Annotated[
-        list[str] | None, Argument(metavar="[FILE]...", help="Sweep files. Later ones override earlier ones.")
+        list[str] | None, Argument(metavar="FILE", help="Sweep files. Later ones override earlier ones.")
     ] = None,
     seeds: Annotated[str | None, Option(metavar="0-15", help="Such as 7, 0-15 or 1,2,10-12.")] = None,
     corpus: Annotated[

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from dataclasses import asdict
 
 from tinygpt.analysis.formats import as_terminal
@@ -36,6 +37,7 @@ def show_plan(request: Request, *, as_json: bool) -> None:
 
 
 def run_sweep(request: Request, *, as_json: bool) -> None:
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
     with prepare(request) as submission, quiet_prefect():
         from tinygpt.flows.server import check_server
 
@@ -83,6 +85,7 @@ def _run_flow(tally: Tally) -> str:
             tally.refuse_failures()
         except KeyboardInterrupt as interruption:
             errors.append(interruption)
+            tally.abandon()  # Before Prefect is told, which can take long.
             return Cancelled(message="Stopped from the terminal.")
         except Exception as error:
             errors.append(error)

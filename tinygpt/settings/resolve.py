@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,9 @@ def unknown_key(key: str, others: Sequence[str] = ()) -> str:
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key!r} is a table of settings. Set one of them, such as {inside[0]!r}."
     last = key.rpartition(".")[2].lower().replace("-", "_")
-    misplaced = [name for name in known if name.rpartition(".")[2] == last]
-    hint = did_you_mean(key, misplaced or known) or (f" Did you mean {misplaced[0]!r}?" if misplaced else "")
+    nearest = get_close_matches(last, [name.rpartition(".")[2] for name in known], n=1, cutoff=0.75)
+    alike = [name for name in known if [name.rpartition(".")[2]] == nearest]  # Also when it is in the wrong table.
+    hint = did_you_mean(key, alike or known) or (f" Did you mean {alike[0]!r}?" if alike else "")
     return f"unknown key {reprlib.repr(key) if len(key) > 80 else repr(key)}.{hint or ' See `tinygpt describe`.'}"
 
 

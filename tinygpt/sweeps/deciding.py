@@ -3,8 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from itertools import count, islice
 
-from tinygpt.analysis.comparison import Comparison, check_options, compare
-from tinygpt.analysis.selection import Selection
+from tinygpt.analysis.comparison import check_options
 from tinygpt.errors import InputError, Problems
 from tinygpt.settings.resolve import value_of
 from tinygpt.settings.run import LARGEST_SEED
@@ -38,12 +37,6 @@ def _grown(seeds: list[int], size: int, excluded: Collection[int]) -> list[int]:
     """Every group counts on from its largest seed, so that groups share seeds and can be paired."""
     further = (seed for seed in count(max(seeds, default=-1) + 1) if seed not in excluded)
     return [*seeds, *islice(further, size - len(seeds))]
-
-
-def judge(selection: Selection, rule: Rule | None) -> Comparison:
-    if rule is None:
-        return compare(selection)
-    return compare(selection, metric=rule.metric, baseline=rule.baseline, margin=rule.margin)
 
 
 def next_round(
