@@ -130,7 +130,7 @@ def test_wrong_ids_are_refused(prepare, byte_pairs, content, message):
     with pytest.raises(InputError, match=message):
         prepare(content, tokenizer_file=byte_pairs[1])
     for tokenizer in ("bytes", "characters"):
-        with pytest.raises(InputError, match="Set data.tokenizer_file"):
+        with pytest.raises(InputError, match=r"Set data.tokenizer_file"):
             prepare(content, tokenizer=tokenizer)
 
 

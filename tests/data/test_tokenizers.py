@@ -52,7 +52,7 @@ def test_wordpiece_is_fitted_the_same_way_every_time():
 
 
 def test_wordpiece_says_when_the_alphabet_alone_is_too_large():
-    with pytest.raises(InputError, match="data.vocabulary is 10"):
+    with pytest.raises(InputError, match=r"data.vocabulary is 10"):
         fitted("wordpiece", vocabulary=10)
 
 

@@ -75,7 +75,7 @@ def test_bytes_of_utf16_get_a_warning(job, tmp_path, caplog):
 
 def test_a_model_that_cannot_fit_is_refused(job):
     check_memory(*job("speedrun"))
-    with pytest.raises(InputError, match="needs about .* GiB of memory"):
+    with pytest.raises(InputError, match=r"needs about .* GiB of memory"):
         check_memory(*job("speedrun", "model.width=65536 model.layers=100"))
 
 

@@ -44,6 +44,6 @@ def clean_text(corpus: Corpus, encoding: str | None) -> Iterator[bytes]:
                 offset = file.tell() - len(chunk) + chunk.index(0)
                 raise InputError(
                     f"corpus {corpus.name} has a zero byte at offset {offset}, like UTF-16 without a byte-order mark. "
-                    "Name its encoding, as in --set data.encoding=utf-16-le, or use a tokenizer of bytes."
+                    "Name its encoding, as in --set data.encoding=utf-16-le, or utf-8 if zero bytes are meant."
                 )
             yield clean

@@ -1,0 +1,39 @@
+"""What a release stored opens whole in every later one. Never regenerate `store-v1`; a new format gets a new folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tinygpt as package
+from tests.rigs.stores import bits
+from tinygpt.store.tables import SCHEMAS
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(HERE / "store-v1", tmp_path / "tinygpt-store")
+
+
+def test_it_is_intact_and_the_same_sweep_reuses_every_run(old, tinygpt):
+    assert json.loads(tinygpt("verify", "--json").stdout) == {"runs": 4, "sweeps": 1, "faults": []}
+    summary = json.loads(tinygpt("sweep", HERE / "store-v1.toml", "--dry-run", "--json").stdout)
+    assert (summary["planned"], summary["reused"]) == (4, 4) and (old / "sweeps" / summary["sweep_id"]).is_dir()
+
+
+def test_its_tables_and_checkpoints_open(old):
+    results = package.results(old)
+    assert {name: getattr(results, name)().collect().schema for name in SCHEMAS} == SCHEMAS
+    assert results.compare()["completed"].to_list() == [2, 2]
+    for run_id in results.runs().collect()["run_id"]:
+        assert package.load(run_id, store=str(old)).generate("the", tokens=4, temperature=0)
+
+
+def test_its_records_rebuild_its_tables(old, tinygpt):
+    before = bits(old)
+    shutil.rmtree(old / "tables")
+    tinygpt("verify", "--repair")
+    assert bits(old) == before
