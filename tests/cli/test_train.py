@@ -180,3 +180,9 @@ def test_a_terminal_shows_live_progress_and_stdout_stays_json(tmp_path):
 def test_the_curve_falls_with_the_loss():
     rows = curve([3.0, 3.0, 2.0, 2.0, 1.0, 1.0], 3, " 12345678")
     assert rows == ["      3 8  ", "        8  ", "        85 ", "        88 ", "      1 881"]
+
+
+def test_json_makes_the_output_one_value(tinygpt):
+    flags = ("--corpus", "builtin:prose", "--output", "m.json", "--steps", 5, "--set", "audit.windows=4", "--json")
+    result = json.loads(tinygpt("train", *flags).stdout)
+    assert result["loss_after"]["validation"] == result["validation_loss"] and result["bits_per_byte"] > 7

@@ -10,8 +10,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.rigs.servers import s3_client
+from tests.rigs.stores import fill
 from tinygpt.data import builtin, corpora
 from tinygpt.errors import InputError
+from tinygpt.store.store import Store
 
 TREE = {"b.txt": b"B", "a/z.txt": b"Z\n", "a.txt": b"A", "C.md": b"C", ".git/x": b"hidden", "logo.png": b"\x89P\0"}
 
@@ -102,3 +104,25 @@ def test_the_built_in_corpora_are_real_text(read):
     assert b"statement" in read("builtin:prose")[1] and b"def " in read("builtin:code")[1]
     with pytest.raises(InputError, match="Did you mean 'builtin:prose'"):
         read("builtin:proze")
+
+
+def test_a_folder_leaves_out_stores_archives_and_linked_folders(read, tmp_path, caplog):
+    (folder := tmp_path / "texts").mkdir()
+    (folder / "notes.tar.txt").write_text("kept")
+    (folder / "old.tar.gz").write_bytes(gzip.compress(b"tar"))
+    (folder / "loop").symlink_to(folder)
+    fill(folder / "tinygpt-store", "0")
+    assert read("texts") == ("texts", b"kept")
+    assert all(notice in caplog.text for notice in ("skipped the store", "(old.tar.gz)", "(loop)"))
+
+
+def test_compressed_data_under_another_name_is_refused(read, tmp_path):
+    (tmp_path / "book.txt").write_bytes(gzip.compress(b"text"))
+    with pytest.raises(InputError, match=r"holds \.gz data"):
+        read("book.txt")
+
+
+def test_an_object_with_brackets_in_its_name_is_not_a_glob(read, s3_store):
+    for name in ("a[1].txt", "a1.txt"):
+        Store(s3_store).files.write(name, name.encode())
+    assert read(f"{s3_store}/a[1].txt")[1] == b"a[1].txt"

@@ -4,7 +4,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from tokenizers.models import BPE
 
 from tinygpt.data.corpora import read_corpus
 from tinygpt.data.datasets import dataset_key, open_dataset, prepare_dataset, write_dataset
@@ -164,3 +165,32 @@ def test_a_damaged_dataset_file_is_refused(tmp_path):
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(InputError, match="damaged"):
         open_dataset(corpus, settings, file)
+
+
+def test_each_file_of_a_folder_is_decoded_on_its_own(prepare, tmp_path):
+    (folder := tmp_path / "books").mkdir()
+    for name, encoding in {"a": "utf-16", "b": "utf-16", "c": "utf-8-sig", "d": "utf-8"}.items():
+        (folder / name).write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    settings = settle(Settings(data={"tokenizer": "characters"}))
+    dataset = prepare_dataset(read_corpus(str(folder), tmp_path), settings, tmp_path)
+    assert dataset.tokenizer.decode(dataset.tokens.tolist()) == "\n".join([TEXT] * 4)
+
+    (folder / "e").write_bytes(b"caf\xe9 au lait")
+    with pytest.raises(InputError, match="books: e is not utf-8 text at byte offset 3"):
+        prepare_dataset(read_corpus(str(folder), tmp_path), settings, tmp_path)
+
+
+def test_text_without_tokens_is_reported_and_much_of_it_refused(prepare, caplog):
+    prepare((TEXT + "acgt" * 30).encode(), tokenizer="wordpiece")
+    assert "no token for 1.71% of it" in caplog.text and "acgt" in caplog.text
+    with pytest.raises(InputError, match=r"no token for 99.2% of it"):
+        prepare(("acgt" * 30 + "\n").encode() * 20, tokenizer="wordpiece")
+
+
+def test_characters_that_a_tokenizer_leaves_out_are_noticed(prepare, tmp_path, caplog):
+    library = Tokenizer(BPE({"a": 0, "b": 1}, []))
+    library.save(file := str(tmp_path / "ab.json"))
+    dataset = prepare(b"ab" * 49 + "é".encode(), tokenizer_file=file)
+    assert "no token for 2% of it ('é')" in caplog.text
+    with pytest.raises(InputError, match="'é' is not in the model's vocabulary"):
+        dataset.tokenizer.encode("abé")

@@ -82,7 +82,7 @@ def test_a_child_keeps_its_parents_tokenizer_and_shape(train, tmp_path, text_fil
 
     other.write_text("雪" * 999, encoding="utf-8")
     for corpus, changes, message in [
-        (other, {}, "'雪' is not in the model's vocabulary"),
+        (other, {}, "has '雪', which the checkpoint's vocabulary lacks"),
         (text_file, {"model.width": 32}, "do not fit a model with another model.width"),
         (text_file, {"context": 9}, "has learned 8 positions"),
         (text_file, {"data.tokenizer": "bytes"}, "keeps the checkpoint's tokenizer"),
@@ -103,3 +103,30 @@ def test_a_tokenizer_file_travels_inside_the_checkpoint(train, tmp_path, text_fi
     assert moved.tokenizer.vocabulary == fitted.tokenizer.vocabulary
     assert all(row["matches"] for row in recheck(first, read_corpus(str(text_file), tmp_path)))
     assert train("more", start_from=tmp_path / "first")[1].steps == 2
+
+
+def test_a_child_keeps_checkpoints_as_its_recipe_does_and_old_ones_are_pointed_out(train, tmp_path, caplog):
+    train("parent.safetensors", SMALL | {"evaluation.every": 2}, recipe="nanogpt-gpu", device="cpu", steps=4)
+    train("child.safetensors", start_from=tmp_path / "parent.safetensors", steps=4)
+    assert (tmp_path / "child.best.safetensors").is_file() and not caplog.text
+    train("child.safetensors", {"model.heads": 4}, start_from=tmp_path / "parent.safetensors", steps=1)
+    assert "an earlier run left child.best.safetensors" in caplog.text and "another model.heads" in caplog.text
+    with pytest.raises(InputError, match="the checkpoint is a GPT, and recipe bdh is not"):
+        train("other", recipe="bdh", start_from=tmp_path / "parent.safetensors")
+
+
+def test_a_length_in_epochs_evaluates_after_each(train):
+    outcome, _ = train("m.json", {"training.epochs": 2, "training.epoch_steps": 5, "evaluation.every": 4})
+    assert [point.step for point in outcome.curve if point.split == "validation"] == [0, 4, 5, 8, 10]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "message"),
+    [
+        ("bdh", {"model.tile": 4, "model.active_tiles": [[2, 2]]}, "context 8 makes rows 0 to 1"),
+        ("nanogpt-cpu", {"optimizer.decay_steps": 50}, "must exceed optimizer.warmup_steps"),
+    ],
+)
+def test_settings_that_would_train_nonsense_are_refused(train, recipe, overrides, message):
+    with pytest.raises(InputError, match=message):
+        train("m", overrides, recipe=recipe)

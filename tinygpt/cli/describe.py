@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tinygpt.cli.options import DeviceOption, EngineOption, JsonOption, RecipeOption, SetOption
-from tinygpt.cli.train import ConfigOption, ContextOption
+from tinygpt.cli.options import DeviceOption, EngineOption, JsonOption, RecipeOption, SetOption, StepsOption
+from tinygpt.cli.train import BatchSizeOption, ConfigOption, ContextOption
 
 
 def describe(
@@ -17,6 +17,8 @@ def describe(
         str | None, Option("--corpus", metavar="C", help="Take the vocabulary and the epoch's length from a corpus.")
     ] = None,
     context: ContextOption = None,
+    steps: StepsOption = None,
+    batch_size: BatchSizeOption = None,
     config: ConfigOption = None,
     assignments: SetOption = None,
     engine: EngineOption = None,
@@ -39,7 +41,7 @@ def describe(
     from tinygpt.training.checks import check_dataset, settle
 
     flags = {"--recipe": recipe, "--context": context, "--engine": engine, "--device": device}
-    layers = run_layers(config, assignments, flags)
+    layers = run_layers(config, assignments, flags | {"--steps": steps, "--batch-size": batch_size})
     settings, dataset = settle(resolve(layers)), None
     if corpus is not None:
         with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:

@@ -5,7 +5,15 @@ from typing import Annotated
 
 from typer import Option
 
-from tinygpt.cli.options import DeviceOption, EngineOption, RecipeOption, SetOption, StepsOption, StoreOption
+from tinygpt.cli.options import (
+    DeviceOption,
+    EngineOption,
+    JsonOption,
+    RecipeOption,
+    SetOption,
+    StepsOption,
+    StoreOption,
+)
 from tinygpt.errors import TinyGPTError
 
 ConfigOption = Annotated[
@@ -34,6 +42,7 @@ def train(
         Option("--from", metavar="CHECKPOINT", help="Start a new run from a file, URL, run id or GPT-2 folder."),
     ] = None,
     store: StoreOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Train one model, with no server and no store.
 
@@ -60,7 +69,7 @@ def train(
         "--device": device,
     }
     layers = run_layers(config, assignments, flags)
-    with TrainDisplay() as display:
+    with TrainDisplay(as_json=as_json) as display:
         outcome = train_layers(
             layers, corpus, output, resume=resume, start_from=start_from, store=store, callback=display.show
         )

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
@@ -14,7 +15,9 @@ _LOG_SECONDS = 30
 
 
 class TrainDisplay:
-    def __init__(self) -> None:
+    def __init__(self, *, as_json: bool = False) -> None:
+        """With `as_json`, standard output gets only the last line, with the run's figures added."""
+        self._as_json = as_json
         self._panel: TrainPanel | None = None
         self._logged_at = time.monotonic()
 
@@ -39,12 +42,13 @@ class TrainDisplay:
                     from tinygpt.cli.train_panel import TrainPanel
 
                     self._panel = TrainPanel(step, steps)
-            case "evaluation" if step < steps:
+            case "evaluation" if step < steps and not self._as_json:
                 self._print({"step": step, "loss": {split: event[split] for split in ("training", "validation")}})
-            case "batch":
+            case "batch" if not self._as_json:
                 self._print({"step": step, "batch_loss": event["loss"]})
             case "epoch":
-                self._note(f"epoch {event['epoch']}: mean training loss {event['loss']:.4f}")
+                part = "" if event["whole"] else " (in part)"
+                self._note(f"epoch {event['epoch']}{part}: mean training loss {event['loss']:.4f}")
             case "predictions":
                 self._note(f"step {step}, text:      {event['text']!r}\nstep {step}, predicted: {event['predicted']!r}")
             case "progress" if event["loss"] is not None and self._panel:
@@ -59,8 +63,11 @@ class TrainDisplay:
                 "sample:\n"
                 + "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in outcome.extra["sample"])
             )
-        losses = {"training": outcome.figures.training_loss, "validation": outcome.figures.validation_loss}
-        self._print({"loss_after": losses, "output": output})
+        figures = outcome.figures
+        if figures.bits_per_byte is not None:
+            self._note(f"{figures.bits_per_byte:.4f} bits per byte on the validation text")
+        losses = {"training": figures.training_loss, "validation": figures.validation_loss}
+        self._print({"loss_after": losses, "output": output} | (asdict(figures) if self._as_json else {}))
 
     def _print(self, line: dict[str, Any]) -> None:
         try:

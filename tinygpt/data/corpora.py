@@ -1,31 +1,36 @@
 """Reading a corpus (a file, folder, glob, URL or name) into one private file, which later edits cannot reach."""
 
-import bz2
 import codecs
 import glob
-import gzip
 import hashlib
 import logging
-import lzma
 import os
 import tempfile
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import NamedTuple
 
 from tinygpt.data.builtin import NAMED
-from tinygpt.data.download import download, redacted
+from tinygpt.data.download import redacted
+from tinygpt.data.unpacking import PACKED_STARTS, UNPACKERS, Archive, file_chunks
 from tinygpt.errors import InputError, did_you_mean
+from tinygpt.store.keys import is_own
 
 LARGEST_CORPUS = 8 * 2**30
 
 _log = logging.getLogger(__name__)
-_CHUNK = 2**20
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_STORE_MARKER = b'{"format": "tinygpt-store"'
+
+
+class Part(NamedTuple):
+    """One file of a folder or glob, and where it lies in the joined bytes."""
+
+    name: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Corpus:
     """The private copy."""
     sha256: str
     size: int
+    parts: tuple[Part, ...] = ()
+    """Empty for a single file."""
 
 
 def locate(source: str, folder: Path) -> str:
@@ -46,7 +53,8 @@ def locate(source: str, folder: Path) -> str:
         return source.lower()
     if not source or "\0" in source:
         raise InputError(f"{source!r} is no corpus. Give a file, a folder, a glob, a URL or builtin:prose.")
-    return os.path.normpath(folder.absolute() / os.path.expanduser(source))  # noqa: PTH111
+    start = folder.resolve() if ".." in source else folder.absolute()  # The parent of a link is its target's.
+    return os.path.normpath(start / os.path.expanduser(source))  # noqa: PTH111
 
 
 def default_name(source: str) -> str:
@@ -56,7 +64,7 @@ def default_name(source: str) -> str:
     path = PurePosixPath(redacted(source))
     if glob.has_magic(str(path)) and not os.path.lexists(source):
         path = _glob_root(path)
-    if path.suffix.lower() in _UNPACKERS:
+    if path.suffix.lower() in UNPACKERS:
         path = path.with_suffix("")
     name = path.name if os.path.isdir(source) else path.stem  # noqa: PTH112
     return name.encode(errors="replace").decode() or "corpus"
@@ -69,9 +77,18 @@ def _glob_root(pattern: PurePosixPath) -> PurePosixPath:
 
 def read_corpus(source: str, scratch: Path, name: str | None = None) -> Corpus:
     """Copy a located corpus into the folder `scratch`, under its hash."""
-    digest, size = hashlib.sha256(), 0
+    try:
+        return _copy(source, scratch, name or default_name(source))
+    except OSError as error:
+        raise InputError(f"cannot copy corpus {redacted(source)} to {scratch}: {error.strerror}. Set TMPDIR.") from None
+
+
+def _copy(source: str, scratch: Path, name: str) -> Corpus:
+    digest, size, parts = hashlib.sha256(), 0, dict[str, Part]()
     with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
-        for chunk in _chunks(source):
+        for member, chunk in _chunks(source):
+            if member:
+                parts[member] = Part(member, parts[member].start if member in parts else size, size + len(chunk))
             size += len(chunk)
             if size > LARGEST_CORPUS:
                 raise InputError(f"corpus {redacted(source)} is over {LARGEST_CORPUS:,} bytes. Use a part of it.")
@@ -80,35 +97,53 @@ def read_corpus(source: str, scratch: Path, name: str | None = None) -> Corpus:
     if size == 0:
         raise InputError(f"corpus {redacted(source)} is empty")
     path = Path(copy.name).replace(scratch / digest.hexdigest())
-    return Corpus(name or default_name(source), path, digest.hexdigest(), size)
+    return Corpus(name, path, digest.hexdigest(), size, tuple(parts.values()))
 
 
-def _chunks(source: str) -> Iterator[bytes]:
+def _chunks(source: str) -> Iterator[tuple[str | None, bytes]]:
+    """Each with the member of a folder or glob that it comes from, if any."""
     if source in NAMED:
-        yield NAMED[source]()
+        yield None, NAMED[source]()
         return
     files = _members(source)
     if files is None:
-        yield from _file_chunks(source)
+        first = next(chunks := file_chunks(source), b"")
+        for suffix in (suffix for suffix, start in PACKED_STARTS.items() if first.startswith(start)):
+            raise InputError(f"corpus {redacted(source)} holds {suffix} data. Unpack it, or end its name in {suffix}.")
+        yield from ((None, chunk) for chunk in chain([first], chunks))
         return
     joined, skipped = 0, []
     for relative, location in sorted(files.items(), key=lambda item: os.fsencode(item[0])):
         if any(part.startswith(".") for part in PurePosixPath(relative).parts):
             skipped.append(relative)
             continue
-        chunks = _file_chunks(location)
-        first = next(chunks, b"")
+        if _is_in_a_store(relative):
+            continue
+        chunks = file_chunks(location)
+        try:
+            first = next(chunks, b"")
+        except Archive:
+            first = b"\0"
+        if first.startswith(_STORE_MARKER):
+            _log.warning("corpus %s: skipped the store of %s", source, relative)
+            continue
         if b"\0" in first[:8192] and not first.startswith(_UTF16_MARKS):
             skipped.append(relative)
             continue
-        yield b"\n" + first if joined else first
-        yield from chunks
+        if joined:
+            yield None, b"\n"
+        yield from ((relative, chunk) for chunk in chain([first], chunks))
         joined += 1
     if skipped:
         examples = ", ".join(skipped[:3]) + (", …" if len(skipped) > 3 else "")
         _log.warning("corpus %s: skipped %d hidden or binary files (%s)", source, len(skipped), examples)
     if not joined:
         raise InputError(f"corpus {source} holds no text files. Check the path.")
+
+
+def _is_in_a_store(relative: str) -> bool:
+    parts = relative.split("/")
+    return any(is_own("/".join(parts[-depth:])) for depth in (2, 3))
 
 
 def _members(source: str) -> dict[str, str] | None:
@@ -123,7 +158,10 @@ def _members(source: str) -> dict[str, str] | None:
         raise InputError(f"cannot read corpus {source.partition('://')[0]}://…. URLs start with s3:// or https://.")
     root = Path(source)
     if os.path.isdir(root):  # noqa: PTH112
-        return {path.relative_to(root).as_posix(): str(path) for path in root.rglob("*") if path.is_file()}
+        paths = {path.relative_to(root).as_posix(): path for path in root.rglob("*")}
+        if links := sorted(name for name, path in paths.items() if path.is_symlink() and not path.is_file()):
+            _log.warning("corpus %s: skipped links that lead to no file (%s)", source, ", ".join(links[:3]))
+        return {name: str(path) for name, path in paths.items() if path.is_file()}
     if os.path.exists(root):  # noqa: PTH110
         return None
     if not glob.has_magic(source):
@@ -133,38 +171,3 @@ def _members(source: str) -> dict[str, str] | None:
     root = Path(_glob_root(PurePosixPath(source)))
     matches = glob.glob(os.path.relpath(source, root), root_dir=root, recursive=True, include_hidden=True)  # noqa: PTH207
     return {match: str(root / match) for match in matches if (root / match).is_file()}
-
-
-@contextmanager
-def _only_member(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    with zipfile.ZipFile(file) as archive:
-        members = [info for info in archive.infolist() if not info.is_dir() and "__MACOSX/" not in info.filename]
-        if len(members) != 1:
-            raise OSError(f"it holds {len(members)} files, not one; unpack it and give the folder")
-        with archive.open(members[0]) as member:
-            yield member
-
-
-_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zip": _only_member,
-}
-
-
-def _file_chunks(location: str) -> Iterator[bytes]:
-    suffixes = [suffix.lower() for suffix in PurePosixPath(redacted(location)).suffixes] or [""]
-    if {".tar", ".tgz", ".zst", ".7z"} & set(suffixes[-2:]):
-        raise InputError(f"corpus {redacted(location)} is an archive that is not read. Unpack it and give the result.")
-    try:
-        with ExitStack() as stack:
-            is_url = "://" in location
-            file = stack.enter_context(download(location)) if is_url else stack.enter_context(Path(location).open("rb"))
-            if unpack := _UNPACKERS.get(suffixes[-1]):
-                file = stack.enter_context(unpack(file))
-            while chunk := file.read(_CHUNK):
-                yield chunk
-    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read corpus {redacted(location)}: {reason}") from None

@@ -6,7 +6,7 @@ The file is the training tokens, the validation tokens, a JSON description, its 
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.data.corpora import Corpus
-from tinygpt.data.fitting import Encoder, encoder, fit, load_tokenizer_file
+from tinygpt.data.encoder import Encoder
+from tinygpt.data.fitting import fit, load_tokenizer_file
 from tinygpt.data.splits import Span, Split, character_start, pieces, split
 from tinygpt.data.text import clean_text
 from tinygpt.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_from_json
@@ -69,17 +70,27 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
             raise _needs_tokenizer(corpus)
         tokenizer = tokenizer or load_tokenizer_file(data)
         ids = _map_ids(corpus, tokenizer)
-        _write(target, ids, split(len(ids), data), tokenizer, np.asarray, is_text=False, may_be_scored=False)
-    elif (tokenizer.kind if tokenizer else data.tokenizer) in _OF_BYTES:
+        _write(target, ids, split(len(ids), data), tokenizer, np.asarray, is_text=False, scored=False)
+        return
+    if (tokenizer.kind if tokenizer else data.tokenizer) in _OF_BYTES:
         source = _map(corpus.path, np.dtype("u1"), corpus.size)
         tokenizer = tokenizer or fit(source, data)
-        _write(target, source, split(len(source), data), tokenizer, encoder(tokenizer), is_text=False)
+        _write(target, source, split(len(source), data), tokenizer, encoder := Encoder(tokenizer), is_text=False)
     else:
         with _mapped_text(corpus, data.encoding, target.parent) as text:
             tokenizer = tokenizer or fit(text, data)
             spans = split(len(text), data, partial(character_start, text))
-            keeps_text = tokenizer.kind != "wordpiece"
-            _write(target, text, spans, tokenizer, encoder(tokenizer), is_text=True, may_be_scored=keeps_text)
+            scored = _keeps_text(tokenizer, text, spans.stretch)
+            _write(target, text, spans, tokenizer, encoder := Encoder(tokenizer), is_text=True, scored=scored)
+    encoder.check_losses(corpus.name)
+
+
+def _keeps_text(tokenizer: Tokenizer, text: NDArray[Any], spans: list[Span]) -> bool:
+    encode = Encoder(tokenizer)
+    return tokenizer.kind != "wordpiece" and all(
+        tokenizer.decode(encode(piece).tolist()) == piece.tobytes().decode()
+        for piece in pieces(text, spans, is_text=True)
+    )
 
 
 def open_dataset(corpus: Corpus, settings: Settings, prepared: Path | None) -> Dataset:
@@ -115,10 +126,10 @@ def _write(
     source: NDArray[Any],
     spans: Split,
     tokenizer: Tokenizer,
-    encode: Encoder,
+    encode: Callable[[NDArray[Any]], NDArray[Any]],
     *,
     is_text: bool,
-    may_be_scored: bool = True,
+    scored: bool = True,
 ) -> None:
     dtype = np.min_scalar_type(tokenizer.vocabulary - 1).newbyteorder("<")
 
@@ -126,13 +137,6 @@ def _write(
         written = (file.write(encode(p).astype(dtype).tobytes()) for p in pieces(source, spans, is_text=is_text))
         return sum(written) // dtype.itemsize
 
-    scored = may_be_scored and (
-        not is_text
-        or all(
-            tokenizer.decode(encode(piece).tolist()) == piece.tobytes().decode()
-            for piece in pieces(source, spans.stretch, is_text=True)
-        )
-    )
     with target.open("wb") as file:
         training, stretch, _ = (append(file, part) for part in spans)
         facts = {

@@ -1,22 +1,17 @@
-"""Making a corpus's tokenizer, the same way every time, and tokenizing large pieces of text with it."""
+"""Making a corpus's tokenizer, the same way every time."""
 
 import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.data.download import download, redacted
+from tinygpt.data.encoder import CODE_POINTS, code_points
 from tinygpt.data.splits import pieces
-from tinygpt.data.tokenizers import (
-    ByteTokenizer,
-    CharacterTokenizer,
-    LibraryTokenizer,
-    Tokenizer,
-    outside_vocabulary,
-)
+from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, LibraryTokenizer, Tokenizer
 from tinygpt.errors import InputError
 from tinygpt.settings.run import DataSettings
 
@@ -26,9 +21,6 @@ if TYPE_CHECKING:
 LARGEST_TOKENIZER_FILE = 64 * 2**20
 
 _SPECIAL = ["[UNK]", "[SEP]", "[PAD]"]
-_CODE_POINTS = 0x110000
-
-Encoder = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
@@ -47,9 +39,9 @@ def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
                 order.update(dict.fromkeys(sorted(present, key=piece.tobytes().index)))
             return ByteTokenizer(bytes(order))
         case "characters":
-            seen = np.zeros(_CODE_POINTS, bool)
+            seen = np.zeros(CODE_POINTS, bool)
             for piece in whole(is_text=True):
-                seen[_code_points(piece)] = True
+                seen[code_points(piece)] = True
             return CharacterTokenizer("".join(map(chr, np.flatnonzero(seen))))
         case "wordpiece":
             return _fit_wordpiece(lambda: (p.tobytes().decode() for p in whole(is_text=True)), data.vocabulary)
@@ -114,38 +106,3 @@ def _wordpiece(vocabulary: dict[str, int]) -> "tokenizers.Tokenizer":
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.decoder = tokenizers.decoders.WordPiece()
     return tokenizer
-
-
-def encoder(tokenizer: Tokenizer) -> Encoder:
-    """A function from a piece of the source to its ids."""
-    if isinstance(tokenizer, ByteTokenizer):
-        return _lookup(list(tokenizer.symbols), 256, np.asarray)
-    if isinstance(tokenizer, CharacterTokenizer):
-        return _lookup([ord(symbol) for symbol in tokenizer.symbols], _CODE_POINTS, _code_points)
-    assert isinstance(tokenizer, LibraryTokenizer)
-
-    def encode(piece: NDArray[Any]) -> NDArray[Any]:
-        try:
-            return np.array(tokenizer.library.encode(piece.tobytes().decode(), add_special_tokens=False).ids)
-        except Exception as error:  # the library raises Exception itself
-            raise InputError(f"the tokenizer cannot encode the corpus: {error}") from None
-
-    return encode
-
-
-def _lookup(symbols: list[int], size: int, read: Encoder) -> Encoder:
-    table = np.full(size, -1, np.int32)
-    table[symbols] = np.arange(len(symbols))
-
-    def encode(piece: NDArray[Any]) -> NDArray[Any]:
-        found = read(piece)
-        ids: NDArray[Any] = table[found]
-        if ids.min() < 0:  # only with the tokenizer of a checkpoint
-            raise outside_vocabulary(chr(found[ids.argmin()]))
-        return ids
-
-    return encode
-
-
-def _code_points(piece: NDArray[Any]) -> NDArray[Any]:
-    return np.frombuffer(piece.tobytes().decode().encode("utf-32-le"), "<u4")

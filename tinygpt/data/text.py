@@ -3,8 +3,9 @@
 import codecs
 import io
 from collections.abc import Iterator
+from typing import IO
 
-from tinygpt.data.corpora import Corpus
+from tinygpt.data.corpora import Corpus, Part
 from tinygpt.errors import InputError
 
 _CHUNK = 2**20
@@ -17,33 +18,50 @@ _MARKS = {
 }
 
 
-def marked_encoding(corpus: Corpus) -> str | None:
-    """The encoding that the corpus's byte-order mark names, if it has one."""
+def marked_encodings(corpus: Corpus) -> set[str]:
+    """The encodings that the byte-order marks of the corpus's files name."""
     with corpus.path.open("rb") as file:
-        start = file.read(4)
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+        return {name for part in _parts(corpus) if (name := _marked_encoding(file, part))}
 
 
 def clean_text(corpus: Corpus, encoding: str | None) -> Iterator[bytes]:
-    name = encoding or marked_encoding(corpus) or "utf-8"
+    """Each file is decoded on its own: as its mark says, else in `encoding`, else as UTF-8."""
+    with corpus.path.open("rb") as file:
+        for index, part in enumerate(_parts(corpus)):
+            if index:
+                yield b"\n"
+            yield from _clean_part(file, part, encoding, f"corpus {corpus.name}{part.name and f': {part.name}'}")
+
+
+def _parts(corpus: Corpus) -> tuple[Part, ...]:
+    return corpus.parts or (Part("", 0, corpus.size),)
+
+
+def _marked_encoding(file: IO[bytes], part: Part) -> str | None:
+    file.seek(part.start)
+    start = file.read(min(4, part.end - part.start))
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+
+
+def _clean_part(file: IO[bytes], part: Part, encoding: str | None, what: str) -> Iterator[bytes]:
+    name = _marked_encoding(file, part) or encoding or "utf-8"
     decoder = codecs.getincrementaldecoder(name)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     fix = "Name its encoding, as in --set data.encoding=cp1252, or use a tokenizer of bytes."
-    with corpus.path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            last = file.tell() == corpus.size
-            try:
-                text = newlines.decode(decoder.decode(chunk, last), last)
-                clean = text.replace("\ufeff", "").encode()
-            except UnicodeDecodeError as error:
-                offset = file.tell() - len(error.object) + error.start
-                raise InputError(f"corpus {corpus.name} is not {name} text at byte offset {offset}. {fix}") from None
-            except UnicodeError as error:
-                raise InputError(f"corpus {corpus.name} is not {name} text: {error}. {fix}") from None
-            if encoding is None and name == "utf-8" and "\0" in text:  # valid UTF-8, but hardly what was meant
-                offset = file.tell() - len(chunk) + chunk.index(0)
-                raise InputError(
-                    f"corpus {corpus.name} has a zero byte at offset {offset}, like UTF-16 without a byte-order mark. "
-                    "Name its encoding, as in --set data.encoding=utf-16-le, or utf-8 if zero bytes are meant."
-                )
-            yield clean
+    file.seek(part.start)
+    while chunk := file.read(min(_CHUNK, part.end - file.tell())):
+        last, read = file.tell() == part.end, file.tell() - part.start
+        try:
+            text = newlines.decode(decoder.decode(chunk, last), last)
+            clean = text.replace("\ufeff", "").encode()
+        except UnicodeDecodeError as error:
+            offset = read - len(error.object) + error.start
+            raise InputError(f"{what} is not {name} text at byte offset {offset}. {fix}") from None
+        except UnicodeError as error:
+            raise InputError(f"{what} is not {name} text: {error}. {fix}") from None
+        if encoding is None and name == "utf-8" and "\0" in text:  # valid UTF-8, but hardly what was meant
+            raise InputError(
+                f"{what} has a zero byte at offset {read - len(chunk) + chunk.index(0)}, like UTF-16 without a "
+                "byte-order mark. Name its encoding, as in --set data.encoding=utf-16-le, or utf-8 if it is meant."
+            )
+        yield clean

@@ -3,6 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -102,21 +103,39 @@ class LibraryTokenizer(Tokenizer):
         self.kind = kind
         self.vocabulary = max(self.library.get_vocab().values(), default=-1) + 1
         self._text = text
+        self._unknown = getattr(self.library.model, "unk_token", None) or "<unk>"
+        self._dropped: dict[str, bool] = {}
         if not 0 < self.vocabulary <= LARGEST_VOCABULARY:
             raise InputError(f"the tokenizer has {self.vocabulary:,} ids; from 1 to {LARGEST_VOCABULARY:,} are allowed")
 
     def encode(self, text: str) -> list[int]:
         if broken := re.search("[\ud800-\udfff]", text):
             raise outside_vocabulary(broken.group())
+        ids, lost = self.encode_with_losses(text)
+        for word in lost:
+            raise outside_vocabulary(next((c for c in word if self.library.token_to_id(c) is None), word))
+        return ids
+
+    def encode_with_losses(self, text: str) -> tuple[list[int], Counter[str]]:
+        """Also counts the words that became the unknown token, and the characters that were silently left out."""
         try:
             encoding = self.library.encode(text, add_special_tokens=False)
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the text: {error}") from None
-        unknown = getattr(self.library.model, "unk_token", None)
-        for token, (start, end) in zip(encoding.tokens, encoding.offsets, strict=True):
-            if token == unknown and (word := text[start:end]) != unknown:
-                raise outside_vocabulary(next((c for c in word if self.library.token_to_id(c) is None), word))
-        return list(encoding.ids)
+        ids, unknown = list(encoding.ids), self.library.token_to_id(self._unknown)
+        lost = Counter({character: text.count(character) for character in sorted(set(text)) if self._drops(character)})
+        if unknown in ids:
+            lost.update(text[start:end] for i, (start, end) in zip(ids, encoding.offsets, strict=True) if i == unknown)
+            del lost[self._unknown]
+        return ids, lost
+
+    def _drops(self, character: str) -> bool:
+        """In whole or, byte by byte, in part. Spacing does not count: many tokenizers are made to lose it."""
+        if character not in self._dropped:
+            ids = self.library.encode(character, add_special_tokens=False).ids
+            is_lost = not ids or UNKNOWN in self.library.decode(ids).replace(character, "")
+            self._dropped[character] = is_lost and not character.isspace()
+        return self._dropped[character]
 
     def decode(self, ids: Iterable[int]) -> str:
         known = [int(i) for i in ids if 0 <= i < self.vocabulary]

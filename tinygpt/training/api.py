@@ -120,7 +120,7 @@ def _fetch(source: str, store: str | None, layers: Sequence[Layer]) -> Checkpoin
     given = {key: value for layer in layers for key, value in layer.values.items()}
     for layer in layers:
         if isinstance(file := layer.values.get("data.tokenizer_file"), str) and "://" not in file:
-            given["data.tokenizer_file"] = str(layer.folder / Path(file).expanduser())
+            given["data.tokenizer_file"] = str(layer.folder / os.path.expanduser(file))  # noqa: PTH111
     parent = fetch(source, store, given)
     is_run_id = re.fullmatch("[0-9a-f]{20}", source) and not Path(source).exists()
     return replace(parent, run_id=source) if is_run_id else parent
@@ -142,6 +142,8 @@ def _prepare(
         files.check_writable()
         if Path(os.path.realpath(locate(source, Path.cwd()))) == files.path:
             raise InputError(f"--output {files.name} is the corpus. Choose another file.")
+        if files.path.suffix.lower() == ".toml" and files.path.exists():
+            raise InputError(f"--output {files.name} would overwrite a file of settings. Choose another file.")
     # A mapped file outlives its name, so that even a killed run leaves nothing behind here.
     with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
         with problems.gather():
@@ -166,6 +168,8 @@ def _prepare(
 def _afresh(attempt: Callable[..., Outcome], files: Output) -> Outcome:
     if files.saved_states():
         _log.warning("starting again, although %s is unfinished; --resume would continue it", files.name)
+    if earlier := files.kept_beside():
+        _log.warning("an earlier run left %s, which this one may replace but does not delete", ", ".join(earlier))
     return attempt()
 
 

@@ -11,7 +11,7 @@ from tinygpt import fused
 from tinygpt.checkpoints import leanexe_json
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import read_tokenizer_file
-from tinygpt.data.text import marked_encoding
+from tinygpt.data.text import marked_encodings
 from tinygpt.errors import InputError, Problems
 from tinygpt.models.leanexe import LEANEXE_MODEL
 from tinygpt.settings.run import DataSettings, Settings
@@ -42,6 +42,12 @@ def settle(settings: Settings) -> Settings:
     settings = settings.model_copy(update={"data": _settled_data(settings.data)})
     if leanexe_json.applies(settings) and settings.context > leanexe_json.LONGEST_CONTEXT:
         raise InputError(f"the leanexe model takes a context from 1 to 1,024, not {settings.context}")
+    model, rows = settings.model, [row for row, _ in settings.model.active_tiles or ()]
+    if model.tile and rows and max(rows) * model.tile >= settings.context:
+        raise InputError(
+            f"model.active_tiles has row {max(rows)}, but context {settings.context} makes rows 0 to "
+            f"{(settings.context - 1) // model.tile} of size {model.tile}"
+        )
     if settings.engine != "torch":
         obstacles = list(_obstacles_to_fused(settings))
         if not obstacles:
@@ -106,9 +112,9 @@ def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> Non
                 f"context {context} needs at least {context + 1}. Use a longer corpus or a shorter context."
             )
     problems.check()
-    if of_bytes and (encoding := marked_encoding(dataset.corpus)) in ("utf-16", "utf-32"):
+    if of_bytes and (wide := marked_encodings(dataset.corpus) & {"utf-16", "utf-32"}):
         _warn_once(
-            f"corpus {corpus_name} is {str(encoding).upper()}, and a tokenizer of bytes takes its bytes as they are. "
+            f"corpus {corpus_name} is {min(wide).upper()}, and a tokenizer of bytes takes its bytes as they are. "
             "Save it as UTF-8, or set data.tokenizer=characters."
         )
     prompt = settings.generation.prompt

@@ -95,7 +95,8 @@ class _Run:
         self.latest: Event = {"loss": None, "learning_rate": None}
 
         every, training = settings.evaluation.every, settings.training
-        self.evaluation_steps = self.length.epoch if every == "epoch" else every or self.length.steps
+        self.evaluation_steps = [self.length.epoch if every == "epoch" else every or self.length.steps]
+        self.evaluation_steps += [self.length.epoch] if every and training.epochs else []
         self.has_epochs = every == "epoch" or training.epochs is not None or training.batches == "sequential"
         # A run that starts from a checkpoint must not draw its parent's batches over again.
         seed = stream_seed(settings.seed, self.description["parent"]) if parent else settings.seed
@@ -125,11 +126,12 @@ class _Run:
         history, last = self.history, self.length.steps
         per_call = 1
         while True:
-            if (history.step % self.evaluation_steps == 0 or history.step == last) and not history.is_evaluated():
+            is_due = history.step == last or any(history.step % steps == 0 for steps in self.evaluation_steps)
+            if is_due and not history.is_evaluated():
                 self.evaluate()
             if history.step == last:
                 return
-            pauses = [self.evaluation_steps, *([self.length.epoch] if self.has_epochs else [])]
+            pauses = [*self.evaluation_steps, *([self.length.epoch] if self.has_epochs else [])]
             count = min(per_call, last - history.step, *(pause - history.step % pause for pause in pauses))
             started = time.monotonic()
             self.advance(count)
@@ -169,7 +171,8 @@ class _Run:
                 mean = history.epoch_sum / (history.step % self.length.epoch or self.length.epoch)
                 history.epoch_losses.append(mean)
                 history.epoch_sum = 0.0
-                self.emit("epoch", epoch=len(history.epoch_losses), loss=mean)
+                is_whole = history.step % self.length.epoch == 0
+                self.emit("epoch", epoch=len(history.epoch_losses), loss=mean, whole=is_whole)
 
     def evaluate(self) -> None:
         history, step = self.history, self.history.step

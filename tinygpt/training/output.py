@@ -1,6 +1,7 @@
 """The files of `tinygpt train`: the checkpoint, the kept checkpoints beside it, and the resume state."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -42,6 +43,11 @@ class Output:
     def saved_states(self) -> list[Path]:
         """The newest first."""
         return [path for path in (self.state, self.older_state) if path.is_file()]
+
+    def kept_beside(self) -> list[str]:
+        """The names of the kept checkpoints that are there, of whichever run."""
+        kept = re.compile(re.escape(self.path.stem) + r"\.(best|step-\d+)\.(json|safetensors)")
+        return sorted(path.name for path in self.path.parent.glob("*") if kept.fullmatch(path.name))
 
     def save_state(self, content: bytes) -> None:
         if self.is_stream:

@@ -10,25 +10,31 @@ from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.errors import InputError
 from tinygpt.models.sizes import weight_shapes
 from tinygpt.settings.layers import Layer, flatten
-from tinygpt.settings.resolve import resolve
+from tinygpt.settings.resolve import recipe_names, resolve
 from tinygpt.settings.run import Settings
 from tinygpt.training.engine import Engine
 
 _log = logging.getLogger(__name__)
 
 _LENGTHS = ("training.steps", "training.epochs", "training.tokens")
+_NOT_INHERITED = ("training.max_steps", "data.encoding", "data.tokenizer_file")
 _OF_THE_MODEL = ("model.", "context", "data.tokenizer", "data.vocabulary")
 
 
 def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
     """The parent's settings under the layers. If they choose a recipe, only the parent's model and tokenizer stay."""
-    values = flatten(parent.settings.model_dump(mode="json", exclude={"recipe", "checkpoint"}))
+    values = flatten(parent.settings.model_dump(mode="json", exclude={"recipe"}))
     values = {key: value for key, value in values.items() if key not in _LENGTHS or value is not None}
-    values |= {"training.max_steps": None, "data.tokenizer": parent.tokenizer.kind, "data.tokenizer_file": None}
+    values |= dict.fromkeys(_NOT_INHERITED) | {"data.tokenizer": parent.tokenizer.kind}
+    if parent.settings.recipe in recipe_names():  # A checkpoint does not record these.
+        kept = resolve([Layer({"recipe": parent.settings.recipe})]).checkpoint
+        values |= flatten({"checkpoint": kept.model_dump()})
     if not (parent.state and parent.settings.engine == "torch"):
         values["engine"] = "auto"
-    chooses_recipe = any("recipe" in layer.values for layer in layers)
+    chooses_recipe = [replace(it, values={"recipe": it.values["recipe"]}) for it in layers if "recipe" in it.values]
     if chooses_recipe:
+        if (chosen := resolve(chooses_recipe)).model.kind != (kind := parent.settings.model.kind):
+            raise InputError(f"the checkpoint is a {kind.upper()}, and recipe {chosen.recipe} is not. Leave it out.")
         values = {key: value for key, value in values.items() if key.startswith(_OF_THE_MODEL)}
     settings = resolve([Layer(values, "--from"), *layers])
     if settings.data.tokenizer != parent.tokenizer.kind or (
@@ -46,10 +52,12 @@ def check_fit(parent: Checkpoint, settings: Settings) -> None:
         )
     vocabulary = parent.tokenizer.vocabulary
     old, new = (weight_shapes(model, vocabulary, settings.context) for model in (parent.settings.model, settings.model))
+    before = parent.settings.model.model_dump()
+    changed = ", ".join(f"model.{key}" for key, value in settings.model if value != before[key] and "drop" not in key)
     if old != new:
-        before = parent.settings.model.model_dump()
-        changed = ", ".join(f"model.{key}" for key, value in settings.model if value != before[key])
         raise InputError(f"the checkpoint's weights do not fit a model with another {changed}. Leave that unset.")
+    if changed:
+        _log.warning("the checkpoint's weights were trained with another %s, and may now compute otherwise", changed)
 
 
 def name_of(parent: Checkpoint) -> Parent:
@@ -83,6 +91,6 @@ def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
     except ValueError as error:
         raise InputError(f"cannot continue from the checkpoint: {error}") from None
     if not continued:
-        why = "does not fit these settings" if parent.state else "was not kept (see checkpoint.keep_state)"
-        _log.warning("starting a fresh optimizer: the checkpoint's %s", why)
+        why = "does not fit these settings" if parent.state else "is not in the checkpoint"
+        _log.warning("starting a fresh optimizer, since the state of the old one %s", why)
     return continued
