@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. So `surface.json` may gain entries, but never lose or change one."""
+"""A program written against a release keeps working: `surface.json` may gain entries, but not lose or change one."""
 
 import json
 import subprocess

@@ -21,7 +21,7 @@ from tinygpt.settings.resolve import resolve
         ("recipe=bdh model.tile=none model.active_tiles=[[0,0]]", "needs model.tile"),
         ("recipe=bdh model.active_tiles=[[0,1]]", "would read the future"),
         ("recipe=bdh model.active_neuron_blocks=[128]", "blocks 0 to 127"),
-        ("recipe=bdh model.active_neuron_blocks=[]", "at least 1 item"),
+        ("recipe=bdh model.active_neuron_blocks=[]", "should not be empty"),
         ("recipe=bdh model.neuron_block=3", "multiple of 2"),
     ],
 )

@@ -8,6 +8,7 @@ import tinygpt as package
 from tests.rigs.stores import HARMS, bits, fill, harm, table
 from tinygpt.errors import DamageError
 from tinygpt.store.lookup import checkpoint_of
+from tinygpt.store.presence import announced
 from tinygpt.store.runs import ResumeStates
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
@@ -70,11 +71,11 @@ def test_a_lost_plan_and_corpus_cost_no_run(store):
 
 def test_damaged_resume_state_falls_back_to_the_one_before(store):
     opened = Store(store)
-    states = ResumeStates(opened, "abc", [])
+    states = ResumeStates(opened, "a" * 20, [])
     for state in (b"first", b"second", b"third"):
         states.save(state)
     damaged = harm(store, "resume-", "alter", skip=-1)
-    assert list(ResumeStates(opened, "abc", opened.files.list_under(["runs"])).newest_first()) == [b"second"]
+    assert list(ResumeStates(opened, "a" * 20, opened.files.list_under(["runs"])).newest_first()) == [b"second"]
     assert damaged in faults(store)
 
 
@@ -88,3 +89,11 @@ def test_the_command_names_damage_and_repairs_it(tinygpt, tmp_path):
     assert json.loads(tinygpt("verify", "--json").stdout) == {"runs": 1, "sweeps": 1, "faults": []}
     assert sorted(table(store, "members")["status"]) == ["completed", "pending"]
     assert len(list(store.glob("damaged/*/checkpoint-*"))) == 1
+
+
+def test_a_sweep_that_seems_to_run_still_has_its_tables_restored(tmp_path):
+    sweep = fill(store := str(tmp_path / "store"), "0")
+    key = harm(store, "tables/runs", "delete")
+    with announced(Store(store), sweep.sweep_id):
+        assert faults(store, repair=True) == {key}
+    assert table(store).height == 1

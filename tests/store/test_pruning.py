@@ -35,8 +35,10 @@ def test_a_pruned_sweep_leaves_the_runs_that_a_kept_one_uses(store):
 def test_leftovers_go_but_not_what_an_unfinished_or_running_sweep_needs(store):
     sweep, opened = fill(store, "0-1", stop_after=1), Store(store)
     finished, unfinished = table(store, "members")["run_id"]
-    leftovers = {f"runs/{finished}/resume-1-a.safetensors", f"runs/{finished}/checkpoint-b.json", "tables/.c.partial"}
-    for key in [*leftovers, f"runs/{unfinished}/resume-1-a.safetensors"]:
+    state = f"resume-1-{'a' * 16}.safetensors"
+    leftovers = {f"runs/{finished}/{state}", f"runs/{finished}/checkpoint-{'b' * 16}.json"}
+    leftovers.add(f"tables/runs/.{'c' * 16}.partial")
+    for key in [*leftovers, f"runs/{unfinished}/{state}"]:
         opened.files.write(key, b"x")
     before = opened.files.list_under([""]).keys()
 
@@ -46,6 +48,20 @@ def test_leftovers_go_but_not_what_an_unfinished_or_running_sweep_needs(store):
             prune(opened, [sweep.sweep_id])
     prune(opened, [])
     assert before - opened.files.list_under([""]).keys() == leftovers
+
+
+def test_files_of_the_users_own_in_the_same_place_are_left_alone(store):
+    own = ["corpora/book.txt", "damaged/car.jpg", "runs/exp1/run.json", "sweeps/a/plan.json", "tables/runs/a.parquet"]
+    for key in own:
+        Store(store).files.write(key, b"mine")
+    sweep, opened = fill(store, "0"), Store(store)
+    assert not verify(opened, repair=True).faults and package.results(store).runs().collect().height == 1
+    prune(opened, [sweep.sweep_id])
+    assert set(opened.files.list_under([""])) == {*own, "store.json"}
+
+    opened.files.write("store.json", b'{"shop": "mine"}')
+    with pytest.raises(InputError, match="is not tinygpt's"):
+        fill(store, "0")
 
 
 def test_the_command_previews_before_it_deletes(tinygpt, tmp_path):

@@ -199,3 +199,28 @@ def test_a_setting_that_is_a_list_is_no_axis():
     given = ["model.alibi=true", "model.heads=2", "model.alibi_slopes=[0.5, 0.25]"]
     [group] = plan(recipe="bdh-small", contexts=[8], overrides=given).configurations
     assert group.settings["model"]["alibi_slopes"] == [0.5, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seeds = 0-15", 'as in seeds = "0-15"'),
+        ('corpora = ["C:\\Users\\a.txt"]', "in 'single quotes'"),
+        ("name = “mine”", "Replace '“'"),
+        ('name = "a"\ncontexts = [4, 0]', "line 2: context is 0"),
+        (
+            'name = "a"\n[[exclude]]\nlr = 1',
+            "line 2: [[exclude]] has the unknown key 'lr'. Did you mean 'optimizer.lea",
+        ),
+        ('recipe = "~nobody-here/r.toml"', "cannot read"),
+    ],
+)
+def test_likely_slips_get_their_line_and_fix(folder, text, message):
+    (folder / "slip.toml").write_text(text, encoding="utf-8")
+    assert message in mistakes("slip.toml")[0]
+
+
+def test_flags_override_set_and_a_name_stays_as_typed():
+    planned = plan(overrides=["training.steps=20", "name=1.10"], **{"training.steps": 10})
+    assert (planned.sweep, planned.configurations[0].settings["training"]["steps"]) == ("1.10", 10)
+    assert len(mistakes(overrides=["a", "training.stps=3", "training.steps=-1"])) == 3

@@ -50,9 +50,12 @@ class Results:
 
     def _table(self, table: str, sweep: str | None) -> pl.LazyFrame:
         if sweep is None:
-            keys = [key for key in self._store.files.list_under([f"tables/{table}"]) if key.endswith(".parquet")]
-            return _scan(self._store, table, sorted(keys))
-        frame: pl.DataFrame | pl.LazyFrame = getattr(select(self._store, [sweep]), table)
+            return _scan(self._store, table, _files_of(self._store, table))
+        selection = select(self._store, [sweep])
+        frame: pl.DataFrame | pl.LazyFrame = getattr(selection, table)
+        if table == "runs":  # A reused run takes this sweep's name for its corpus.
+            names = selection.members.select("run_id", "corpus").unique("run_id", keep="last")
+            frame = selection.runs.update(names, on="run_id")
         return frame.lazy()
 
 
@@ -63,6 +66,10 @@ def results(store: str | os.PathLike[str] | None = None) -> Results:
 
 def _listed(value: str | Sequence[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
+
+
+def _files_of(store: Store, table: str) -> list[str]:
+    return sorted(key for key in store.list_own([f"tables/{table}"]) if key.endswith(".parquet"))
 
 
 def _scan(store: Store, table: str, keys: Sequence[str]) -> pl.LazyFrame:
@@ -133,8 +140,8 @@ def _runs(store: Store, own: list[str], wanted: pl.Expr, stored: Collection[str]
     """The wanted rows of the sweeps' own files and, if some stored run is not among them, of the others."""
     runs = _scan(store, "runs", own).filter(wanted).collect()
     if lacking := set(stored) - set(runs["run_id"]):
-        others = [key for key in store.files.list_under(["tables/runs"]) if key.endswith(".parquet") and key not in own]
-        runs = pl.concat([runs, _scan(store, "runs", sorted(others)).filter(wanted).collect()])
+        others = [key for key in _files_of(store, "runs") if key not in own]
+        runs = pl.concat([runs, _scan(store, "runs", others).filter(wanted).collect()])
         if lacking := lacking - set(runs["run_id"]):
             raise DamageError("tables/runs", f"lacks the rows of {len(lacking)} stored runs")
     return runs.unique("run_id", keep="last", maintain_order=True)

@@ -20,7 +20,7 @@ def sweep(
     files: Annotated[
         list[str] | None, Argument(metavar="FILE", help="Sweep files. Later ones override earlier ones.")
     ] = None,
-    seeds: Annotated[str | None, Option(metavar="0-15", help="Such as 7, 0-15 or 1,2,10-12.")] = None,
+    seeds: Annotated[list[str] | None, Option(metavar="0-15", help="Such as 7, 0-15 or 1,2,10-12.")] = None,
     corpus: Annotated[
         list[str] | None,
         Option(metavar="C", help="A file, folder, glob, URL or name. Repeatable. Default: builtin:prose."),
@@ -65,6 +65,8 @@ def sweep(
         raise InputError("--until-decided needs a limit. Add --max-seeds N.")
     elif (max_seeds, margin, metric, baseline) != (None,) * 4:
         raise InputError("--max-seeds, --margin, --metric and --baseline go with --until-decided. Add it.")
+    if "" in [text.strip() for text in [*(corpus or ()), *(seeds or ())]]:
+        raise InputError("--corpus or --seeds was given an empty value. Is a shell variable unset?")
     contexts = [size for text in context or () for size in text.split(",")]
     flags = {"name": name, "seeds": seeds, "corpora": corpus, "contexts": contexts, "training.steps": steps}
     flags |= {"recipe": recipe, "engine": engine, "device": device}

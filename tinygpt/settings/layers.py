@@ -29,7 +29,7 @@ class Layer:
         """A prefix for a message about a key: the source and, in a file, the line."""
         tables, _, last = key.rpartition(".")
         header = re.search(rf"^\s*\[+\s*{re.escape(tables)}\s*\]", self.text, re.MULTILINE) if tables else None
-        assignment = re.compile(rf"""^[^#=\n]*?(?<![\w-]){re.escape(last)}["' \t]*=""", re.MULTILINE)
+        assignment = re.compile(rf"""^[^#=\n]*?(?<![\w-]){re.escape(last)}(s?["' \t]*=|[ \t]*\]\])""", re.MULTILINE)
         if found := assignment.search(self.text, header.end() if header else 0):
             line = self.text.count("\n", 0, found.end()) + 1
             return f"{self.origin}, line {line}: "
@@ -61,19 +61,35 @@ def read_layer(path: Path) -> Layer:
         raise InputError(f"{path} is over 1 MiB, too large for a settings file. Is it a corpus?")
     try:
         text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = re.sub("\r\n?", "\n", text)
         return Layer(flatten(_parse(text)), str(path), path.absolute().parent, text)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        raise InputError(f"{path} is not valid TOML: {error}. {_likely_fix(path, text, error)}") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
 
 
+def _likely_fix(path: Path, text: str, error: Exception) -> str:
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if "\0" in text:
+        return "Save it as UTF-8."
+    if path.suffix.lower() != ".toml":
+        return "If it is a corpus, give it its own --corpus, or put a glob in quotes."
+    if "\\" in line:
+        return "Put a path with backslashes in 'single quotes'."
+    if odd := re.search("[“”‘’\xa0]", line):
+        return f"Replace {odd[0]!r} with a plain quote or space."
+    return 'Give each key once, and put text and ranges in quotes, as in seeds = "0-15".'
+
+
 def _parse(text: str) -> dict[str, Any]:
     # The parser takes quadratic time and memory over a long dotted key, and recurses into brackets.
-    if re.search(rf"""^[ \t\[]*(?:[\w "'-]++\.){{{4 * DEEPEST_NESTING}}}""", text, re.MULTILINE):
+    step = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\."""
+    if re.search(rf"^[ \t\[]*+(?:{step}){{{4 * DEEPEST_NESTING}}}", text, re.MULTILINE):
         raise InputError(f"tables are nested more than {DEEPEST_NESTING} deep; no setting is")
     try:
         return tomllib.loads(text)
@@ -91,7 +107,8 @@ def parse_assignments(assignments: Iterable[str], origin: str = "--set") -> Laye
             problems.add(f"{origin} takes KEY=VALUE, such as model.width=64, not {assignment[:80]!r}")
             continue
         with problems.gather(f"{origin}: "):
-            values.update(flatten({key: _value(text)}))
+            is_bare_name = key.strip() == "name" and not text.lstrip().startswith(("'", '"'))  # such as 1.10
+            values.update(flatten({key: text if is_bare_name else _value(text)}))
     problems.check()
     return Layer(values, origin)
 

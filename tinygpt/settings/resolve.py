@@ -1,5 +1,6 @@
 """From layers to validated settings: the recipe first, then each layer in turn."""
 
+import os
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from tinygpt.settings.run import DEFAULT_RECIPE, Settings
 from tinygpt.settings.section import Section, alternatives
 
 _RECIPES = Path(__file__).with_name("recipes")
+_OTHER_NAMES = {"lr": "learning_rate", "n_layer": "layers", "n_head": "heads", "n_embd": "width"}
 LENGTHS = ("training.steps", "training.epochs", "training.tokens")
 
 
@@ -55,6 +57,7 @@ def unknown_key(key: str, others: Sequence[str] = ()) -> str:
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key!r} is a table of settings. Set one of them, such as {inside[0]!r}."
     last = key.rpartition(".")[2].lower().replace("-", "_")
+    last = _OTHER_NAMES.get(last, last)
     nearest = get_close_matches(last, [name.rpartition(".")[2] for name in known], n=1, cutoff=0.75)
     alike = [name for name in known if [name.rpartition(".")[2]] == nearest]  # Also when it is in the wrong table.
     hint = did_you_mean(key, alike or known) or (f" Did you mean {alike[0]!r}?" if alike else "")
@@ -92,7 +95,7 @@ def _recipe(chooser: Layer, seen: tuple[Path, ...]) -> tuple[str, list[Layer]]:
     if wanted.lower() in recipe_names():
         name, layer = wanted.lower(), builtin_recipe(wanted.lower())
     elif wanted.lower().endswith(".toml"):
-        path = (chooser.folder / Path(wanted).expanduser()).resolve()
+        path = (chooser.folder / os.path.expanduser(wanted)).resolve()  # noqa: PTH111
         if path in seen:
             raise InputError(f"recipe {path} builds on itself. Remove its `recipe` line.")
         name, layer, seen = path.stem, read_layer(path), (*seen, path)
@@ -120,8 +123,8 @@ def _apply(layer: Layer, sources: dict[str, Layer], problems: Problems, *, is_re
 
 def _typed(key: str, layer: Layer) -> Any:
     value = layer.values[key]
-    if key.endswith("_file") and isinstance(value, str) and "://" not in value:
-        return str(layer.folder / Path(value).expanduser())
+    if key.endswith("_file") and isinstance(value, str) and "://" not in value and value.strip().lower() != "none":
+        return str(layer.folder / os.path.expanduser(value))  # noqa: PTH111
     if isinstance(value, int | float) and str in alternatives(fields()[key].annotation):
         return str(value).lower()  # --set generation.prompt=42
     return value
@@ -131,6 +134,8 @@ def _explain(error: ValidationError, sources: dict[str, Layer]) -> Iterator[str]
     for detail in error.errors():
         place = [str(part) for part in detail["loc"]]
         reason = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if detail["type"] == "too_short":
+            reason = "should not be empty. Leave it unset, or give it a value"
         keys = (".".join(place[:depth]) for depth in range(len(place), 0, -1))
         if key := next((key for key in keys if key in sources), None):
             yield f"{sources[key].where(key)}{key} is {reprlib.repr(detail['input'])}, but {reason}"

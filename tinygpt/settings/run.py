@@ -31,7 +31,7 @@ class DataSettings(Section):
     """The size that `wordpiece` is fitted to. `seen-bytes` and `characters` take theirs from the corpus, and
     `tinygpt describe` assumes this one when it has no corpus."""
     encoding: str | None = None
-    """The corpus's encoding, for tokenizers of text. Unset: what its byte-order mark says, or else UTF-8."""
+    """For tokenizers of text, the encoding of a file that has no byte-order mark. Unset: UTF-8."""
     tokenizer_file: str | None = None
     """A JSON file of the `tokenizers` library, which replaces `data.tokenizer`. The corpus is then text, or a `.npy`
     array of that tokenizer's ids."""
@@ -126,9 +126,14 @@ class OptimizerSettings(Section):
         return rate
 
     @model_validator(mode="after")
-    def _exponential_has_gamma(self) -> Self:
+    def _schedule_fits(self) -> Self:
         if self.schedule == "exponential" and self.gamma is None:
             raise ValueError("the exponential schedule needs optimizer.gamma, such as 0.999")
+        if self.schedule in ("cosine", "linear") and self.decay_steps and self.decay_steps <= self.warmup_steps:
+            raise ValueError(
+                f"optimizer.decay_steps ({self.decay_steps}) counts from the start, so it must exceed "
+                f"optimizer.warmup_steps ({self.warmup_steps})"
+            )
         return self
 
 
@@ -136,7 +141,8 @@ class EvaluationSettings(Section):
     """The loss on each split. It is always measured before the first update and after the last."""
 
     every: Annotated[int, Field(ge=1, le=MOST_STEPS)] | Literal["epoch"] | None = None
-    """Also evaluate after this many updates, or after each `epoch`."""
+    """Also evaluate after this many updates, or after each `epoch`. With a number, a run whose length is in epochs
+    evaluates after each of those too."""
     windows: int = Field(8192, ge=1, le=MOST_WINDOWS)
     """The most windows scored in a split, evenly spaced."""
     overlap: bool = False

@@ -29,9 +29,11 @@ class Section(BaseModel):
         numeric = int in kinds or float in kinds
         if isinstance(value, bool) and numeric:
             raise ValueError("should be a number")
-        if not isinstance(value, str) or str in kinds:
+        if not isinstance(value, str):
             return value
         text = value.strip().lower()
+        if str in kinds:
+            return None if text == "none" and type(None) in kinds else value
         if any(get_origin(kind) is Literal and text in get_args(kind) for kind in kinds):
             return text
         if text == "none" and type(None) in kinds:  # TOML has no null

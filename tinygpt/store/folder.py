@@ -10,6 +10,7 @@ from pathlib import Path
 from tinygpt.errors import StoreError
 from tinygpt.locations import write_whole
 from tinygpt.store.files import Entry
+from tinygpt.store.keys import is_own_folder
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _FIXES = {
@@ -88,6 +89,7 @@ class FolderFiles:
 
     def drop_empty_folders(self) -> None:
         """Only while nothing else writes: a writer expects the folder that it made to be there."""
-        for folder in [*self.root.glob("*/*/"), *self.root.glob("damaged/")]:
-            with suppress(OSError):
-                folder.rmdir()
+        for folder in [*self.root.glob("*/*/"), self.root / "damaged"]:
+            if is_own_folder(folder.relative_to(self.root).as_posix()):
+                with suppress(OSError):
+                    folder.rmdir()

@@ -41,7 +41,7 @@ def announced(store: Store, name: str) -> Iterator[None]:
 
 def running(store: Store) -> dict[str, str]:
     """The live notices: for each key, a sweep's id or `PRUNING`."""
-    notices = store.files.list_under([FOLDER])
+    notices = store.list_own([FOLDER])
     live = (key for key, entry in notices.items() if time.time() - entry.modified < _LIFETIME)
     return {key: key.partition("/")[2].rpartition(".")[0] for key in live}
 

@@ -31,8 +31,8 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
     if busy := sorted(live & set(sweep_ids)):
         raise InputError(f"sweep {busy[0]} is running, or was until minutes ago. Prune it once it has ended.")
     # Runs are listed before plans are read: a sweep writes its plan first, so every run seen here has one.
-    listing = store.files.list_under(["runs", "corpora", "tokens", "tables", "damaged", FOLDER])
-    listing |= store.files.list_under(["sweeps"])
+    listing = store.list_own(["runs", "corpora", "tokens", "tables", "damaged", FOLDER])
+    listing |= store.list_own(["sweeps"])
     plans = store.plans()
     named = {_sweep_of(key) for key in listing} - {None}
     if lost := sorted(map(str, named - live - {plan.sweep_id for plan in plans})):

@@ -3,9 +3,10 @@
 import asyncio
 import glob
 import os
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
@@ -83,8 +84,9 @@ def list_members(url: str) -> dict[str, str] | None:
     """The objects that a folder or glob URL stands for, by relative path; None if it names one object."""
     system, path = connect(), url.removeprefix("s3://").rstrip("/")
     try:
-        if not glob.has_magic(path) and system.info(path)["type"] == "file":
-            return None
+        with suppress(FileNotFoundError) if glob.has_magic(path) else nullcontext():  # A name may have brackets.
+            if system.info(path)["type"] == "file":
+                return None
         pattern = path if glob.has_magic(path) else f"{path}/**"
         found = system.glob(pattern, detail=True)
     except S3_ERRORS as error:
@@ -97,10 +99,17 @@ def list_members(url: str) -> dict[str, str] | None:
     }
 
 
+def _patience() -> float:
+    given = os.environ.get("TINYGPT_STORE_PATIENCE", "").strip() or "60"
+    if not re.fullmatch(r"\d+(\.\d*)?", given):
+        raise InputError(f"TINYGPT_STORE_PATIENCE is {given!r}, but should be a number of seconds, such as 60")
+    return float(given)
+
+
 class S3Files:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        self.patience = float(os.environ.get("TINYGPT_STORE_PATIENCE", 60))
+        self.patience = _patience()
         self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         self._system = connect()

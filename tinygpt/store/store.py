@@ -12,8 +12,9 @@ from typing import TypeVar
 from tinygpt.data.download import redacted
 from tinygpt.errors import DamageError, InputError, StoreError
 from tinygpt.locations import starting_folder
-from tinygpt.store.files import Files
+from tinygpt.store.files import Entry, Files
 from tinygpt.store.folder import FolderFiles
+from tinygpt.store.keys import is_own
 from tinygpt.store.records import STORE_VERSION, Plan, Record
 
 MARKER = "store.json"
@@ -29,12 +30,12 @@ AnyRecord = TypeVar("AnyRecord", bound=Record)
 def locate_store(store: str | os.PathLike[str] | None) -> str:
     """An absolute folder or an s3:// URL."""
     given = os.fspath(store or os.environ.get("TINYGPT_STORE") or "tinygpt-store").strip().removeprefix("file://")
-    if "://" not in given:
+    if "://" not in given and not given.lower().startswith("s3:"):
         return os.path.normpath(starting_folder() / os.path.expanduser(given))  # noqa: PTH111
     if redacted(given) != given:
         raise InputError(f"store {redacted(given)} was given with credentials. Put them in the AWS_* variables.")
     if not given.startswith("s3://") or not given.removeprefix("s3://").partition("/")[0]:
-        raise InputError(f"a store is a folder or s3://BUCKET/PREFIX, not {given.partition('://')[0]}://…")
+        raise InputError(f"a store is a folder or s3://BUCKET/PREFIX, not {given[: given.find(':') + 3]}…")
     return given.rstrip("/")
 
 
@@ -79,8 +80,11 @@ class Store:
             if isinstance(self.files, FolderFiles) and os.path.isfile(self.url):  # noqa: PTH113
                 raise InputError(f"store {self.url} is a file. Give a folder or an s3:// URL.")
             marker = self.read(MARKER)
-            if marker is None:
-                return any(key.endswith("/plan.json") for key in self.files.list_under(["sweeps"]))
+            if marker is None or b"tinygpt-store" not in marker:
+                has_sweeps = bool(self.list_own(["sweeps"]))
+                if marker is not None and not has_sweeps:
+                    raise InputError(f"{self.url} has a {MARKER} that is not tinygpt's. Choose another store.")
+                return has_sweeps
         version = STORE_VERSION
         with suppress(ValueError, KeyError, TypeError):
             version = int(json.loads(marker)["version"])
@@ -126,6 +130,9 @@ class Store:
         finally:
             self.files.delete([key])
 
+    def list_own(self, folders: Iterable[str]) -> dict[str, Entry]:
+        return {key: entry for key, entry in self.files.list_under(folders).items() if is_own(key)}
+
     def read(self, key: str) -> bytes | None:
         return self.files.read_many([key])[0]
 
@@ -139,7 +146,7 @@ class Store:
 
     def plans(self) -> list[Plan]:
         """Every readable plan, oldest first."""
-        keys = [key for key in self.files.list_under(["sweeps"]) if key.endswith("/plan.json")]
+        keys = [key for key in self.list_own(["sweeps"]) if key.endswith("/plan.json")]
         return sorted(self.read_intact(Plan, keys).values(), key=lambda plan: plan.submitted_at)
 
     def write_plan(self, plan: Plan) -> None:

@@ -49,7 +49,7 @@ class _Verifier:
 
     def verify(self) -> Verification:
         folders = ["corpora", "tokens", "runs", "sweeps", "tables"]
-        self.listing = {k: v for k, v in self.store.files.list_under(folders).items() if not k.endswith(".partial")}
+        self.listing = {k: v for k, v in self.store.list_own(folders).items() if not k.endswith(".partial")}
         if not self.store.marker_intact():
             self._note(DamageError(MARKER, "is missing or altered"), "written again")
             if self.repair:
@@ -60,8 +60,7 @@ class _Verifier:
         live = set(running(self.store).values())
         plans = self._plans(records)
         for plan in plans:
-            if plan.sweep_id not in live:  # A running sweep's tables are behind until it ends.
-                self._tables(plan)
+            self._tables(plan, is_running=plan.sweep_id in live)
         self.found.runs, self.found.sweeps = len(records), sum(not plan.pruned for plan in plans)
         return self.found
 
@@ -70,8 +69,11 @@ class _Verifier:
 
     def _discard(self, damage: DamageError, remedy: str) -> None:
         self._note(damage, remedy)
+        self._set_aside(damage.key)
+
+    def _set_aside(self, key: str) -> None:
         if self.repair:
-            self.store.files.move(damage.key, f"damaged/{damage.key.replace('/', '-')}")
+            self.store.files.move(key, f"damaged/{key.replace('/', '-')}")
 
     def _runs(self) -> Iterator[RunRecord]:
         """The intact ones. A run counts as lost if a sweep saw it stored and its record is gone."""
@@ -104,7 +106,7 @@ class _Verifier:
         needed = {f"corpora/{record.corpus_sha256}" for record in records}
         needed |= {f"tokens/{record.tokens}" for record in records if record.tokens}
         for key in sorted(needed - present):
-            self._note(DamageError(key, "is missing"), remedy)
+            self._note(DamageError(key, f"is missing ({remedy})"), "--repair cannot")
 
     def _plans(self, records: Sequence[RunRecord]) -> list[Plan]:
         owned = defaultdict(list)
@@ -117,20 +119,22 @@ class _Verifier:
             try:
                 plans.append(Plan.from_bytes(self.store.read(plan_key(sweep_id)), plan_key(sweep_id)))
             except DamageError as damage:
+                if not owned[sweep_id]:
+                    self._discard(damage, "the sweep trained no run itself, and is set aside; submit it again")
+                    for key in [outcomes_key(sweep_id), *(table_key(table, sweep_id) for table in SCHEMAS)]:
+                        self._set_aside(key)
+                    continue
                 self._note(damage, "rebuilt from the runs that it trained; submit the sweep again for the rest")
-                if self.repair and owned[sweep_id]:
+                if self.repair:
                     plans.append(_plan_of(owned[sweep_id]))
                     self.store.write_plan(plans[-1])
-                elif self.repair:
-                    keys = [plan_key(sweep_id), outcomes_key(sweep_id), *(table_key(t, sweep_id) for t in SCHEMAS)]
-                    self.store.files.delete(keys)
         return plans
 
-    def _tables(self, plan: Plan) -> None:
-        """Compare each file with the rows that the records give."""
+    def _tables(self, plan: Plan, *, is_running: bool) -> None:
+        """Compare each file with the rows that the records give. A running sweep's may be behind, but not damaged."""
         ledger = Ledger(self.store, plan, from_records=True, read_only=True)
         ledger.survey([name for name in plan.run_ids() if name not in self.damaged_runs])
-        explained = not self.damaged_runs.isdisjoint(ledger.standings)
+        explained = is_running or not self.damaged_runs.isdisjoint(ledger.standings)
         try:
             Outcomes.from_bytes(self.store.read(outcomes_key(plan.sweep_id)), outcomes_key(plan.sweep_id))
         except DamageError as damage:

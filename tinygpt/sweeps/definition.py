@@ -1,10 +1,13 @@
 """The layers of a request, merged into one definition of a sweep: its name, axes, exclusions and settings."""
 
+import logging
 import math
 import os
 import reprlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any, get_origin
 
 from tinygpt.data.corpora import locate
@@ -21,6 +24,8 @@ _SPELLINGS = {
     **dict.fromkeys(["grid.corpus", "grid.corpora"], "corpora"),
 }
 _LONGEST_NAME = 200
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,14 @@ def _take(definition: Definition, key: str, value: Any, layer: Layer) -> None:
                 definition.corpora.append(_source(item, layer))
         problems.check()
     elif key == "exclude":
-        definition.exclusions = [_exclusion(rule) for rule in (value if isinstance(value, list) else [value])]
+        definition.exclusions = []
+        problems = Problems()
+        for rule in value if isinstance(value, list) else [value]:
+            with problems.gather():
+                definition.exclusions.append(_exclusion(rule))
+        problems.check()
+    elif key.startswith("corpora."):
+        raise InputError('corpora is a list, as in corpora = [{ name = "poems", path = "poems.txt" }]')
     elif key.startswith("exclude."):
         raise InputError("an exclusion starts with [[exclude]], in double brackets")
     elif key == "stall_seconds":
@@ -114,6 +126,8 @@ def _take(definition: Definition, key: str, value: Any, layer: Layer) -> None:
             raise InputError(f"[grid] has the {unknown_key(axis)}")
         if axis == "context" and isinstance(value, str):
             value = value.split(",")
+        if axis != "context" and axis in layer.values:
+            _log.warning("%s%s is also in [grid], whose values replace this one", layer.where(axis), axis)
         definition.axes[axis] = Axis(_listed(axis, value), len(definition.layers) - 1)
     elif key == "grid":
         raise InputError('[grid] is a table, with lines such as "optimizer.learning_rate" = [1e-3, 3e-3]')
@@ -131,8 +145,9 @@ def _listed(key: str, value: Any) -> Sequence[Any]:
 
 
 def _name(value: Any) -> str:
-    name = str(value).strip()
-    if not isinstance(value, str | int) or not name or len(name) > _LONGEST_NAME or not name.isprintable():
+    name = unicodedata.normalize("NFC", str(value).strip())
+    is_one_line = {"Cc", "Cs", "Zl", "Zp"}.isdisjoint(map(unicodedata.category, name))
+    if not isinstance(value, str | int | date) or not name or len(name) > _LONGEST_NAME or not is_one_line:
         raise InputError(f"a name is one line of 1 to {_LONGEST_NAME} characters, not {reprlib.repr(value)}")
     return name
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -39,10 +40,11 @@ def expand(definition: Definition, corpora: Sequence[str], problems: Problems) -
     keys = sorted(definition.axes, key=lambda key: (key != "recipe", key != "context"))
     points = [dict(zip(keys, values, strict=True)) for values in product(*(definition.axes[k].values for k in keys))]
     resolved = [_resolve(definition.layers_at(point)) for point in points]
-    unused = list(definition.exclusions)
+    unused, planned = list(definition.exclusions), set(definition.seeds or ())
     for corpus, (point, (settings, mistakes)) in product(corpora, zip(points, resolved, strict=True)):
         rules = [rule for rule in definition.exclusions if _matches(rule, point | {"corpus": corpus}, settings)]
-        unused = [rule for rule in unused if rule not in rules]
+        used = [rule for rule in rules if not planned or not planned.isdisjoint(rule.get("seed", planned))]
+        unused = [rule for rule in unused if rule not in used]
         if any("seed" not in rule for rule in rules):
             continue
         problems.found.extend(mistakes)
@@ -51,7 +53,9 @@ def expand(definition: Definition, corpora: Sequence[str], problems: Problems) -
             if seeds := [seed for seed in definition.seeds or [settings.seed] if seed not in excluded]:
                 yield Point(corpus, settings, seeds, excluded)
     for rule in unused:
-        _log.warning("no run has %s, so that [[exclude]] leaves nothing out", rule)
+        values = ", ".join(f"{key} = {reprlib.repr(value)}" for key, value in rule.items())
+        names = f"; the corpora are called {', '.join(corpora)}" if "corpus" in rule else ""
+        _log.warning("no run has %s, so that [[exclude]] leaves nothing out%s", values, names)
 
 
 def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[str]]:
@@ -72,7 +76,7 @@ def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[str]]:
 def _matches(rule: Mapping[str, Any], point: Mapping[str, Any], settings: Settings | None) -> bool:
     def holds(key: str, wanted: Any) -> bool:
         actual = [point[key]] if key in point else []
-        actual += [value_of(settings, key)] if settings and key not in point else []
+        actual += [value_of(settings, key)] if settings and key != "corpus" else []
         return any(_plain(a) == _plain(w) for a in actual for w in (wanted if isinstance(wanted, list) else [wanted]))
 
     return all(holds(key, wanted) for key, wanted in rule.items() if key != "seed")

@@ -77,6 +77,8 @@ class _Planner:
             store.check()
             store.check_place()
             self.store = store
+            if store.url.startswith("s3://") and not store.url.isascii():
+                _log.warning("Polars cannot glob an S3 prefix that is not ASCII; read this one with tinygpt.results")
         try:
             check_size(definition, max(len(definition.seeds or [0]), request.rule.max_seeds if request.rule else 0))
         except InputError as error:

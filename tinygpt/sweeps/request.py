@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -42,20 +42,24 @@ class Request:
         return [starting_folder() / os.path.expanduser(os.fspath(file).strip()) for file in self.files]  # noqa: PTH111
 
     def layers(self, problems: Problems) -> list[Layer]:
-        """Files in order, then flags, then overrides."""
+        """Files in order, then overrides, then flags."""
         layers = []
         for path in self.paths():
             with problems.gather():
                 layers.append(read_layer(path))
-        layers.append(Layer(self._given_flags(), folder=starting_folder()))
-        with problems.gather():
-            if isinstance(self.overrides, Mapping):
-                layers.append(Layer(flatten(self.overrides), "--set", starting_folder()))
-            else:
-                assignments = [self.overrides] if isinstance(self.overrides, str) else self.overrides or ()
-                texts = (str(text) for text in assignments if text)
-                layers.append(replace(parse_assignments(texts), folder=starting_folder()))
-        return layers
+        overrides: dict[str, Any] = {}
+        if isinstance(self.overrides, Mapping):
+            with problems.gather():
+                overrides = flatten(self.overrides)
+        else:
+            for text in filter(None, [self.overrides] if isinstance(self.overrides, str) else self.overrides or ()):
+                with problems.gather():
+                    overrides |= parse_assignments([str(text)]).values
+        return [
+            *layers,
+            Layer(overrides, "--set", starting_folder()),
+            Layer(self._given_flags(), "", starting_folder()),
+        ]
 
     def _given_flags(self) -> dict[str, Any]:
         flags = {
@@ -67,10 +71,10 @@ class Request:
     def command(self, name: str, seeds: str) -> str:
         """A command that trains the same runs. Call it only once the request has been checked."""
         words = ["tinygpt", "sweep", *map(str, self.paths()), "--name", name, "--seeds", seeds]
-        for layer in self.layers(Problems())[len(self.files) :]:
-            for key, value in layer.values.items():
-                if key not in ("name", "seeds", "seed"):
-                    words += _as_flags(key, value, layer.folder)
+        *_, overrides, flags = self.layers(Problems())
+        for key, value in {**overrides.values, **flags.values}.items():
+            if key not in ("name", "seeds", "seed"):
+                words += _as_flags(key, value, flags.folder)
         if self.rule:
             words += ["--until-decided", "--max-seeds", str(self.rule.max_seeds), "--margin", str(self.rule.margin)]
             words += ["--metric", self.rule.metric] if self.rule.metric else []
