@@ -1,5 +1,6 @@
 """A short outage of the store is ridden out, and a long one ends the sweep with a clear message."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -45,11 +46,12 @@ def test_short_outages_of_every_kind_are_ridden_out(api, s3_store, proxy, undist
 @pytest.mark.parametrize(("fault", "words"), [("503", "answered 503"), ("hang", "does not answer")])
 def test_a_long_outage_ends_the_sweep(api, tinygpt, s3_store, proxy, undisturbed, fault, words):
     impatient = {"AWS_ENDPOINT_URL": proxy.url, "TINYGPT_STORE_PATIENCE": "2"}
-    with background(COMMAND, *SWEEP, "--store", s3_store, env=impatient) as sweep:
+    with background(COMMAND, *SWEEP, "--store", s3_store, "--json", env=impatient) as sweep:
         sweep.until(lambda: "[2/12]" in sweep.err)
         proxy.fault = fault
         assert sweep.wait(400) == 1
         assert words in sweep.err.splitlines()[-1] and "Traceback" not in sweep.err
+        assert json.loads(sweep.out)["trained"] >= 2
     finished = {key: entry for key, entry in Store(s3_store).files.list_under(["runs"]).items() if "run.json" in key}
 
     assert f"{12 - len(finished)} trained" in tinygpt(*SWEEP, "--store", s3_store).stdout

@@ -80,12 +80,14 @@ def fitted(library):
 def test_an_export_brings_its_tokenizer(random_checkpoint, tmp_path, make):
     checkpoint = random_checkpoint(make(), context=64)
     export_gpt2(checkpoint, tmp_path / "out")
-    theirs, ids = AutoTokenizer.from_pretrained(tmp_path / "out"), checkpoint.tokenizer.encode(TEXT)
-    assert dict(theirs(TEXT)) == {"input_ids": ids, "attention_mask": [1] * len(ids)}
+    is_lossy = checkpoint.tokenizer.kind == "wordpiece"
+    text = TEXT.partition("\0")[0] if is_lossy else TEXT  # It drops control characters, so we refuse them.
+    theirs, ids = AutoTokenizer.from_pretrained(tmp_path / "out"), checkpoint.tokenizer.encode(text)
+    assert dict(theirs(text)) == {"input_ids": ids, "attention_mask": [1] * len(ids)}
     assert len(theirs) == checkpoint.tokenizer.vocabulary
-    assert checkpoint.tokenizer.kind == "wordpiece" or theirs.decode(ids) == TEXT
+    assert is_lossy or theirs.decode(ids) == text
     alone = (tmp_path / "out/model.safetensors").rename(tmp_path / "alone.safetensors")
-    assert tinygpt.load(alone).tokenizer.encode(TEXT) == ids
+    assert tinygpt.load(alone).tokenizer.encode(text) == ids
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,6 @@ def test_bits_per_byte_scores_each_validation_byte_once(job, changes):
 
 def test_bits_per_byte_counts_bytes_and_not_characters(job, tmp_path):
     (tmp_path / "han.txt").write_text("天地玄黃" * 100, encoding="utf-8")
-    settings, dataset = job("speedrun", corpus=tmp_path / "han.txt")
-    uniform = make_engine(settings, 4, 0)  # its head starts at zero: two bits a character, of three bytes
+    settings, dataset = job("speedrun", "model.head_init=zero", corpus=tmp_path / "han.txt")
+    uniform = make_engine(settings, 4, 0)  # two bits a character, of three bytes
     assert bits_per_byte(uniform, settings, dataset, math.log(4)) == pytest.approx(2 / 3)

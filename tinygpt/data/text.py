@@ -18,10 +18,11 @@ _MARKS = {
 }
 
 
-def marked_encodings(corpus: Corpus) -> set[str]:
-    """The encodings that the byte-order marks of the corpus's files name."""
+def evident_encodings(corpus: Corpus) -> set[str]:
+    """What the corpus's files show by their byte-order marks or, for UTF-16, by a zero beside most other bytes."""
     with corpus.path.open("rb") as file:
-        return {name for part in _parts(corpus) if (name := _marked_encoding(file, part))}
+        found = (_marked_encoding(file, part) or _unmarked_utf16(file, part) for part in _parts(corpus))
+        return {name for name in found if name}
 
 
 def clean_text(corpus: Corpus, encoding: str | None) -> Iterator[bytes]:
@@ -41,6 +42,13 @@ def _marked_encoding(file: IO[bytes], part: Part) -> str | None:
     file.seek(part.start)
     start = file.read(min(4, part.end - part.start))
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+
+
+def _unmarked_utf16(file: IO[bytes], part: Part) -> str | None:
+    file.seek(part.start)
+    start = file.read(min(512, part.end - part.start))
+    few, many = sorted(start[offset::2].count(0) for offset in (0, 1))
+    return "utf-16" if many > len(start) / 4 and few < many / 8 else None
 
 
 def _clean_part(file: IO[bytes], part: Part, encoding: str | None, what: str) -> Iterator[bytes]:

@@ -132,7 +132,10 @@ class LibraryTokenizer(Tokenizer):
     def _drops(self, character: str) -> bool:
         """In whole or, byte by byte, in part. Spacing does not count: many tokenizers are made to lose it."""
         if character not in self._dropped:
-            ids = self.library.encode(character, add_special_tokens=False).ids
+            try:
+                ids = self.library.encode(character, add_special_tokens=False).ids
+            except Exception:  # With no unknown token, the library refuses what it lacks.
+                return False
             is_lost = not ids or UNKNOWN in self.library.decode(ids).replace(character, "")
             self._dropped[character] = is_lost and not character.isspace()
         return self._dropped[character]

@@ -196,9 +196,12 @@ class Tally:
 
     def summary(self) -> Summary:
         standings = self.ledger.standings
-        stored = [name for name, run in standings.items() if run.fingerprint]
+        # In an outage the ledger cannot read the latest runs, which their trainers have stored.
+        unread = {name: self.receipts[name].status for name in self._unsurveyed & self.receipts.keys()}
+        ends = {name: unread.get(name, run.status) for name, run in standings.items()}
+        stored = [name for name, status in ends.items() if status in ("completed", "diverged")]
         trained = sum(name in self.receipts and self.receipts[name].trained for name in stored)
-        statuses = Counter(run.status for run in standings.values())
+        statuses = Counter(ends.values())
         counts = len(standings), trained, len(stored) - trained, statuses["diverged"], statuses["failed"]
         return Summary(self.plan.sweep_id, *counts)
 

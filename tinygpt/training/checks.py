@@ -11,7 +11,7 @@ from tinygpt import fused
 from tinygpt.checkpoints import leanexe_json
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import read_tokenizer_file
-from tinygpt.data.text import marked_encodings
+from tinygpt.data.text import evident_encodings
 from tinygpt.errors import InputError, Problems
 from tinygpt.models.leanexe import LEANEXE_MODEL
 from tinygpt.settings.run import DataSettings, Settings
@@ -112,7 +112,7 @@ def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> Non
                 f"context {context} needs at least {context + 1}. Use a longer corpus or a shorter context."
             )
     problems.check()
-    if of_bytes and (wide := marked_encodings(dataset.corpus) & {"utf-16", "utf-32"}):
+    if of_bytes and (wide := evident_encodings(dataset.corpus) & {"utf-16", "utf-32"}):
         _warn_once(
             f"corpus {corpus_name} is {min(wide).upper()}, and a tokenizer of bytes takes its bytes as they are. "
             "Save it as UTF-8, or set data.tokenizer=characters."
