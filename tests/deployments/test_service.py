@@ -10,7 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
-import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -59,6 +58,16 @@ def screenshot(page, name):
         page.screenshot(path=Path(folder) / f"{name}.png")
 
 
+def click(page, button, request):
+    """Returns the server's answer. While SQLite is busy that is a 503, and a user clicks again."""
+    for _ in range(5):
+        with page.expect_response(request) as response:
+            page.get_by_role("button", name=button).click()
+        if response.value.status != 503:
+            break
+    return response.value.json()
+
+
 def midway(service, name):
     """Start a sweep, and wait until one of its runs has finished and the other trains."""
     flow_run = service.api.start("sweep/on-demand", name=name, contexts=[len(name)], **ENDLESS)
@@ -93,9 +102,7 @@ def test_fill_in_the_form_and_see_the_results(service, page):
     page.get_by_role("spinbutton", name="steps").fill("500")
     page.wait_for_timeout(1000)  # The form takes a field's value after a pause.
     screenshot(page, "form")
-    with page.expect_response("**/create_flow_run") as response:
-        page.get_by_role("button", name="Submit").click()
-    flow_run = response.value.json()["id"]
+    flow_run = click(page, "Submit", "**/create_flow_run")["id"]
 
     assert service.api.final_state(flow_run)["type"] == "COMPLETED"
     assert table(service.store).filter(sweep="contexts", corpus="my text", steps=500).height == 8
@@ -125,7 +132,7 @@ def test_cancel_in_the_ui_stops_the_trainers_and_keeps_finished_runs(service, pa
     page.goto(f"/v2/runs/flow-run/{flow_run}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name="Cancel").click()
-    page.get_by_role("button", name="Cancel Flow Run").click()
+    click(page, "Cancel Flow Run", "**/set_state")
 
     assert service.api.final_state(flow_run)["type"] == "CANCELLED"
     wait_for(lambda: trainers and not any(map(is_alive, trainers)) and len(service.process.descendants()) == 2)
@@ -171,7 +178,7 @@ def test_registering_again_undoes_nothing(service, tinygpt):
     api, before = service.api, service.api.deployment("nightly/default")
     path = f"/deployments/{before['id']}"
     api.call("PATCH", f"{path}/schedules/{before['schedules'][0]['id']}", active=False)
-    httpx.post(f"{api.url}{path}/schedules", json=[{"schedule": {"cron": "0 5 1 1 *"}}]).raise_for_status()
+    api.call("POST", f"{path}/schedules", [{"schedule": {"cron": "0 5 1 1 *"}}])
     api.call("PATCH", path, paused=True, parameters={"store": str(service.store), "workers": 1})
     before = api.deployment("nightly/default")
 

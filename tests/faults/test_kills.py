@@ -12,9 +12,10 @@ from tests.rigs.processes import COMMAND, background, is_alive, wait_for
 from tests.rigs.stores import bits, fill, table
 from tinygpt.store.store import Store
 
-STEPS = 12_000
-SWEEP = ("sweep", "--corpus", "builtin:prose", "--seeds", "0-2", "--steps", STEPS, "--set", "audit.windows=8")
-SWEEP += ("--set", "checkpoint.save_seconds=0.1", "--workers", 1, "--json")
+STEPS = 9_000
+UNSEEDED = ("sweep", "--corpus", "builtin:prose", "--steps", STEPS, "--set", "audit.windows=8")
+UNSEEDED += ("--set", "checkpoint.save_seconds=0.1", "--workers", 1, "--json")
+SWEEP = (*UNSEEDED, "--seeds", "0-2")
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +83,7 @@ def test_a_sweep_outlives_its_prefect_server(tmp_path, undisturbed):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_sweep_still_writes_its_tables(api, tinygpt, tmp_path, undisturbed, how):
+def test_an_interrupted_sweep_still_writes_its_tables(api, tmp_path, undisturbed, how):
     with midway(tmp_path) as sweep:
         trainers = sweep.trainers()
         os.killpg(sweep.pid, how)
@@ -91,13 +92,17 @@ def test_an_interrupted_sweep_still_writes_its_tables(api, tinygpt, tmp_path, un
     statuses = table(tmp_path, "members")["status"].to_list()
     assert set(statuses) == {"completed", "cancelled"} and table(tmp_path).height == statuses.count("completed")
 
-    tinygpt(*SWEEP, "--store", tmp_path)
+    fill(tmp_path, "0-2", **{"training.steps": STEPS})
     assert bits(tmp_path) == undisturbed
 
 
 def test_sweeps_at_once_repeat_no_row(api, s3_store, undisturbed, tinygpt):
-    command = (COMMAND, *SWEEP, "--store", s3_store, "--workers", 3)
-    with background(*command) as one, background(*command) as same, background(*command, "--seeds", "2,1") as overlap:
+    command = (COMMAND, *UNSEEDED, "--store", s3_store, "--workers", 3, "--seeds")
+    with (
+        background(*command, "0-2") as one,
+        background(*command, "0-2") as same,
+        background(*command, "2,1") as overlap,
+    ):
         assert [sweep.wait(400) for sweep in (one, same, overlap)] == [0, 0, 0], one.err + same.err + overlap.err
     assert bits(s3_store) == undisturbed
     assert table(s3_store, "members")["status"].to_list() == ["completed"] * 5

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -78,13 +79,15 @@ class Api:
 
     def __init__(self, url):
         self.url = url
-        self._client = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        unshared = httpx.Limits(max_keepalive_connections=0)  # The server drops a connection after a 503.
+        self._client = httpx.Client(base_url=url, timeout=60, trust_env=False, limits=unshared)
 
-    def call(self, method, path, **body):
+    def call(self, method, path, items=None, /, **body):
         for _ in range(10):  # Prefect asks its clients to try again while SQLite is busy.
-            response = self._client.request(method, path, json=None if method == "GET" else body)
+            response = self._client.request(method, path, json=None if method == "GET" else items or body)
             if response.status_code != 503:
                 break
+            time.sleep(0.5)
         assert response.is_success, response.text
         return response.json() if response.content else None
 
