@@ -47,7 +47,14 @@ def plan_of(groups):
             )
         )
     now = datetime.now(UTC)
-    return Plan(sweep="big", sweep_id="big-0", night=None, submitted_at=now, command="", configurations=configurations)
+    return Plan(
+        sweep="big",
+        sweep_id="big-000000000000",
+        night=None,
+        submitted_at=now,
+        command="",
+        configurations=configurations,
+    )
 
 
 def write_store(folder, groups):

@@ -50,7 +50,8 @@ class Crew:
         finished = queue.SimpleQueue[tuple[list[Order], PrefectFuture[Any]]]()
         out: dict[str, PrefectFuture[Any]] = {}  # Dask drops a task whose future is not held.
         while waiting or out:
-            while waiting and len(out) < 2 * max(1, self.size()):
+            # One more task waits behind each trainer, but the last ones go to whichever is free first.
+            while waiting and len(out) < (size := max(1, self.size())) * (2 if len(waiting) > size else 1):
                 yield (batch := waiting.popleft())
                 future = out[batch[0].run_id] = self.runner.submit(train_runs, {"orders": batch, "needs": self.needs})
                 future.wrapped_future.add_done_callback(lambda _, done=(batch, future): finished.put(done))

@@ -125,10 +125,11 @@ def dask_cluster(workers=2, folder=None, worker_command=(BIN / "dask",)):
     port = free_port()
     address = f"tcp://127.0.0.1:{port}"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    place = {"folder": folder, "env": {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "false"}}  # as the docs advise
     with ExitStack() as stack:
-        stack.enter_context(background(BIN / "dask", "scheduler", "--port", port, *local, folder=folder))
+        stack.enter_context(background(BIN / "dask", "scheduler", "--port", port, *local, **place))
         command = [*worker_command, "worker", address, "--nthreads", "1", "--no-nanny", *local]
-        processes = [stack.enter_context(background(*command, folder=folder)) for _ in range(workers)]
+        processes = [stack.enter_context(background(*command, **place)) for _ in range(workers)]
         with Client(address, timeout=120, set_as_default=False) as client:
             client.wait_for_workers(workers, timeout=120)
         yield address, processes

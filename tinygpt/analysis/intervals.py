@@ -12,7 +12,6 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
 
 Verdict = Literal["better", "worse", "equivalent", "undecided"]
 
@@ -40,6 +39,7 @@ def log_evidence(t: float, seeds: float, freedom: float) -> float:
 @lru_cache(maxsize=2**16)
 def critical_t(seeds: float, freedom: float, error_rate: float) -> float:
     """The t at which the evidence reaches 1 / error_rate; infinite if so few seeds never reach it."""
+    from scipy.optimize import brentq  # Late, or it would delay a sweep's first run.
 
     def excess(log_t: float) -> float:
         return log_evidence(math.exp(log_t), seeds, freedom) + math.log(error_rate)

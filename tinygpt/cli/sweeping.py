@@ -13,7 +13,7 @@ from tinygpt.store.store import report_key
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import Request
 from tinygpt.sweeps.seeds import format_seeds
-from tinygpt.sweeps.tally import Summary, Tally, label, open_tally, preview
+from tinygpt.sweeps.tally import Summary, Tally, head_start, label, open_tally, preview
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def show_plan(request: Request, *, as_json: bool) -> None:
 
 def run_sweep(request: Request, *, as_json: bool) -> None:
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
-    with prepare(request) as submission, quiet_prefect():
+    with prepare(request) as submission, head_start(submission), quiet_prefect():
         from tinygpt.flows.server import check_server
 
         check_server()
@@ -65,7 +65,7 @@ def run_sweep(request: Request, *, as_json: bool) -> None:
 def _run_flow(tally: Tally) -> str:
     """Returns the comparison. The trainers warm up meanwhile, and Prefect's troubles cost no result."""
     import httpx
-    from prefect import State, flow
+    from prefect import State, flow, get_run_logger
     from prefect.states import Cancelled, Failed
 
     from tinygpt.flows.serving import server_for_flows
@@ -76,7 +76,8 @@ def _run_flow(tally: Tally) -> str:
     errors: list[BaseException] = []
 
     @flow(name="sweep", flow_run_name=tally.plan.sweep_id, persist_result=False)
-    def from_command_line(command: str) -> State[None] | None:
+    def from_command_line() -> State[None] | None:  # With a parameter, Prefect would first import FastAPI.
+        get_run_logger().info("%s", tally.plan.command)
         try:
             with hire(tally) as crew:
                 findings = train_and_compare(tally, crew, meter())
@@ -94,7 +95,7 @@ def _run_flow(tally: Tally) -> str:
 
     try:
         with server_for_flows():
-            from_command_line(tally.plan.command, return_state=True)
+            from_command_line(return_state=True)
     except httpx.HTTPError as error:
         if not tables and not errors:
             raise TinyGPTError(f"the Prefect server failed before training began ({error}). Submit again.") from None

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import secrets
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -50,6 +51,7 @@ class Submission:
     memory: dict[str, int] = field(default_factory=dict)
     """The bytes that a worker needs, by config_id."""
     excluded_seeds: dict[str, frozenset[int]] = field(default_factory=dict)
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 @contextmanager

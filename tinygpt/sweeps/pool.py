@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -99,10 +100,10 @@ class Pool:
             self._free.put(seat)
         self._stopped, self._changing = threading.Event(), threading.Lock()
 
-    def warm(self, count: int, settings: Sequence[str]) -> None:
-        """Start trainers ahead of their orders, to import and compile what runs with these settings need."""
+    def warm(self, count: int, store_and_settings: Sequence[str]) -> None:
+        """Start trainers ahead of their orders, to import and compile what this store and these settings need."""
         for seat in range(min(count, len(self.seats))):
-            self._trainer(seat, settings)
+            self._trainer(seat, store_and_settings)
 
     def _trainer(self, seat: int, warm: Sequence[str] = ()) -> _Trainer:
         with self._changing:
@@ -154,8 +155,8 @@ class Pool:
             busy = [trainer for seat, trainer in self._trainers.items() if seat not in idle]
         for trainer in busy:
             trainer.process.end()
-        for seat in idle:
-            self._close(seat)
+        with ThreadPoolExecutor(len(self.seats)) as together:  # Each may take a moment.
+            list(together.map(self._close, idle))
 
 
 _pools: dict[str, Pool] = {}

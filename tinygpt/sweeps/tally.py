@@ -1,7 +1,6 @@
 """A sweep while it runs: what is left to train, what has come back, and keeping the store's tables current."""
 
 import json
-import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -62,6 +61,33 @@ def preview(submission: Submission) -> Ledger:
     return ledger
 
 
+def _needs(submission: Submission) -> Needs:
+    return Needs(
+        token=submission.token,
+        workers=submission.workers,
+        memory=max(submission.memory.values()),
+        cuda=any(group.settings["device"] == "cuda" for group in submission.plan.configurations),
+        stall_seconds=submission.stall_seconds,
+    )
+
+
+def _warm_trainers(submission: Submission, runs: int) -> None:
+    if not submission.request.dask:
+        by_engine = {group.settings["engine"]: json.dumps(group.settings) for group in submission.plan.configurations}
+        pool_for(_needs(submission)).warm(runs, [submission.store.url, *by_engine.values()])
+
+
+@contextmanager
+def head_start(submission: Submission) -> Iterator[None]:
+    """Let the trainers of a new sweep do their imports while this process does its own. Writes nothing."""
+    try:
+        if submission.store.read(plan_key(submission.plan.sweep_id)) is None:
+            _warm_trainers(submission, len(submission.plan.run_ids()))
+        yield
+    finally:
+        stop_pool(_needs(submission))
+
+
 @contextmanager
 def open_tally(submission: Submission) -> Iterator["Tally"]:
     """Record the plan and start the trainers. However the block ends, they are stopped and the tables are written."""
@@ -86,13 +112,7 @@ def open_tally(submission: Submission) -> Iterator["Tally"]:
 class Tally:
     def __init__(self, submission: Submission, ledger: Ledger) -> None:
         self.submission, self.store, self.ledger = submission, submission.store, ledger
-        self.needs = Needs(
-            token=secrets.token_hex(8),
-            workers=submission.workers,
-            memory=max(submission.memory.values()),
-            cuda=any(group.settings["device"] == "cuda" for group in ledger.plan.configurations),
-            stall_seconds=submission.stall_seconds,
-        )
+        self.needs = _needs(submission)
         self.receipts: dict[str, Receipt] = {}
         self._unsurveyed: set[str] = set()
         self._failed_groups: Counter[str] = Counter()
@@ -106,9 +126,7 @@ class Tally:
         self.ledger.survey()
         if not (missing := self.ledger.missing()):
             return
-        if not self.submission.request.dask:
-            by_engine = {group.settings["engine"]: json.dumps(group.settings) for group in self.plan.configurations}
-            pool_for(self.needs).warm(len(missing), list(by_engine.values()))
+        _warm_trainers(self.submission, len(missing))
         self.ledger.mark(missing, "pending")
         self.ledger.settle_related()
         self.ledger.write()

@@ -25,7 +25,7 @@ from tinygpt.settings.identity import experiment_id
 from tinygpt.settings.run import Settings
 from tinygpt.store import runs
 from tinygpt.store.records import Audit, Curve, RunRecord
-from tinygpt.store.store import Store, plan_key
+from tinygpt.store.store import MARKER, Store, plan_key
 from tinygpt.store.texts import fetch_corpus, fetch_tokens
 from tinygpt.sweeps.orders import Order, Receipt
 from tinygpt.training import checks
@@ -157,6 +157,13 @@ def _replay(order: Order, settings: Settings, store: Store, scratch: Path, on_ev
     return Receipt(order.run_id, "same", "the bits match the stored run")
 
 
+def _warm_up(store: str | None = None, *settings: str) -> None:
+    if store:
+        Store(store).read(MARKER)
+    for text in settings:
+        checks.warm_up(Settings.model_validate_json(text))
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
@@ -164,9 +171,8 @@ def main() -> None:
     def answer(message: dict[str, Any]) -> None:
         print(json.dumps(message), file=answers)
 
-    for settings in sys.argv[1:]:
-        with suppress(Exception):  # The run that needs it will meet the error again, and report it.
-            checks.warm_up(Settings.model_validate_json(settings))
+    with suppress(Exception):  # The run that needs it will meet the error again, and report it.
+        _warm_up(*sys.argv[1:])
     with scratch_folder() as scratch:
         while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
             answer({"receipt": asdict(carry_out(Order(**json.loads(line)), scratch, answer))})
