@@ -1,6 +1,6 @@
 """Time `tinygpt compare` and `tinygpt report` on 10,000 runs, from the command's start to its end.
 
-    python benchmarks/analysis.py
+    python -m benchmarks.analysis
 
 The tables are made up, with the shape and size of the default recipe's: the commands read nothing else.
 """
