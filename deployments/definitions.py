@@ -9,6 +9,7 @@ from uuid import UUID
 from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
+from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags, FlowFilter, FlowFilterName
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
 from prefect.events.actions import ChangeFlowRunState
@@ -80,10 +81,36 @@ def find(client: SyncPrefectClient, full_name: str) -> DeploymentResponse | None
 
 
 def register_all(pool: str, store: str | None) -> list[DeploymentResponse]:
-    """A `store` that is given replaces the recorded one; otherwise only new deployments get the default."""
+    """A `store` that is given replaces the recorded one; otherwise only new deployments get the default.
+
+    Users' schedules that shared the pool or the store of these deployments go on sharing it.
+    """
     with get_client(sync_client=True) as client:
         prepare_server(client, pool)
+        if before := find(client, STANDARD[0].full_name):
+            for theirs in nightly_deployments(client):
+                new_pool = pool if theirs.work_pool_name == before.work_pool_name else theirs.work_pool_name
+                new_store = store if theirs.parameters.get("store") == before.parameters.get("store") else None
+                if new_store or new_pool != theirs.work_pool_name:
+                    _move(client, theirs, new_pool, new_store)
         return [register(client, definition, pool, store) for definition in STANDARD]
+
+
+def nightly_deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
+    found = client.read_deployments(
+        flow_filter=FlowFilter(name=FlowFilterName(any_=["nightly"])),
+        deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG])),
+    )
+    return sorted(found, key=lambda deployment: deployment.name)
+
+
+def _move(client: SyncPrefectClient, deployment: DeploymentResponse, pool: str | None, store: str | None) -> None:
+    parameters = deployment.parameters | ({"store": locate_store(store)} if store else {})
+    client.update_deployment(deployment.id, DeploymentUpdate(parameters=parameters, **_placed(deployment, pool)))
+
+
+def _placed(deployment: DeploymentResponse, pool: str | None) -> dict[str, Any]:
+    return {} if deployment.work_pool_name == pool else {"work_pool_name": pool, "work_queue_name": "default"}
 
 
 def prepare_server(client: SyncPrefectClient, pool: str) -> None:
@@ -123,7 +150,7 @@ def register(client: SyncPrefectClient, definition: Definition, pool: str, store
         parameter_openapi_schema=definition.flow.parameters.model_dump(exclude_unset=True),
         parameters=ours.parameters | theirs.parameters | chosen,
         job_variables=theirs.job_variables | {"env": (theirs.job_variables.get("env") or {}) | environment},
-        **({} if theirs.work_pool_name == pool else {"work_pool_name": pool, "work_queue_name": "default"}),
+        **_placed(theirs, pool),
     )
     client.update_deployment(theirs.id, update)
     return client.read_deployment(theirs.id)

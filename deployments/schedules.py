@@ -10,17 +10,18 @@ from cronsim import CronSim, CronSimError
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
-from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags, FlowFilter, FlowFilterName
 from prefect.client.schemas.objects import DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 
 from tinygpt.deployments.definitions import (
+    DEFAULT_CRON,
     DEFAULT_POOL,
     STANDARD,
     TAG,
     find,
     nightly_definition,
+    nightly_deployments,
     prepare_server,
     register,
 )
@@ -56,28 +57,29 @@ def check_timezone(timezone: str) -> str:
     zones = {zone.lower(): zone for zone in sorted(available_timezones())}
     if zone := zones.get(timezone.strip().lower()):
         return zone
-    cities = {zone.rpartition("/")[2].lower(): zone for zone in zones.values()}
-    near = get_close_matches(timezone.strip().lower(), [*zones, *cities], n=1)
+    places = {name: zone for name, zone in zones.items() if "/" in zone}  # One abbreviation says nothing of another.
+    cities = {zone.rpartition("/")[2].lower(): zone for zone in places.values()}
+    near = get_close_matches(timezone.strip().lower(), [*places, *cities], n=1, cutoff=0.8)
     hint = f"Did you mean {(cities | zones)[near[0]]!r}?" if near else "Give a name such as Europe/Paris or UTC."
     raise InputError(f"unknown time zone {timezone!r}. {hint}")
 
 
-def add(name: str, sweep_file: str, cron: str, timezone: str, store: str | None) -> list[Listed]:
-    """Goes to the pool and, by default, the store of the standard deployments. Adding a name again changes it."""
-    definition = nightly_definition(slug(name), cron, timezone, sweep_file=sweep_file)
+def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, store: str | None) -> list[Listed]:
+    """Goes to the pool and, by default, the store of the standard deployments. Adding again changes what is given."""
     with get_client(sync_client=True) as client:
-        standard, earlier = find(client, STANDARD[0].full_name), find(client, definition.full_name)
-        if earlier and (other := earlier.parameters.get("sweep_file")) not in (None, sweep_file):
-            raise InputError(
-                f"schedule {definition.name} already runs {other}. Give this sweep another name, or remove that one."
-            )
+        _check_free(client, slug(name), sweep_file)
+        standard, earlier = find(client, STANDARD[0].full_name), find(client, f"nightly/{slug(name)}")
+        ours = next((each for each in (earlier.schedules if earlier else ()) if each.slug == TAG), None)
+        cron = cron or getattr(ours and ours.schedule, "cron", None) or DEFAULT_CRON
+        timezone = timezone or getattr(ours and ours.schedule, "timezone", None) or "UTC"
+        definition = nightly_definition(slug(name), cron, timezone, sweep_file=sweep_file)
         pool = (standard and standard.work_pool_name) or DEFAULT_POOL
         prepare_server(client, pool)
         inherited = standard.parameters.get("store") if standard and not earlier else None
         deployment = register(client, definition, pool, store or inherited)
         if earlier:
             schedule = CronSchedule(cron=cron, timezone=timezone)
-            if ours := next((each for each in deployment.schedules if each.slug == TAG), None):
+            if ours:
                 client.update_deployment_schedule(deployment.id, ours.id, schedule=schedule)
             else:
                 client.create_deployment_schedules(
@@ -86,17 +88,24 @@ def add(name: str, sweep_file: str, cron: str, timezone: str, store: str | None)
         return _listed(client.read_deployment(deployment.id))
 
 
-def _nightly_deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
-    found = client.read_deployments(
-        flow_filter=FlowFilter(name=FlowFilterName(any_=["nightly"])),
-        deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG])),
-    )
-    return sorted(found, key=lambda deployment: deployment.name)
+def _is_standard(name: str) -> bool:
+    return any(f"nightly/{name}" == definition.full_name for definition in STANDARD)
+
+
+def _check_free(client: SyncPrefectClient, name: str, sweep_file: str) -> None:
+    if _is_standard(name):
+        raise InputError(f"the schedule {name} is built in. Give this sweep another name.")
+    for deployment in nightly_deployments(client):
+        file = deployment.parameters.get("sweep_file")
+        if deployment.name == name and file not in (None, sweep_file):
+            raise InputError(f"schedule {name} already runs {file}. Give this sweep another name, or remove that one.")
+        if deployment.name != name and file == sweep_file:
+            raise InputError(f"schedule {deployment.name} already runs {file}. Remove that one first.")
 
 
 def listing() -> list[Listed]:
     with get_client(sync_client=True) as client:
-        return [row for deployment in _nightly_deployments(client) for row in _listed(deployment)]
+        return [row for deployment in nightly_deployments(client) for row in _listed(deployment)]
 
 
 def _listed(deployment: DeploymentResponse) -> list[Listed]:
@@ -116,11 +125,12 @@ def _listed(deployment: DeploymentResponse) -> list[Listed]:
 def remove(name: str) -> None:
     """The results stay. `default` loses only its schedule, so that registering again does not bring that back."""
     with get_client(sync_client=True) as client:
-        deployments = {deployment.name: deployment for deployment in _nightly_deployments(client)}
+        deployments = {deployment.name: deployment for deployment in nightly_deployments(client)}
         deployment = deployments.get(name.removeprefix("nightly/")) or deployments.get(slug(name))
-        if deployment is None:
+        if deployment is None or (_is_standard(deployment.name) and not deployment.schedules):
+            deployments.pop(deployment.name if deployment else "", None)
             raise InputError(f"there is no schedule {name!r}.{did_you_mean(name, deployments) or _SEE_LIST}")
-        if any(f"nightly/{deployment.name}" == definition.full_name for definition in STANDARD):
+        if _is_standard(deployment.name):
             for schedule in deployment.schedules:
                 client.delete_deployment_schedule(deployment.id, schedule.id)
         else:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import polars as pl
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
@@ -64,7 +65,8 @@ def announce_changes(tally: Tally, pooled: Findings) -> None:
             events.corpus_changed(plan, corpus, known[corpus], after)
 
     verdicts = dict(compare(select_plans(tally.store, earlier)).table.select("config_id", "verdict").iter_rows())
-    for row in pooled.comparison.table.iter_rows(named=True):
+    tonight = [group.config_id for group in plan.configurations]
+    for row in pooled.comparison.table.filter(pl.col("config_id").is_in(tonight)).iter_rows(named=True):
         # A group without a verdict yet counts as undecided.
         before, after = verdicts.get(row["config_id"]) or "undecided", row["verdict"] or "undecided"
         if before != after:

@@ -72,6 +72,7 @@ def test_pairing_needs_most_seeds_in_common(sweeps, first, paired):
         ((), "context=64, learning_rate=0.003"),
         ("context=4", "context=4, learning_rate=0.003"),
         ([" Learning-Rate = 1e-3"], "context=64, learning_rate=0.001"),
+        ("context=4, learning_rate=0.001", "context=4, learning_rate=0.001"),
         ({"context": 4, RATE: 0.001}, "context=4, learning_rate=0.001"),
     ],
 )
@@ -86,6 +87,7 @@ def test_the_baseline_takes_the_first_value_of_each_axis_not_named(grid, baselin
         (["context=4", "context=64"], 48),
         (["context!=4", "learning_rate<0.002"], 12),
         (["seed>=10"], 8),
+        (["context=4,64,learning_rate<0.002"], 24),
         (["seed=0-2,7", "context=4,64"], 16),
         (["model.width=4", "corpus=prose", "recipe=LeanExe"], 48),
     ],
@@ -103,6 +105,15 @@ def test_by_averages_the_runs_of_a_seed(grid):
     assert "averaged" in notes(found)
 
 
+def test_by_gives_no_verdict_where_the_sides_pool_different_values(sweeps):
+    for context, rate, mean in [(4, 0.01, 3.1), (8, 0.001, 5), (8, 0.01, 3)]:
+        sweeps.add(noisy(mean, seed=context), {"context": context, RATE: rate})
+    found = compare(sweeps.selection(), by=["context"])
+    assert (column(found, "verdict"), column(found, "difference")) == ([None, None], [None, None])
+    assert "other values of optimizer.learning_rate" in notes(found)
+    assert column(compare(sweeps.selection(), by=["context"], where="learning_rate=0.01"), "verdict")[1] == "better"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -111,6 +122,10 @@ def test_by_averages_the_runs_of_a_seed(grid):
         ({"where": ["context"]}, "KEY=VALUE"),
         ({"where": ["context=5"]}, "context is one of: 64, 4"),
         ({"where": ["context<big"]}, "is a number"),
+        ({"where": ["context!=four"]}, "is a number"),
+        ({"where": ["context=64,lerning_rate=0.001"]}, "is a number"),
+        ({"where": ["night>=12/03/2026"]}, "not a night"),
+        ({"by": ["context"], "baseline": ["learning_rate=0.001"]}, "what --by pools"),
         ({"baseline": ["context=5"]}, "context is one of: 64, 4"),
         ({"baseline": ["context=4", "context=64"]}, "one baseline"),
         ({"baseline": ["corpus=prose"]}, "cannot be a baseline"),
@@ -214,6 +229,16 @@ def test_nights_pool_until_the_file_or_the_corpus_is_edited(sweeps):
     assert "corpus prose changed" in notes(found)
     assert "differ in training.steps" in notes(found)
     assert column(compare(sweeps.selection(), where=["night>=2026-01-02"]), "completed") == [4, 4, 4]
+    assert column(compare(sweeps.selection(), where=[f"corpus={column(found, 'corpus')[2]}"]), "completed") == [4]
+
+
+def test_after_an_edit_the_baseline_is_the_latest_nights(sweeps):
+    for day, steps in enumerate([20, 60], 1):
+        for context in (4, 8):
+            night = {"night": date(2026, 1, day), "first": 100 * day, "fixed": {"training.steps": steps}}
+            sweeps.add(noisy(5 - day), {"context": context}, **night)
+    assert set(column(compare(sweeps.selection()), "baseline")) == {"context=4, steps=60"}
+    assert set(column(compare(sweeps.selection(), baseline="steps=20"), "baseline")) == {"context=4, steps=20"}
 
 
 def test_pooled_recipes_are_labelled_by_the_recipe_alone(sweeps):

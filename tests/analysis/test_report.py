@@ -72,6 +72,15 @@ def test_sweeps_with_little_to_show(sweeps, losses, words):
     assert ElementTree.fromstring(charts.loss_curves_svg(selection)).tag.endswith("svg")
 
 
+def test_a_group_that_blew_up_is_named_and_flattens_no_chart(sweeps):
+    for width, loss in [(4, 3.0), (8, 7e37)]:
+        sweeps.add([loss, 1.01 * loss, 1.02 * loss], {"model.width": width}, validation_loss_before=5.5)
+    page, picture = render_report(sweeps.selection()), charts.loss_curves_svg(sweeps.selection())
+    assert "over 10 times their first loss: width=8 (3 of 3)" in page
+    assert "width=4" in picture and "width=8" not in picture
+    assert "model.width = 4 | 8" in page and f"SHA-256 of prose = {sweeps.rows['runs'][0]['corpus_sha256']}" in page
+
+
 def test_many_groups_are_cut_in_charts_but_all_in_the_table(sweeps):
     for width in range(1, 61):
         sweeps.add([3 - width / 100 + seed / 1000 for seed in range(4)], {"model.width": width})

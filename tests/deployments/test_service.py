@@ -155,7 +155,8 @@ def test_a_users_schedule_and_catching_up_after_an_outage(service, tinygpt, tmp_
     refusal = tinygpt("schedule", "add", "mine.toml", "--cron", "61 * * * *", "--timezone", "Paris", status=2).stderr
     assert "is no cron line" in refusal and "Did you mean 'Europe/Paris'" in refusal
 
-    tinygpt("schedule", "add", "mine.toml", "--cron", "15 3 1 1 *", "--timezone", zone, env=service.env)
+    tinygpt("schedule", "add", "mine.toml", "--cron", "0 0 1 1 *", "--timezone", zone, env=service.env)
+    tinygpt("schedule", "add", "mine.toml", "--cron", "15 3 1 1 *", env=service.env)
     _, mine = json.loads(tinygpt("schedule", "list", "--json", env=service.env).stdout)
     assert mine.pop("next").endswith("01-01T03:15:00+14:00")
     expected = {"name": "mine", "cron": "15 3 1 1 *", "timezone": zone, "store": str(service.store)}
@@ -170,11 +171,10 @@ def test_a_users_schedule_and_catching_up_after_an_outage(service, tinygpt, tmp_
     rows = table(service.store, "members").filter(sweep="mine").select("night", "seed").rows()
     assert rows == [(night, 7 + 100_000 * (night - date(2020, 1, 1)).days)] and night != times[1].date()
 
-    tinygpt("schedule", "remove", "mine", env=service.env)
-    assert [it["name"] for it in api.call("POST", "/deployments/filter") if it["name"] == "mine"] == []
 
-
-def test_registering_again_undoes_nothing(service, tinygpt):
+def test_registering_again_undoes_nothing(service, tinygpt, tmp_path):
+    (tmp_path / "other.toml").write_text("seeds = 1")
+    tinygpt("schedule", "add", "other.toml", "--cron", "0 0 1 1 *", env=service.env)
     api, before = service.api, service.api.deployment("nightly/default")
     path = f"/deployments/{before['id']}"
     api.call("PATCH", f"{path}/schedules/{before['schedules'][0]['id']}", active=False)
@@ -188,9 +188,13 @@ def test_registering_again_undoes_nothing(service, tinygpt):
         assert after["work_pool_name"] == "elsewhere" and len(after["schedules"]) == 2
         for kept in ("paused", "parameters", "schedules", "tags", "global_concurrency_limit"):
             assert after[kept] == before[kept]
+        assert api.deployment("nightly/other")["work_pool_name"] == "elsewhere"
     finally:
         tinygpt("deploy", env={"PREFECT_API_URL": api.url})
     assert "PREFECT_API_URL" in tinygpt("deploy", status=2).stderr
+
+    tinygpt("schedule", "remove", "other", env=service.env)
+    assert "other" not in [it["name"] for it in api.call("POST", "/deployments/filter")]
 
 
 def test_a_run_whose_worker_died_becomes_crashed_and_sigterm_stops_everything(service):

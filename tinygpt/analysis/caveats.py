@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from tinygpt.analysis.groups import Group, Grouping
+from tinygpt.analysis.groups import BLOWN_UP, Group, Grouping
 from tinygpt.analysis.intervals import FEWEST_SEEDS
 
 _MOST_NAMED = 4
@@ -78,6 +78,11 @@ def _on_missing_runs(
     groups = grouping.groups
     if lost := [f"{names[g]} ({g.diverged} of {g.diverged + len(g.completed)})" for g in groups if g.diverged]:
         yield f"Runs diverged, and the figures describe only those that did not: {listed(lost)}."
+    if blown := [f"{names[g]} ({g.blown_up} of {len(g.completed)})" for g in groups if g.blown_up]:
+        yield (
+            f"Runs ended at over {BLOWN_UP} times their first loss: {listed(blown)}. They stayed finite and so count "
+            "as completed, but the charts of losses leave their groups out."
+        )
     if withheld := [names[group] for group, row in zip(groups, rows, strict=True) if row.get("withheld")]:
         yield f"Lower than the baseline but diverged more often, and so not called better: {listed(withheld)}."
     if unfinished := sum(len(group.runs) - len(group.completed) - group.diverged for group in groups):
@@ -110,6 +115,11 @@ def _on_pooling(grouping: Grouping, rows: Sequence[Mapping[str, Any]], names: Ma
         yield "--by has pooled different configurations. The runs of one seed are averaged, and count as one."
         if uneven := [names[group] for group in pooled if _is_uneven(group)]:
             yield f"Some seeds lack some of the pooled configurations, which can bias the mean: {listed(uneven)}."
+    if confounded := [names[group] for group, row in zip(groups, rows, strict=True) if row.get("confounded")]:
+        yield (
+            f"No verdict for {listed(confounded)}: the baseline has other values of {' or '.join(grouping.pooled)}, "
+            "which could be the cause of any difference. Use --where to keep those that both have."
+        )
     if grouping.repeats:
         yield f"Left out: {counted(grouping.repeats, 'run')} that repeated a seed, on another engine or above bit 31."
     means = {(row["corpus"], row["group"]): row["mean"] for row in rows}

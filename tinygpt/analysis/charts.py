@@ -167,13 +167,13 @@ def curves_svg(selection: Selection, groups: Sequence[Group], title: str = "") -
 
 def loss_curves_svg(selection: Selection) -> str:
     """The curves of the first corpus's first groups: a picture of bounded size for any sweep."""
-    finished = [group for group in group_runs(selection).groups if group.completed]
+    finished = [group for group in group_runs(selection).groups if group.completed and not group.blown_up]
     groups = [group for group in finished if group.corpus == finished[0].corpus][: len(PALETTE)]
     part = f" ({len(groups)} of {len(finished):,} groups)" if len(groups) < len(finished) else ""
     if groups and (picture := curves_svg(selection, groups, f"{selection.title} on {groups[0].corpus}{part}")):
         return picture
     blank = _chart().mark_text(color=_FAINT, fontSize=14).encode(text="words:N")
-    return to_svg(blank.properties(width=_WIDTH, height=40), [{"words": "No run completed."}])
+    return to_svg(blank.properties(width=_WIDTH, height=40), [{"words": "No run completed, or they blew up."}])
 
 
 def nights_svg(groups: Sequence[Group], metric: str) -> str | None:

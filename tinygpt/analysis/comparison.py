@@ -71,6 +71,9 @@ def compare(
         if base := baselines.get(group.corpus):
             row["baseline"] = base.label
         if base and base is not group:
+            mine, theirs = (each.mix(grouping.pooled, chosen) for each in (group, base))
+            row["confounded"] = bool(mine and theirs and mine != theirs)
+        if base and base is not group and not row["confounded"]:
             row |= _judgement(group, base, values, margin, ERROR_RATE / family)
             if _seeds_would_help(row, group, base, chosen):
                 undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
@@ -134,14 +137,22 @@ def _baseline_conditions(baseline: Conditions, keys: Sequence[str]) -> list[Cond
 
 
 def _baselines(grouping: Grouping, baseline: Conditions) -> dict[str, Group]:
-    """By corpus: among the groups that meet the conditions, the one with the earliest value of each axis."""
+    """By corpus: among the groups that meet the conditions, the one with the earliest value of each axis.
+
+    Of nights, the latest one's groups go first, since the others get no more seeds.
+    """
     conditions = _baseline_conditions(baseline, grouping.keys)
+    if pooled := [condition for condition in conditions if condition.key in grouping.pooled]:
+        raise InputError(f"--baseline {pooled[0]} names what --by pools. Add it to --by, or use --where.")
     places: dict[tuple[str, str], int] = {}
+
+    def is_outdated(group: Group) -> bool:
+        return all(each.facts["sweep_id"] != grouping.latest_night for each in group.configurations)
 
     def earliness(group: Group) -> list[int]:
         return [places.setdefault((key, as_text(value)), len(places)) for key, value in group.values.items()]
 
-    ranks = {group: earliness(group) for group in grouping.groups}
+    ranks = {group: (is_outdated(group), earliness(group)) for group in sorted(grouping.groups, key=is_outdated)}
     found: dict[str, Group] = {}
     for group in sorted(grouping.groups, key=ranks.__getitem__):
         if any(all_hold(conditions, each.facts) for each in group.configurations):

@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from tinygpt.errors import InputError, Problems, did_you_mean
@@ -13,7 +14,10 @@ Conditions = str | Sequence[str] | Mapping[str, Any]
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"([^=!<>]+)(==|=|!=|<=|>=|<|>)(.*)", re.DOTALL)
+_FURTHER = re.compile(r",(?=([\w.\- ]+)[=!<>])")
+_RANGE = re.compile(r"\s*([0-9]{1,20})-([0-9]{1,20})\s*")
 _NAMES = ("corpus", "sweep", "sweep_id")
+_WORDS_FOR_NUMBERS = ("none", "epoch")
 
 
 def as_text(value: Any) -> str:
@@ -40,19 +44,20 @@ class Condition:
                 raise InputError(f"{self}: {self.key} is a number, and {self.text!r} is not.")
             return value is not None and _ORDERINGS[self.relation](value if is_number else as_text(value), wanted)
         if is_number:
-            equal = any(_covers(part, value) for part in self.text.split(","))
+            equal = any([self._covers(part, value) for part in self.text.split(",")])  # noqa: C419 - checks them all
         elif self.key in _NAMES:
             equal = value == wanted
         else:
             equal = as_text(value).lower().replace(" ", "") == self.text.lower().replace(" ", "").strip("\"'")
         return bool(equal) == (self.relation == "=")
 
-
-def _covers(text: str, value: float) -> bool:
-    """A number, or a range of whole numbers with both ends included."""
-    if ends := re.fullmatch(r"\s*([0-9]{1,20})-([0-9]{1,20})\s*", text):
-        return int(ends[1]) <= value <= int(ends[2])
-    return _number(text) == value
+    def _covers(self, text: str, value: float) -> bool:
+        """A number, or a range of whole numbers with both ends included."""
+        if ends := _RANGE.fullmatch(text):
+            return int(ends[1]) <= value <= int(ends[2])
+        if _number(text) is None and text.strip().lower() not in _WORDS_FOR_NUMBERS:
+            raise InputError(f"{self}: {self.key} is a number, and {text.strip()!r} is not.")
+        return _number(text) == value
 
 
 def _number(text: str) -> float | None:
@@ -95,15 +100,31 @@ def short_names(keys: Collection[str]) -> dict[str, str]:
     return {key: key if endings.count(ending) > 1 else ending for key, ending in zip(keys, endings, strict=True)}
 
 
+def _split(text: str, keys: Collection[str]) -> list[str]:
+    """At each comma that a key follows, so that a group's label is a list of conditions."""
+    words = {*keys, *(key.rpartition(".")[2] for key in keys)}
+    cuts = [it.start() for it in _FURTHER.finditer(text) if it[1].strip().lower().replace("-", "_") in words]
+    return [text[start + 1 : end] for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def _date(text: str, option: str) -> str:
+    try:
+        return text if text.lower() == "none" else date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise InputError(f"{option}: {text[:80]!r} is not a night. Write it as 2026-03-12.") from None
+
+
 def read_conditions(given: Conditions, keys: Collection[str], option: str) -> list[Condition]:
     if isinstance(given, Mapping):
         given = [f"{key}={as_text(value)}" for key, value in given.items()]
     conditions, problems = [], Problems()
-    for text in [given] if isinstance(given, str) else given:
+    texts = [given] if isinstance(given, str) else given
+    for text in (part for whole in texts for part in _split(whole, keys)):
         if parts := _CONDITION.fullmatch(text):
             with problems.gather():
                 key = full_key(parts[1], keys, option)
-                conditions.append(Condition(key, parts[2].replace("==", "="), parts[3].strip()))
+                value = _date(parts[3].strip(), option) if key == "night" else parts[3].strip()
+                conditions.append(Condition(key, parts[2].replace("==", "="), value))
         else:
             problems.add(f"{option} takes KEY=VALUE, such as context=4, not {text[:80]!r}.")
     problems.check()

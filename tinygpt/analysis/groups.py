@@ -22,6 +22,8 @@ from tinygpt.analysis.selection import Selection
 from tinygpt.errors import InputError
 
 METRICS = ("validation_loss", "bits_per_byte", "best_validation_loss", "training_loss", "seconds")
+BLOWN_UP = 10
+"""A completed run has blown up if its validation loss has grown this many times."""
 
 
 class Run(NamedTuple):
@@ -30,7 +32,7 @@ class Run(NamedTuple):
     status: str
     configuration: Configuration
     figures: Mapping[str, Any]
-    """Its metrics, `tokens_seen` and `error`."""
+    """Its metrics, `validation_loss_before`, `tokens_seen` and `error`."""
 
 
 @dataclass(eq=False)
@@ -49,6 +51,11 @@ class Group:
     @cached_property
     def diverged(self) -> int:
         return sum(run.status == "diverged" for run in self.runs)
+
+    @cached_property
+    def blown_up(self) -> int:
+        ends = ((run.figures["validation_loss_before"], run.figures["validation_loss"]) for run in self.completed)
+        return sum(bool(before and after and after > BLOWN_UP * before) for before, after in ends)
 
     @property
     def divergence_rate(self) -> float:
@@ -69,6 +76,11 @@ class Group:
             values.setdefault(run.configuration.effective_seed(run.seed), []).append(run.figures[metric])
         return {seed: fmean(each) for seed, each in values.items()}
 
+    def mix(self, keys: Sequence[str], metric: str) -> set[tuple[str, ...]]:
+        """The values of these keys that its mean is over."""
+        scored = {run.configuration for run in self.scored(metric)}
+        return {tuple(as_text(each.facts.get(key)) for key in keys) for each in scored}
+
     def shares_draws_with(self, other: "Group") -> bool:
         mine, theirs = ({each.draws for each in group.configurations if each.stored} for group in (self, other))
         return mine == theirs
@@ -85,6 +97,10 @@ class Grouping:
     """All that a condition may name."""
     repeats: int
     """Stored runs left out because another has their configuration and seed."""
+    pooled: Sequence[str] = ()
+    """What differs between the runs, but `by` left out."""
+    latest_night: str | None = None
+    """The id of the sweep submitted last, if all are nights."""
 
     def by_corpus(self) -> dict[str, list[Group]]:
         corpora: dict[str, list[Group]] = {}
@@ -139,7 +155,10 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
     corpora = {name: place for place, name in enumerate(dict.fromkeys(group.corpus for group in groups.values()))}
     ordered = sorted(groups.values(), key=lambda group: corpora[group.corpus])
     _label(ordered, axes)
-    return Grouping(ordered, axes, [key for key in edited if key in axes], keys, len(left_out))
+    pooled = [key for key in (*varied, *edited) if key not in (*axes, "engine")]
+    nights = list(known.values()) if all(each.facts["night"] for each in known.values()) else []
+    latest_night = nights[-1].facts["sweep_id"] if nights else None
+    return Grouping(ordered, axes, [key for key in edited if key in axes], keys, len(left_out), pooled, latest_night)
 
 
 def _is_stored(run: Run) -> bool:
@@ -148,7 +167,7 @@ def _is_stored(run: Run) -> bool:
 
 def _runs(selection: Selection, known: Mapping[tuple[str, str], Configuration]) -> list[Run]:
     """Every member. A stored run's status wins; a member that says it finished but has no stored run is pending."""
-    stored = selection.runs.select("run_id", "tokens_seen", *METRICS, stored="status")
+    stored = selection.runs.select("run_id", "tokens_seen", "validation_loss_before", *METRICS, stored="status")
     planned = pl.col("status").replace(["completed", "diverged"], "pending")
     rows = (
         selection.members.join(stored, on="run_id", how="left", maintain_order="left")
@@ -166,6 +185,9 @@ def _matching(runs: list[Run], where: Conditions, keys: Sequence[str]) -> list[R
         return runs
     named = {condition.key for condition in conditions}
     facts = [{key: run.configuration.facts.get(key) for key in named} | {"seed": run.seed} for run in runs]
+    for run, its in zip(runs, facts, strict=True):  # An edited corpus also goes by the name that it is shown with.
+        if any(it.key == "corpus" and it.text == run.configuration.corpus for it in conditions):
+            its["corpus"] = run.configuration.corpus
     if kept := [run for run, its in zip(runs, facts, strict=True) if all_hold(conditions, its)]:
         return kept
     raise nothing_matches("--where", conditions, facts)

@@ -14,6 +14,7 @@ from markupsafe import Markup
 from tinygpt.analysis import charts
 from tinygpt.analysis.caveats import counted
 from tinygpt.analysis.comparison import Comparison, compare
+from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.envelope import envelope, findings, times
 from tinygpt.analysis.formats import Row, cells, is_baseline, rows_by_corpus
 from tinygpt.analysis.groups import Group
@@ -43,8 +44,9 @@ class _Part:
     groups: dict[str, Group]
 
     def leading(self, most: int) -> list[Row]:
-        """The baseline and the groups with the lowest means, in planned order."""
-        ranked = sorted(self.rows, key=lambda row: (not is_baseline(row), _or_last(row["mean"])))
+        """The baseline and the groups with the lowest means, in planned order. One that blew up would flatten all."""
+        sound = [row for row in self.rows if not self.groups[row["group"]].blown_up]
+        ranked = sorted(sound, key=lambda row: (not is_baseline(row), _or_last(row["mean"])))
         kept = {row["group"] for row in ranked[:most]}
         return [row for row in self.rows if row["group"] in kept and row["mean"] is not None]
 
@@ -91,6 +93,7 @@ def render_report(
         samples=_samples(selection, parts, write_sample),
         failures=_failures(selection, comparison.groups),
         commands=list(dict.fromkeys(selection.commands)),
+        settings=_settings(selection, comparison.groups),
         most=_MOST,
     )
 
@@ -109,6 +112,19 @@ def _setup(selection: Selection, groups: Sequence[Group]) -> list[str]:
             is_span = len(texts) > 1 and runs[column].dtype.is_numeric()
             phrases.append(phrase.format(f"{texts[0]} to {texts[-1]}" if is_span else ", ".join(texts)))
     return phrases
+
+
+def _settings(selection: Selection, groups: Sequence[Group]) -> list[str]:
+    """A line for each corpus's hash, and for each setting with the values that it had."""
+    stored = [each for group in groups for each in group.configurations if each.stored]
+    hashes = dict(selection.runs.select("config_id", "corpus_sha256").unique().iter_rows())
+    values: dict[str, dict[str, None]] = {}
+    for each in {each.config_id: each for each in stored}.values():
+        values.setdefault(f"SHA-256 of {each.corpus}", {})[hashes[each.config_id]] = None
+        for key, value in each.facts.items():
+            if value is not None and key not in ("corpus", "sweep", "sweep_id", "night"):
+                values.setdefault(key, {})[as_text(value)] = None
+    return [visible(f"{key} = {' | '.join(texts)}") for key, texts in sorted(values.items())]
 
 
 def _verdicts(part: _Part, comparison: Comparison, *, draw: bool) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial
 
 import polars as pl
 
@@ -111,15 +113,20 @@ def select_and_compare(
 ) -> tuple[Selection, Comparison]:
     """A sweep that trained until decided is judged as it was then, unless the options say otherwise."""
     plans = find_plans(store, _listed(sweeps))
-    selection, rule = select_plans(store, plans), plans[-1].rule or {}
-    return selection, compare(
+    selection = select_plans(store, plans)
+    rule = (len({plan.sweep for plan in plans}) == 1 and plans[-1].rule) or {}
+    against = partial(
+        compare,
         selection,
         by=by or (),
         where=where or (),
         metric=metric or rule.get("metric"),
-        baseline=baseline or (() if by or where else rule.get("baseline", ())),
         margin=rule.get("margin", DEFAULT_MARGIN) if margin is None else margin,
     )
+    if not baseline and rule.get("baseline"):
+        with suppress(InputError):  # `where` or `by` may have left no such group.
+            return selection, against(baseline=rule["baseline"])
+    return selection, against(baseline=baseline or ())
 
 
 def select_plans(store: Store, plans: Sequence[Plan]) -> Selection:

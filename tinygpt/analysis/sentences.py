@@ -15,7 +15,7 @@ def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
         why = f"{row['diverged']} of {counted(row['planned'], 'run')} diverged." if row["diverged"] else ""
         return f"{group} has no {metric} to compare.", why or f"{row['completed']} of {row['planned']} runs completed."
     if row["difference"] is None:
-        return f"{group} has no baseline to compare with.", f"Its mean {metric} is {figure(row['mean'])}."
+        return f"{group} has no baseline that it can be compared with.", f"Its mean {metric} is {figure(row['mean'])}."
     gap = f"Its {metric} is {figure(abs(row['difference']))} {'lower' if row['difference'] < 0 else 'higher'}"
     if verdict is None:
         return f"{group} cannot be judged against {base} yet.", f"{gap}, but one seed says nothing about the spread."

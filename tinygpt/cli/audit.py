@@ -36,6 +36,8 @@ def audit(
         if corpus:
             raise InputError("--corpus is for a checkpoint. To narrow a sweep, use --where corpus=NAME.")
         _audit_sweep([target] if target else [], where or [], store, as_json)
+    elif target.lower().endswith(".toml"):
+        raise InputError(f"{target} is not a checkpoint. To audit its sweep, give the sweep's name.")
     elif where:
         raise InputError("--where is for a sweep, and this is a checkpoint. Leave it out.")
     else:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -47,6 +48,11 @@ def report(
     output = output.expanduser().absolute()
     if output.is_dir():
         raise InputError(f"--output {output} is a folder. Give a file, such as {output / 'report.html'}.")
+    with suppress(OSError):
+        if output.is_file() and output.suffix.lower() not in (".html", ".htm"):
+            with output.open("rb") as file:
+                if file.read(9).lower() not in (b"", b"<!doctype"):
+                    raise InputError(f"--output {output} exists, and is not a report. Choose another file.")
     selection, found = select_and_compare(Store.existing(store), sweeps, by, where, metric, baseline, margin)
     given = {"by": by, "where": where, "baseline": baseline, "metric": [metric], "margin": [margin]}
     if options := [f"--{name}={value}" for name, each in given.items() for value in each or [] if value is not None]:

@@ -51,14 +51,14 @@ def print_schedules(rows: Sequence["Listed"], *, as_json: bool = False) -> None:
 @schedule.command()
 def add(
     file: Annotated[str, Argument(metavar="FILE", help="A sweep file. It is read afresh each night.")],
-    cron: Annotated[str, Option(metavar="C", help="Minute, hour, day, month and weekday.")] = "0 2 * * *",
-    timezone: Annotated[str, Option(metavar="Z", help="The clock that the cron line means.")] = "UTC",
+    cron: Annotated[str | None, Option(metavar="C", help="Minute hour day month weekday. Default: 0 2 * * *")] = None,
+    timezone: Annotated[str | None, Option(metavar="Z", help="The cron line's clock. Default: UTC")] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train a sweep file every night, with fresh seeds.
 
-    The schedule takes the sweep's name. Adding the file again changes its time.
+    The schedule takes the sweep's name. Adding the file again changes what is given, and keeps the rest.
 
     \b
     Example:
@@ -71,9 +71,9 @@ def add(
 
         request, problems = Request([file], store=store, night=date.today()), Problems()
         with problems.gather():
-            cron = schedules.check_cron(cron)
+            cron = None if cron is None else schedules.check_cron(cron)
         with problems.gather():
-            timezone = schedules.check_timezone(timezone)
+            timezone = None if timezone is None else schedules.check_timezone(timezone)
         with problems.gather(), prepare(request) as submission:
             name, url = submission.plan.sweep, submission.store.url
         problems.check()

@@ -33,6 +33,8 @@ def show_plan(request: Request, *, as_json: bool) -> None:
         what = "; ".join(f"{fate} seeds {format_seeds(seeds)}" for fate, seeds in fates.items() if seeds)
         print(f"{label(group)} ({group.settings['engine']}): {what}")
     print(f"\n{plan.sweep_id}: {summary.planned} planned, {len(missing)} to train, {summary.reused} to reuse.")
+    if rule := request.rule:
+        print(f"Further rounds would add seeds to the groups still undecided, up to {rule.max_seeds} each.")
     print(f"Nothing was written to {submission.store.url}.")
 
 

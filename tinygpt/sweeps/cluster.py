@@ -1,7 +1,9 @@
 """Checking that a Dask cluster can train a sweep's runs."""
 
+import asyncio
 import platform
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tinygpt.errors import InputError, TinyGPTError
@@ -12,6 +14,19 @@ from tinygpt.training import checks
 CONNECT_SECONDS = 10
 
 
+async def _greet(address: str) -> None:
+    """Dask's own timeout does not cover its handshake, so it would wait for ever for a server of another kind."""
+    from distributed import Security
+    from distributed.comm.core import connect
+
+    security = Security().get_connection_args("client")  # type: ignore[no-untyped-call]
+    connecting = connect(address, CONNECT_SECONDS, **security)  # type: ignore[no-untyped-call]
+    try:
+        await (await asyncio.wait_for(connecting, CONNECT_SECONDS + 2)).close()
+    except TimeoutError:
+        raise OSError("what listens there does not answer as a scheduler does") from None
+
+
 def _complaints(address: str, question: Callable[..., str | None], *arguments: Any) -> list[str]:
     """Ask every worker, and gather what those with something to say say."""
     try:
@@ -19,6 +34,8 @@ def _complaints(address: str, question: Callable[..., str | None], *arguments: A
     except ImportError:
         raise InputError('a Dask cluster needs the extra: pip install ".[dask]" in the checkout.') from None
     try:
+        with ThreadPoolExecutor(1) as thread:  # This one may have an event loop already.
+            thread.submit(asyncio.run, _greet(address)).result()
         with Client(address, timeout=CONNECT_SECONDS, set_as_default=False) as client:  # type: ignore[no-untyped-call]
             client.wait_for_workers(1, timeout=CONNECT_SECONDS)
             answers = client.run(question, *arguments, on_error="return")
