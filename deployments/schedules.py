@@ -125,10 +125,9 @@ def _listed(deployment: DeploymentResponse) -> list[Listed]:
 def remove(name: str) -> None:
     """The results stay. `default` loses only its schedule, so that registering again does not bring that back."""
     with get_client(sync_client=True) as client:
-        deployments = {deployment.name: deployment for deployment in nightly_deployments(client)}
+        deployments = {it.name: it for it in nightly_deployments(client) if it.schedules or not _is_standard(it.name)}
         deployment = deployments.get(name.removeprefix("nightly/")) or deployments.get(slug(name))
-        if deployment is None or (_is_standard(deployment.name) and not deployment.schedules):
-            deployments.pop(deployment.name if deployment else "", None)
+        if deployment is None:
             raise InputError(f"there is no schedule {name!r}.{did_you_mean(name, deployments) or _SEE_LIST}")
         if _is_standard(deployment.name):
             for schedule in deployment.schedules:

@@ -72,11 +72,12 @@ def compare(
             row["baseline"] = base.label
         if base and base is not group:
             mine, theirs = (each.mix(grouping.pooled, chosen) for each in (group, base))
-            row["confounded"] = bool(mine and theirs and mine != theirs)
-        if base and base is not group and not row["confounded"]:
-            row |= _judgement(group, base, values, margin, ERROR_RATE / family)
-            if _seeds_would_help(row, group, base, chosen):
-                undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
+            if mine and theirs and mine != theirs:
+                row["confounded"] = True
+            else:
+                row |= _judgement(group, base, values, margin, ERROR_RATE / family)
+                if _seeds_would_help(row, group, base, chosen):
+                    undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
         rows.append(row)
     notes = caveats(grouping, baselines, rows, chosen, asked=bool(metric))
     table = pl.DataFrame(rows, schema=COLUMNS)
