@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 
-from tests.rigs.processes import COMMAND, background, wait_for
+from tests.rigs.processes import COMMAND, background, free_port, wait_for
 from tests.rigs.servers import dask_cluster
 from tests.rigs.stores import bits, fill, table
 from tinygpt.store.store import Store
@@ -40,6 +40,8 @@ def test_cancelling_stops_the_trainers_and_a_killed_worker_costs_no_bit(api, s3_
 
 
 def test_an_unfit_cluster_is_refused_before_training(tinygpt, tmp_path):
+    absent = f"tcp://127.0.0.1:{free_port()}"
+    assert f"cannot use the Dask cluster at {absent}" in tinygpt("sweep", "--dask", absent, status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as silent:
         other = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         assert f"cannot use the Dask cluster at {other}" in tinygpt("sweep", "--dask", other, status=2).stderr
