@@ -13,7 +13,7 @@ test: .venv/installed
 lint: typecheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd $(LINKED) && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd $(LINKED) && ../../$(BIN)/lint-imports --no-logo --config ../../pyproject.toml --no-cache
 
 # The checkers follow folders, not pyproject.toml's mapping, so they read a tree of links in the installed shape.
 typecheck: .venv/installed
@@ -33,5 +33,5 @@ soak: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@

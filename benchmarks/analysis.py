@@ -20,9 +20,10 @@ import polars as pl
 from tinygpt.settings.identity import digest
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
-from tinygpt.store.records import Configuration, Plan, Standing
+from tinygpt.store.records import Configuration, Plan, RunEntry
 from tinygpt.store.store import Store
-from tinygpt.store.tables import SCHEMAS, members_frame, table_key, to_parquet
+from tinygpt.store.tables import SCHEMAS, members_frame, to_parquet
+from tinygpt.system.store_paths import table_key
 
 RUNS = 10_000
 COMMAND = str(Path(sys.executable).with_name("tinygpt"))
@@ -59,7 +60,7 @@ def plan_of(groups):
 
 def write_store(folder, groups):
     store, plan, random = Store(folder), plan_of(groups), np.random.default_rng(0)
-    members = members_frame(plan, dict.fromkeys(plan.run_ids(), Standing(status="completed")))
+    members = members_frame(plan, dict.fromkeys(plan.run_ids(), RunEntry(status="completed")))
     facts = pl.DataFrame(
         {
             "config_id": each.config_id,

@@ -15,7 +15,7 @@ from scipy import stats
 
 from tinygpt.analysis.comparison import compare
 from tinygpt.analysis.intervals import ERROR_RATE, FEWEST_SEEDS, Difference
-from tinygpt.analysis.results import select
+from tinygpt.analysis.selection import select
 from tinygpt.store.store import Store
 
 LOOKS = (5, 16, 50)

@@ -1,4 +1,4 @@
-"""Whole jobs, from start to exit: `python -m benchmarks.jobs`. Prints Markdown. Needs MinIO and a quiet machine."""
+"""Whole jobs, from start to exit: `python -m benchmarks.jobs`. Prints Markdown. PoolSpec MinIO and a quiet machine."""
 
 import statistics
 import sys
@@ -12,10 +12,10 @@ from tests.rigs.servers import dask_cluster
 from tests.rigs.stores import table
 from tinygpt.data.corpora import read_corpus
 from tinygpt.data.datasets import open_dataset
-from tinygpt.fused.loading import Target
+from tinygpt.engines.fused.loading import Target
 from tinygpt.settings.resolve import resolve
-from tinygpt.sweeps.cores import usable_cores
-from tinygpt.training.checks import settle
+from tinygpt.system.limits import usable_cores
+from tinygpt.training.auto import resolve_auto
 from tinygpt.training.loop import run
 
 RUNS = 256
@@ -34,7 +34,7 @@ def one_run(folder: Path) -> dict[str, str]:
 
 def bare_seconds(folder: Path) -> float:
     """The CPU time of one default run's training, evaluation and audit, with nothing else running."""
-    settings = settle(resolve([]))
+    settings = resolve_auto(resolve([]))
     dataset = open_dataset(read_corpus(str(folder / "corpus.txt"), folder), settings, None)
     times = []
     for _ in range(6):

@@ -56,7 +56,7 @@ def corpus() -> tuple[str, NDArray[np.uint8]]:
 
 
 def new_engine(context: int) -> Any:
-    from tinygpt.fused.engine import FusedEngine
+    from tinygpt.engines.fused.engine import FusedEngine
 
     return FusedEngine(context=context, batch_size=BATCH_SIZE, seed=17)
 
@@ -100,8 +100,8 @@ def peak_job(name: str, _context: int) -> Job:
     """Nothing but independent multiply-adds in registers, in units of one on eight lanes."""
     import numba
 
-    from tinygpt.fused.loading import Target
-    from tinygpt.fused.vectors import fma, stack, sum_lanes, sum_rows
+    from tinygpt.engines.fused.loading import Target
+    from tinygpt.engines.fused.vectors import fma, stack, sum_lanes, sum_rows
 
     rows, repeats = 12 if "+avx512f" in Target.chosen().features else 6, 20_000_000
     start = (lambda x: stack(x, x + 1.0)) if rows == 12 else (lambda x: x)
@@ -184,7 +184,7 @@ START = """
 import resource, sys, time
 import numpy as np
 began = time.perf_counter()
-from tinygpt.fused.engine import FusedEngine, warm_up
+from tinygpt.engines.fused.engine import FusedEngine, warm_up
 warm_up()
 seconds = time.perf_counter() - began
 engine = FusedEngine(context=1024, batch_size=128, seed=17)
@@ -212,7 +212,7 @@ def start_up() -> list[list[str]]:
 
 
 def hardware() -> str:
-    from tinygpt.fused.loading import Target
+    from tinygpt.engines.fused.loading import Target
 
     listing = Path("/proc/cpuinfo")
     names = [line for line in listing.read_text().splitlines() if "model name" in line] if listing.exists() else []
@@ -257,7 +257,7 @@ def report(times: dict[int, dict[tuple[str, str], float]], kernels: list[str]) -
 
 
 def main() -> None:
-    from tinygpt.fused.loading import Target
+    from tinygpt.engines.fused.loading import Target
 
     os.environ.update(ONE_THREAD)
     if hasattr(os, "sched_setaffinity"):

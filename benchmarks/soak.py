@@ -1,4 +1,4 @@
-"""Random faults against real sweeps: `python -m benchmarks.soak [--faults 200] [--seed 0]`. Needs MinIO.
+"""Random faults against real sweeps: `python -m benchmarks.soak [--faults 200] [--seed 0]`. PoolSpec MinIO.
 
 Each round starts a sweep in a new store and disturbs it while it runs, then damages the store's files and submits
 again. The result must have the bits of an undisturbed sweep, and no run that was finished and left unharmed may have

@@ -20,11 +20,11 @@ import torch
 from benchmarks.plain_loop import STEPS, PlainLoop
 from tinygpt.data.corpora import Corpus, read_corpus
 from tinygpt.data.datasets import prepare_dataset
+from tinygpt.engines.registry import make_engine
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
-from tinygpt.training.checks import settle
-from tinygpt.training.engine import make_engine
-from tinygpt.training.hardware import has_bfloat16, processor
+from tinygpt.system.hardware import has_bfloat16, processor
+from tinygpt.training.auto import resolve_auto
 
 ROOT = Path(__file__).parent.parent
 SEEDS = range(100, 105)  # none of which the recipe was tuned on
@@ -35,7 +35,7 @@ PLAIN_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000
 
 
 def engine_steps(corpus: Corpus, scratch: Path, changes: dict[str, object]) -> Callable[[int], object]:
-    settings = settle(resolve([Layer({"recipe": "nanogpt-cpu", **changes})]))
+    settings = resolve_auto(resolve([Layer({"recipe": "nanogpt-cpu", **changes})]))
     dataset = prepare_dataset(corpus, settings, Path(tempfile.mkdtemp(dir=scratch)))
     engine = make_engine(settings, dataset.tokenizer.vocabulary, settings.seed)
     return lambda steps: engine.advance(dataset.training, np.full(steps, 1e-4))

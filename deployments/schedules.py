@@ -14,19 +14,19 @@ from prefect.client.schemas.objects import DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 
-from tinygpt.deployments.definitions import (
+from tinygpt.deployments.registration import (
     DEFAULT_CRON,
     DEFAULT_POOL,
     STANDARD,
     TAG,
     find,
-    nightly_definition,
     nightly_deployments,
+    nightly_spec,
     prepare_server,
     register,
 )
-from tinygpt.errors import InputError, did_you_mean
 from tinygpt.sweeps.planning import slug
+from tinygpt.system.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,11 @@ def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, stor
         ours = next((each for each in (earlier.schedules if earlier else ()) if each.slug == TAG), None)
         cron = cron or getattr(ours and ours.schedule, "cron", None) or DEFAULT_CRON
         timezone = timezone or getattr(ours and ours.schedule, "timezone", None) or "UTC"
-        definition = nightly_definition(slug(name), cron, timezone, sweep_file=sweep_file)
+        spec = nightly_spec(slug(name), cron, timezone, sweep_file=sweep_file)
         pool = (standard and standard.work_pool_name) or DEFAULT_POOL
         prepare_server(client, pool)
         inherited = standard.parameters.get("store") if standard and not earlier else None
-        deployment = register(client, definition, pool, store or inherited)
+        deployment = register(client, spec, pool, store or inherited)
         if earlier:
             schedule = CronSchedule(cron=cron, timezone=timezone)
             if ours:
@@ -89,7 +89,7 @@ def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, stor
 
 
 def _is_standard(name: str) -> bool:
-    return any(f"nightly/{name}" == definition.full_name for definition in STANDARD)
+    return any(f"nightly/{name}" == spec.full_name for spec in STANDARD)
 
 
 def _check_free(client: SyncPrefectClient, name: str, sweep_file: str) -> None:

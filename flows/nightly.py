@@ -7,28 +7,28 @@ from typing import Any
 from prefect import State
 from prefect.states import Completed
 
-from tinygpt.analysis.results import select_and_compare
-from tinygpt.flows import parameters as p
-from tinygpt.flows.serving import served_flow
+from tinygpt.analysis.comparison import select_and_compare
 from tinygpt.flows.sweep import publish, train_and_compare
+from tinygpt.prefect_server import form_fields as form
+from tinygpt.prefect_server.flow_runs import served_flow
 from tinygpt.sweeps.nights import parse_night
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.progress import Progress
 from tinygpt.sweeps.request import Request
-from tinygpt.sweeps.tally import open_tally
+from tinygpt.sweeps.state import open_tally
 from tinygpt.tasks.calendar import is_superseded, scheduled_night
-from tinygpt.tasks.dispatch import hire
+from tinygpt.tasks.dispatch import open_dispatcher
 from tinygpt.tasks.gathering import Findings
 from tinygpt.tasks.watching import announce_changes, describe_replay, refuse_drift, replay_one
 
 
 @served_flow
 def nightly(
-    sweep_file: p.SweepFile = None,
-    night: p.Night = None,
-    store: p.StoreLocation = None,
-    workers: p.Workers = None,
-    dask: p.Dask = None,
+    sweep_file: form.SweepFile = None,
+    night: form.Night = None,
+    store: form.StoreLocation = None,
+    workers: form.Workers = None,
+    dask: form.Dask = None,
 ) -> dict[str, Any] | State[None]:
     """Train a sweep file's runs with this night's seeds, and pool them with the earlier nights. With no file, a small
     sweep of the built-in corpora."""
@@ -38,7 +38,7 @@ def nightly(
     request = Request([path], {}, None, store, workers, dask, parse_night(night) if night else scheduled_night())
 
     with prepare(request) as submission, open_tally(submission) as tally:
-        with hire(tally) as crew:
+        with open_dispatcher(tally) as crew:
             train_and_compare(tally, crew, Progress())
             replay = replay_one(tally, crew)
         pooled = Findings(*select_and_compare(tally.store, tally.plan.sweep))

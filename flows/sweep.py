@@ -3,15 +3,15 @@
 from dataclasses import asdict
 from typing import Any
 
-from tinygpt.analysis.results import select_and_compare
-from tinygpt.flows import parameters as p
-from tinygpt.flows.serving import served_flow
-from tinygpt.sweeps.deciding import next_round
+from tinygpt.analysis.comparison import select_and_compare
+from tinygpt.prefect_server import form_fields as form
+from tinygpt.prefect_server.flow_runs import served_flow
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.progress import Progress
 from tinygpt.sweeps.request import Request
-from tinygpt.sweeps.tally import Tally, open_tally
-from tinygpt.tasks.dispatch import Crew, hire, train_missing
+from tinygpt.sweeps.state import SweepState, open_tally
+from tinygpt.sweeps.until_decided import next_round
+from tinygpt.tasks.dispatch import Dispatcher, open_dispatcher, train_missing
 from tinygpt.tasks.gathering import Findings, gather_tables, write_report
 from tinygpt.tasks.publishing import progress_artifact, publish_results
 from tinygpt.tasks.staging import stage_corpora
@@ -19,17 +19,17 @@ from tinygpt.tasks.staging import stage_corpora
 
 @served_flow
 def sweep(
-    sweep_file: p.SweepFile = None,
-    name: p.Name = None,
-    recipe: p.Recipe = None,
-    seeds: p.Seeds = None,
-    corpora: p.Corpora = None,
-    contexts: p.Contexts = None,
-    steps: p.Steps = None,
-    overrides: p.Overrides = None,
-    store: p.StoreLocation = None,
-    workers: p.Workers = None,
-    dask: p.Dask = None,
+    sweep_file: form.SweepFile = None,
+    name: form.Name = None,
+    recipe: form.Recipe = None,
+    seeds: form.Seeds = None,
+    corpora: form.Corpora = None,
+    contexts: form.Contexts = None,
+    steps: form.Steps = None,
+    overrides: form.Overrides = None,
+    store: form.StoreLocation = None,
+    workers: form.Workers = None,
+    dask: form.Dask = None,
 ) -> dict[str, Any]:
     """Train every seed on every corpus at every context, and compare. An empty field inherits from the file, then from
     the recipe. Runs that the store already has are reused."""
@@ -40,14 +40,14 @@ def sweep(
 
 def carry_out(request: Request) -> dict[str, Any]:
     with prepare(request) as submission, open_tally(submission) as tally:
-        with hire(tally) as crew:
+        with open_dispatcher(tally) as crew:
             findings = train_and_compare(tally, crew, Progress())
         publish(tally, findings)
     tally.refuse_failures()
     return asdict(tally.summary())
 
 
-def train_and_compare(tally: Tally, crew: Crew, progress: Progress) -> Findings:
+def train_and_compare(tally: SweepState, crew: Dispatcher, progress: Progress) -> Findings:
     """One round, or under a rule as many as it takes."""
     submission, rule = tally.submission, tally.submission.request.rule
     stage_corpora(submission)
@@ -62,6 +62,6 @@ def train_and_compare(tally: Tally, crew: Crew, progress: Progress) -> Findings:
             tally.extend(plan)
 
 
-def publish(tally: Tally, findings: Findings, remarks: list[str] | None = None) -> None:
+def publish(tally: SweepState, findings: Findings, remarks: list[str] | None = None) -> None:
     report = write_report(findings, tally.store, tally.plan.sweep_id)
     publish_results(findings, tally.store.url, report, remarks)

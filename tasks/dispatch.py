@@ -11,12 +11,12 @@ from typing import Any
 from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
-from tinygpt.errors import TinyGPTError
-from tinygpt.sweeps.cluster import CONNECT_SECONDS
-from tinygpt.sweeps.orders import Order, Receipt
-from tinygpt.sweeps.pool import Needs, pool_for, stop_pool
-from tinygpt.sweeps.progress import Progress, effort
-from tinygpt.sweeps.tally import Tally
+from tinygpt.execution.cluster import CONNECT_SECONDS
+from tinygpt.execution.messages import RunRequest, RunResult, effort
+from tinygpt.execution.pool import PoolSpec, pool_for, stop_pool
+from tinygpt.sweeps.progress import Progress
+from tinygpt.sweeps.state import SweepState
+from tinygpt.system.errors import TinyGPTError
 from tinygpt.tasks.events import run_failed
 from tinygpt.tasks.training import train_runs, watching
 
@@ -28,26 +28,26 @@ _DASK_TASK_SECONDS = 4
 _DESERTED_SECONDS = 300
 
 
-class Crew:
+class Dispatcher:
     """The trainers on this machine, fed by one thread each."""
 
-    def __init__(self, runner: TaskRunner[Any], needs: Needs) -> None:
+    def __init__(self, runner: TaskRunner[Any], needs: PoolSpec) -> None:
         self.runner, self.needs = runner, needs
 
     def size(self) -> int:
         return len(pool_for(self.needs).seats)
 
-    def batch_size(self, orders: Sequence[Order]) -> int:
+    def batch_size(self, orders: Sequence[RunRequest]) -> int:
         return math.ceil(len(orders) / MOST_TASKS)
 
     def stop(self) -> None:
         stop_pool(self.needs)
 
-    def work(self, orders: Sequence[Order]) -> Iterator[tuple[Order, Receipt] | list[Order]]:
+    def work(self, orders: Sequence[RunRequest]) -> Iterator[tuple[RunRequest, RunResult] | list[RunRequest]]:
         """Yields each batch as it is sent, each order with its receipt, and an empty batch a few times a second."""
         step = max(1, self.batch_size(orders))
         waiting = deque(list(orders[start : start + step]) for start in range(0, len(orders), step))
-        finished = queue.SimpleQueue[tuple[list[Order], PrefectFuture[Any]]]()
+        finished = queue.SimpleQueue[tuple[list[RunRequest], PrefectFuture[Any]]]()
         out: dict[str, PrefectFuture[Any]] = {}  # Dask drops a task whose future is not held.
         while waiting or out:
             # One more task waits behind each trainer, but the last ones go to whichever is free first.
@@ -68,12 +68,12 @@ class Crew:
                 waiting.appendleft(unreached)
 
 
-class _Cluster(Crew):
+class _Cluster(Dispatcher):
     """Each Dask worker runs the task, and keeps trainers of its own."""
 
     runner: Any
 
-    def __init__(self, runner: Any, needs: Needs) -> None:
+    def __init__(self, runner: Any, needs: PoolSpec) -> None:
         super().__init__(runner, needs)
         self._threads, self._counted, self._manned = 0, -math.inf, time.monotonic()
 
@@ -89,7 +89,7 @@ class _Cluster(Crew):
                 raise TinyGPTError(f"the Dask cluster had no workers for {_DESERTED_SECONDS} s. Start some.")
         return self._threads
 
-    def batch_size(self, orders: Sequence[Order]) -> int:
+    def batch_size(self, orders: Sequence[RunRequest]) -> int:
         longest = max(map(effort, {order.config_id: order for order in orders}.values()))
         shared = min(int(_DASK_TASK_SECONDS / longest), len(orders) // (8 * max(1, self.size())))
         return max(super().batch_size(orders), shared)
@@ -99,18 +99,18 @@ class _Cluster(Crew):
             self.runner.client.run(stop_pool, self.needs, on_error="ignore", callback_timeout=5)
 
 
-def _receipts(batch: list[Order], future: PrefectFuture[Any]) -> list[Receipt]:
+def _receipts(batch: list[RunRequest], future: PrefectFuture[Any]) -> list[RunResult]:
     try:
         result = future.result(raise_on_failure=False)
     except Exception as error:  # The task itself was lost, as when it killed every Dask worker that it met.
         result = error
     if isinstance(result, list):
         return result
-    return [Receipt(order.run_id, "failed", f"its task was lost: {result!r}") for order in batch]
+    return [RunResult(order.run_id, "failed", f"its task was lost: {result!r}") for order in batch]
 
 
 @contextmanager
-def hire(tally: Tally) -> Iterator[Crew]:
+def open_dispatcher(tally: SweepState) -> Iterator[Dispatcher]:
     """When the block ends, by cancellation too, the trainers are stopped before their tasks are waited for."""
     runner: TaskRunner[Any]
     if address := tally.submission.request.dask:
@@ -120,18 +120,18 @@ def hire(tally: Tally) -> Iterator[Crew]:
     else:
         runner = ThreadPoolTaskRunner(max_workers=len(pool_for(tally.needs).seats))
     with runner:
-        crew = (_Cluster if address else Crew)(runner, tally.needs)
+        crew = (_Cluster if address else Dispatcher)(runner, tally.needs)
         try:
             yield crew
         finally:
             crew.stop()
 
 
-def train_missing(tally: Tally, crew: Crew, progress: Progress) -> None:
+def train_missing(tally: SweepState, crew: Dispatcher, progress: Progress) -> None:
     """Train every planned run that the store lacks."""
     if not (orders := tally.orders()):
         return
-    progress.expect(orders, stored=len(tally.ledger.standings) - len(tally.ledger.missing()))
+    progress.expect(orders, stored=len(tally.ledger.entries) - len(tally.ledger.missing()))
     watching[crew.needs.token] = progress
     try:
         for news in crew.work(orders):

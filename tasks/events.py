@@ -4,15 +4,15 @@ from typing import Any
 
 from prefect.events import emit_event
 
+from tinygpt.execution.messages import RunRequest, RunResult
 from tinygpt.store.records import Plan
-from tinygpt.sweeps.orders import Order, Receipt
 
 
 def _emit(event: str, resource: str, name: str, **payload: Any) -> None:
     emit_event(event, {"prefect.resource.id": resource, "prefect.resource.name": name}, payload=payload)
 
 
-def _about_run(event: str, order: Order, receipt: Receipt) -> None:
+def _about_run(event: str, order: RunRequest, receipt: RunResult) -> None:
     facts = {"run_id": order.run_id, "sweep": order.sweep, "sweep_id": order.sweep_id, "detail": receipt.detail}
     _emit(event, f"tinygpt.run.{order.run_id}", order.label, **facts)
 
@@ -21,11 +21,11 @@ def _about_sweep(event: str, plan: Plan, **payload: Any) -> None:
     _emit(event, f"tinygpt.sweep.{plan.sweep_id}", plan.sweep, sweep=plan.sweep, sweep_id=plan.sweep_id, **payload)
 
 
-def run_failed(order: Order, receipt: Receipt) -> None:
+def run_failed(order: RunRequest, receipt: RunResult) -> None:
     _about_run("tinygpt.run.failed", order, receipt)
 
 
-def drift(order: Order, receipt: Receipt) -> None:
+def drift(order: RunRequest, receipt: RunResult) -> None:
     _about_run("tinygpt.drift", order, receipt)
 
 

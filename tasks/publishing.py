@@ -17,7 +17,7 @@ from prefect.artifacts import (
 )
 from prefect.cache_policies import NO_CACHE
 
-from tinygpt.analysis.formats import as_markdown
+from tinygpt.reports.comparison_text import as_markdown
 from tinygpt.sweeps.planning import slug
 from tinygpt.sweeps.progress import Progress
 from tinygpt.tasks.gathering import Findings
@@ -55,7 +55,7 @@ def progress_artifact(progress: Progress) -> Iterator[None]:
 @task(task_run_name="publish results", cache_policy=NO_CACHE, persist_result=False)
 def publish_results(findings: Findings, store: str, report: str, remarks: list[str] | None = None) -> None:
     """The comparison, the loss curves, and where the results are."""
-    from tinygpt.analysis.charts import loss_curves_svg
+    from tinygpt.reports.charts import loss_curves_svg
 
     key = slug(findings.selection.title).lower().replace("_", "-")
     chart = base64.b64encode(loss_curves_svg(findings.selection).encode()).decode()

@@ -9,8 +9,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed, Failed
 
-from tinygpt.sweeps.orders import Order, Receipt
-from tinygpt.sweeps.pool import Needs, pool_for
+from tinygpt.execution.messages import RunRequest, RunResult
+from tinygpt.execution.pool import PoolSpec, pool_for
 from tinygpt.sweeps.progress import Progress
 
 watching: dict[str, Progress] = {}
@@ -25,7 +25,7 @@ def _name() -> str:
 
 
 @task(name="train", task_run_name=_name, cache_policy=NO_CACHE, persist_result=False)
-def train_runs(orders: list[Order], needs: Needs) -> State[list[Receipt]]:
+def train_runs(orders: list[RunRequest], needs: PoolSpec) -> State[list[RunResult]]:
     """Safe to repeat: a run that is already in the store is not trained again. The state holds the receipts."""
     logger, pool, receipts = get_run_logger(), pool_for(needs), []
     for order in orders:
@@ -43,7 +43,7 @@ def train_runs(orders: list[Order], needs: Needs) -> State[list[Receipt]]:
     return Completed(name="Diverged" if "diverged" in by_status else "Completed", data=receipts)
 
 
-def _listener(order: Order, progress: Progress | None) -> Callable[[dict[str, Any]], None]:
+def _listener(order: RunRequest, progress: Progress | None) -> Callable[[dict[str, Any]], None]:
     logged = time.monotonic()
 
     def listen(event: dict[str, Any]) -> None:

@@ -7,23 +7,23 @@ from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
 from tinygpt.analysis.comparison import compare
-from tinygpt.analysis.results import find_plans, select_plans
-from tinygpt.errors import TinyGPTError
+from tinygpt.analysis.selection import find_plans, select_plans
+from tinygpt.execution.messages import RunResult
 from tinygpt.store.records import Plan
-from tinygpt.sweeps.orders import Receipt
-from tinygpt.sweeps.tally import Tally
+from tinygpt.sweeps.state import SweepState
+from tinygpt.system.errors import TinyGPTError
 from tinygpt.tasks import events
-from tinygpt.tasks.dispatch import Crew
+from tinygpt.tasks.dispatch import Dispatcher
 from tinygpt.tasks.gathering import Findings
 
 
-def earlier_nights(tally: Tally) -> list[Plan]:
+def earlier_nights(tally: SweepState) -> list[Plan]:
     """The other sweeps of this name, in the order of their nights."""
     plans = [plan for plan in find_plans(tally.store, [tally.plan.sweep]) if plan.sweep_id != tally.plan.sweep_id]
     return sorted(plans, key=lambda plan: plan.night or plan.submitted_at.date())
 
 
-def replay_one(tally: Tally, crew: Crew) -> Receipt | None:
+def replay_one(tally: SweepState, crew: Dispatcher) -> RunResult | None:
     """Train a stored run again. Each night takes another, from the latest night that has one, or else tonight's."""
     for plan in [*reversed(earlier_nights(tally)), tally.plan]:
         members = select_plans(tally.store, [plan]).members.filter(status="completed")
@@ -40,20 +40,20 @@ def replay_one(tally: Tally, crew: Crew) -> Receipt | None:
     return None
 
 
-def describe_replay(receipt: Receipt | None) -> str:
+def describe_replay(receipt: RunResult | None) -> str:
     if receipt is None:
         return "No run is stored yet, so none was trained again."
     outcome = {"same": "passed", "drifted": "found drift", "skipped": "was skipped"}.get(receipt.status, "failed")
     return f"The check of run {receipt.run_id} {outcome}: {receipt.detail}."
 
 
-def refuse_drift(receipt: Receipt | None) -> None:
+def refuse_drift(receipt: RunResult | None) -> None:
     if receipt and receipt.status in ("drifted", "failed"):
         raise TinyGPTError(describe_replay(receipt))
 
 
 @task(task_run_name="announce changes", cache_policy=NO_CACHE, persist_result=False)
-def announce_changes(tally: Tally, pooled: Findings) -> None:
+def announce_changes(tally: SweepState, pooled: Findings) -> None:
     """Emit an event for each corpus and each pooled verdict that tonight has changed."""
     plan, earlier, logger = tally.plan, earlier_nights(tally), get_run_logger()
     if not earlier:

@@ -1,30 +1,43 @@
 """Train many small language models, keep every run, and learn which differences are real.
 
-The public API is `train`, `load`, `results` and `flows`. Each is imported on first use.
+The public API is `train`, `load`, `results` and `flows`. Each is imported on first use, so that commands start quickly.
 """
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tinygpt.analysis.results import results
-    from tinygpt.inference.loading import load
-    from tinygpt.training.api import train
+    from tinygpt import flows
+    from tinygpt.api.load import load
+    from tinygpt.api.results import results
+    from tinygpt.api.train import train
 
-__all__ = ["load", "results", "train"]
-
-_HOMES = {"load": "inference.loading", "results": "analysis.results", "train": "training.api"}
-
-# In a checkout, flows/, tasks/ and deployments/ lie beside this folder instead of inside it.
-_here = Path(__file__).parent
-if not (_here / "flows").is_dir():
-    __path__.append(str(_here.parent))
+__all__ = ["flows", "load", "results", "train"]
 
 
 def __getattr__(name: str) -> object:
     if name == "flows":
         return import_module("tinygpt.flows")
-    if name in _HOMES:
-        return getattr(import_module(f"tinygpt.{_HOMES[name]}"), name)
+    if name in __all__:
+        return getattr(import_module(f"tinygpt.api.{name}"), name)
     raise AttributeError(f"module 'tinygpt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+class _CheckoutFinder:
+    """Finds the three packages that lie beside this folder in a checkout. An installed wheel has them inside it."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> ModuleSpec | None:
+        if name in ("tinygpt.flows", "tinygpt.tasks", "tinygpt.deployments"):
+            return PathFinder.find_spec(name, [str(Path(__file__).parents[1])])
+        return None
+
+
+sys.meta_path.append(_CheckoutFinder)

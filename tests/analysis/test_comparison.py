@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tinygpt.analysis.comparison import check_options, compare
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 RATE = "optimizer.learning_rate"
 

@@ -1,7 +1,8 @@
 import pytest
 
-from tinygpt.analysis.envelope import as_terminal, envelope
+from tinygpt.analysis.envelope import envelope
 from tinygpt.analysis.groups import group_runs
+from tinygpt.reports.envelope_text import as_terminal
 
 
 def envelope_of(sweeps, **options):

@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from tinygpt.analysis.comparison import COLUMNS, compare
-from tinygpt.analysis.formats import as_csv, as_json, as_markdown, as_terminal
-from tinygpt.analysis.text import figure, markdown_text, visible
+from tinygpt.reports.comparison_text import as_csv, as_json, as_markdown, as_terminal
+from tinygpt.reports.text import figure, markdown_text, visible
 
 NAMES = ['=1+1 "a|b", é', "<b>*x*</b> [y](z) `c` _d_", "三國演義" * 30, "two\nlines\x1b[31m", "@x\\"]
 

@@ -7,8 +7,8 @@ import altair as alt
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tinygpt.analysis import charts
-from tinygpt.analysis.report import render_report
+from tinygpt.reports import charts
+from tinygpt.reports.html_report import render_report
 
 NAME = '<script>alert(1)</script> "é" & \\ \x07'
 OFFLINE = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"

@@ -14,10 +14,10 @@ from tinygpt.checkpoints.checkpoint import Checkpoint, Losses, Parent
 from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.checkpoints.writing import checkpoint_bytes
 from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer
-from tinygpt.errors import InputError
-from tinygpt.models.sizes import weight_shapes
+from tinygpt.models.registry import weight_shapes
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
+from tinygpt.system.errors import InputError
 
 FORMATS = ["json", "safetensors"]
 

@@ -12,8 +12,8 @@ import pytest
 from tests.rigs.servers import s3_client
 from tests.rigs.stores import fill
 from tinygpt.data import builtin, corpora
-from tinygpt.errors import InputError
 from tinygpt.store.store import Store
+from tinygpt.system.errors import InputError
 
 TREE = {"b.txt": b"B", "a/z.txt": b"Z\n", "a.txt": b"A", "C.md": b"C", ".git/x": b"hidden", "logo.png": b"\x89P\0"}
 

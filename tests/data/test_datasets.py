@@ -10,9 +10,9 @@ from tokenizers.models import BPE
 from tinygpt.data.corpora import read_corpus
 from tinygpt.data.datasets import dataset_key, open_dataset, prepare_dataset, write_dataset
 from tinygpt.data.splits import STRETCH_BYTES, split
-from tinygpt.errors import InputError
 from tinygpt.settings.run import DataSettings, Settings
-from tinygpt.training.checks import settle
+from tinygpt.system.errors import InputError
+from tinygpt.training.auto import resolve_auto
 
 TEXT = "".join(f"Line {i}: naïve 天下 😀 text.\n" for i in range(200))
 
@@ -22,7 +22,7 @@ def prepare(tmp_path):
     def call(content, **data):
         (tmp_path / "corpus").write_bytes(content)
         corpus = read_corpus(str(tmp_path / "corpus"), tmp_path)
-        return prepare_dataset(corpus, settle(Settings(data=data)), tmp_path)
+        return prepare_dataset(corpus, resolve_auto(Settings(data=data)), tmp_path)
 
     return call
 
@@ -137,7 +137,7 @@ def test_wrong_ids_are_refused(prepare, byte_pairs, content, message):
 
 def test_the_key_follows_the_tokenizers_content_and_not_its_path(tmp_path, byte_pairs):
     def key(**data):
-        return dataset_key("0" * 64, settle(Settings(data=data)))
+        return dataset_key("0" * 64, resolve_auto(Settings(data=data)))
 
     content = (tmp_path / "tokenizer.json").read_text("utf-8")
     (tmp_path / "same").write_text(content, "utf-8")
@@ -171,7 +171,7 @@ def test_each_file_of_a_folder_is_decoded_on_its_own(prepare, tmp_path):
     (folder := tmp_path / "books").mkdir()
     for name, encoding in {"a": "utf-16", "b": "utf-16", "c": "utf-8-sig", "d": "utf-8"}.items():
         (folder / name).write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
-    settings = settle(Settings(data={"tokenizer": "characters"}))
+    settings = resolve_auto(Settings(data={"tokenizer": "characters"}))
     dataset = prepare_dataset(read_corpus(str(folder), tmp_path), settings, tmp_path)
     assert dataset.tokenizer.decode(dataset.tokens.tolist()) == "\n".join([TEXT] * 4)
 

@@ -46,7 +46,7 @@ def test_an_unfit_cluster_is_refused_before_training(tinygpt, tmp_path):
         other = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         assert f"cannot use the Dask cluster at {other}" in tinygpt("sweep", "--dask", other, status=2).stderr
 
-    newer = "import tinygpt.fused as f; f.NUMERICS_VERSION = 99; import dask.cli; dask.cli.run_cli()"
+    newer = "import tinygpt.engines.fused as f; f.NUMERICS_VERSION = 99; import dask.cli; dask.cli.run_cli()"
     with dask_cluster(1, worker_command=(sys.executable, "-c", newer)) as (address, _):
         assert "has numerics version 99" in tinygpt("sweep", "--dask", address, status=2).stderr
 

@@ -5,9 +5,9 @@ import pytest
 import tinygpt
 from tests.rigs.processes import wait_for
 from tests.rigs.stores import table
-from tinygpt.errors import TinyGPTError
 from tinygpt.store.records import RunRecord
 from tinygpt.store.store import Store
+from tinygpt.system.errors import TinyGPTError
 
 SWEEP = 'seeds = "0-2"\ncorpora = ["text.txt"]\naudit.windows = 8\n[grid]\n"training.steps" = [5, 200]\n'
 

@@ -9,8 +9,8 @@ from prefect import Flow
 
 import tinygpt
 from tests.rigs.stores import QUICK, table
-from tinygpt.errors import InputError
 from tinygpt.store.store import Store
+from tinygpt.system.errors import InputError
 
 
 def test_sweep_train_and_report_share_a_store(api, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.data.tokenizers import ByteTokenizer
-from tinygpt.models.sizes import weight_shapes
+from tinygpt.models.registry import weight_shapes
 from tinygpt.settings.run import Settings
 
 

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tinygpt.api.load import TrainedModel
 from tinygpt.data.tokenizers import CharacterTokenizer
-from tinygpt.errors import TinyGPTError
 from tinygpt.inference.decoding import Decoder, draw
-from tinygpt.inference.loading import TrainedModel
 from tinygpt.settings.model import ModelSettings
+from tinygpt.system.errors import TinyGPTError
 
 CONTEXT = 7
 SEVEN_TOKENS = CharacterTokenizer("abcdefg")

@@ -3,11 +3,11 @@ import pytest
 import tokenizers
 import torch
 
+from tinygpt.api.load import TrainedModel
 from tinygpt.data.tokenizers import CharacterTokenizer, LibraryTokenizer
-from tinygpt.errors import InputError
-from tinygpt.inference.loading import TrainedModel
 from tinygpt.inference.sampling import sample_text
 from tinygpt.settings.run import GenerationSettings
+from tinygpt.system.errors import InputError
 
 LETTERS = CharacterTokenizer("abc\n")
 

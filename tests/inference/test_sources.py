@@ -8,10 +8,10 @@ import pytest
 
 import tinygpt
 from tests.rigs.stores import fill, table
+from tinygpt.api.sources import fetch
 from tinygpt.checkpoints.checkpoint import weights_sha256
-from tinygpt.errors import InputError
 from tinygpt.inference.gpt2_export import export_gpt2
-from tinygpt.inference.sources import fetch
+from tinygpt.system.errors import InputError
 
 
 @pytest.fixture(autouse=True)

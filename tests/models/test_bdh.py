@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tinygpt.models.bdh_attention import RecurrentAttention, TiledAttention
+from tinygpt.models.bdh.attention import RecurrentAttention, TiledAttention
 from tinygpt.models.build import build_model
 from tinygpt.settings.model import ModelSettings
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tinygpt.models.build import build_model
-from tinygpt.models.leanexe import LEANEXE_MODEL
+from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
 from tinygpt.settings.model import ModelSettings
 
 TOKENS = torch.randint(11, (3, 8), generator=torch.Generator().manual_seed(0))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tinygpt.models.build import build_model, restore_model
-from tinygpt.models.leanexe import LEANEXE_MODEL, from_leanexe, to_leanexe
+from tinygpt.models.gpt.leanexe import LEANEXE_MODEL, from_leanexe, to_leanexe
 from tinygpt.settings.resolve import resolve
 
 

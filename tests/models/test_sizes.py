@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from tinygpt.models import sizes
+from tinygpt.models import registry
 from tinygpt.models.build import build_model
-from tinygpt.models.leanexe import LEANEXE_MODEL
+from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.resolve import resolve
@@ -51,20 +51,20 @@ def recipe(name):
 )
 def test_recipes_have_the_sizes_of_their_originals(name, vocabulary, parameters):
     settings = recipe(name)
-    assert sizes.parameter_count(settings.model, vocabulary, settings.context) == parameters
+    assert registry.parameter_count(settings.model, vocabulary, settings.context) == parameters
 
 
 def test_other_known_sizes():
-    assert sizes.parameter_count(LEANEXE_MODEL, 256, 128) == 2472 + 4 * 128
-    assert sizes.parameter_count(ModelSettings(width=768, layers=12, heads=12), 50257, 1024) == 124_439_808
+    assert registry.parameter_count(LEANEXE_MODEL, 256, 128) == 2472 + 4 * 128
+    assert registry.parameter_count(ModelSettings(width=768, layers=12, heads=12), 50257, 1024) == 124_439_808
     plain = recipe("bdh").model.model_copy(update={"tile": None})
-    assert round(16 * sum(layer.flops for layer in sizes.layers(plain, 256, 512)) / 1e9, 2) == 4175.78
+    assert round(16 * sum(layer.flops for layer in registry.layers(plain, 256, 512)) / 1e9, 2) == 4175.78
 
 
 def test_shapes_and_parameters_are_the_real_ones(model):
     shapes = {name: tuple(values.shape) for name, values in model.state_dict().items()}
-    assert sizes.weight_shapes(model.settings, VOCABULARY, CONTEXT) == shapes
-    assert sizes.parameter_count(model.settings, VOCABULARY, CONTEXT) == sum(p.numel() for p in model.parameters())
+    assert registry.weight_shapes(model.settings, VOCABULARY, CONTEXT) == shapes
+    assert registry.parameter_count(model.settings, VOCABULARY, CONTEXT) == sum(p.numel() for p in model.parameters())
 
 
 def test_flops_are_those_that_pytorch_counts(model):
@@ -72,7 +72,9 @@ def test_flops_are_those_that_pytorch_counts(model):
     probe = (lambda *_: None) if model.settings.kind == "gpt" else None
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, CONTEXT, dtype=torch.long), probe)
-    assert sum(layer.flops for layer in sizes.layers(model.settings, VOCABULARY, CONTEXT)) == counter.get_total_flops()
+    assert (
+        sum(layer.flops for layer in registry.layers(model.settings, VOCABULARY, CONTEXT)) == counter.get_total_flops()
+    )
 
 
 def test_activation_values_are_near_what_autograd_keeps(model):
@@ -83,4 +85,4 @@ def test_activation_values_are_near_what_autograd_keeps(model):
         storages = [values.untyped_storage() for values in saved]
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) / 4
 
-    assert sizes.activation_values(model.settings, VOCABULARY, CONTEXT) == pytest.approx(kept(3) - kept(2), rel=0.05)
+    assert registry.activation_values(model.settings, VOCABULARY, CONTEXT) == pytest.approx(kept(3) - kept(2), rel=0.05)

@@ -8,9 +8,9 @@ from typer.main import get_command
 
 import tinygpt
 from tinygpt.analysis.comparison import COLUMNS
-from tinygpt.analysis.results import Results
+from tinygpt.api.load import TrainedModel
+from tinygpt.api.results import Results
 from tinygpt.cli.main import app
-from tinygpt.inference.loading import TrainedModel
 from tinygpt.settings.resolve import fields, recipe_names
 from tinygpt.store.tables import SCHEMAS
 

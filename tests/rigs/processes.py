@@ -85,7 +85,7 @@ class Background(subprocess.Popen):
         return found
 
     def trainers(self):
-        return self.descendants("tinygpt.sweeps.trainer")
+        return self.descendants("tinygpt.execution.trainer")
 
     def until(self, condition):
         """Like `wait_for`, but fails at once if the command ends first."""

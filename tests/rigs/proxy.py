@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 FAULTS = ("refuse", "503", "hang", "cut")
 
 _BODY = b"<Error><Code>ServiceUnavailable</Code><Message>Try later</Message></Error>"
-_UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s"
+_UNAVAILABLE = b"HTTP/1.1 503 Supervisor Unavailable\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s"
 
 
 class Proxy:

@@ -4,12 +4,12 @@ import json
 
 import polars as pl
 
+from tinygpt.execution.pool import pool_for
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus
 from tinygpt.sweeps.planning import prepare
-from tinygpt.sweeps.pool import pool_for
 from tinygpt.sweeps.request import Request
-from tinygpt.sweeps.tally import open_tally
+from tinygpt.sweeps.state import open_tally
 
 QUICK = {"training.steps": 20, "audit.windows": 8}
 HARMS = ("truncate", "alter", "delete")

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinygpt.errors import InputError
 from tinygpt.settings.layers import Layer, parse_assignments
 from tinygpt.settings.resolve import fields, resolve
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
 
 VALUES = st.text() | st.text('0123456789e.-+_"[]{}=, truefalsninf') | st.floats().map(str) | st.integers().map(str)
 

@@ -1,9 +1,9 @@
 import pytest
 
-from tinygpt.errors import InputError
 from tinygpt.settings.layers import parse_assignments
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.resolve import resolve
+from tinygpt.system.errors import InputError
 
 
 @pytest.mark.parametrize(

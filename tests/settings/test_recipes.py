@@ -1,9 +1,9 @@
 import pytest
 
-from tinygpt.models.leanexe import LEANEXE_MODEL
+from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
-from tinygpt.training.checks import settle
+from tinygpt.training.auto import resolve_auto
 from tinygpt.training.description import describe
 
 
@@ -21,7 +21,7 @@ from tinygpt.training.description import describe
     ],
 )
 def test_recipes_have_their_originals_sizes(recipe, parameters):
-    assert describe(settle(resolve([Layer({"recipe": recipe})])), None)["parameters"] == parameters
+    assert describe(resolve_auto(resolve([Layer({"recipe": recipe})])), None)["parameters"] == parameters
 
 
 def test_the_default_recipe_is_the_kernels_model():

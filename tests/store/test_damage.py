@@ -6,12 +6,12 @@ import pytest
 
 import tinygpt as package
 from tests.rigs.stores import HARMS, bits, fill, harm, table
-from tinygpt.errors import DamageError
+from tinygpt.store.leases import lease
 from tinygpt.store.lookup import checkpoint_of
-from tinygpt.store.presence import announced
 from tinygpt.store.runs import ResumeStates
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
+from tinygpt.system.errors import DamageError
 
 
 def faults(store, repair=False):
@@ -94,6 +94,6 @@ def test_the_command_names_damage_and_repairs_it(tinygpt, tmp_path):
 def test_a_sweep_that_seems_to_run_still_has_its_tables_restored(tmp_path):
     sweep = fill(store := str(tmp_path / "store"), "0")
     key = harm(store, "tables/runs", "delete")
-    with announced(Store(store), sweep.sweep_id):
+    with lease(Store(store), sweep.sweep_id):
         assert faults(store, repair=True) == {key}
     assert table(store).height == 1

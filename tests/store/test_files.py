@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tinygpt.errors import InputError
 from tinygpt.store.store import Store
+from tinygpt.system.errors import InputError
 
 
 def test_what_is_written_is_listed_read_moved_and_deleted(store, tmp_path):

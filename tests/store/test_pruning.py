@@ -4,11 +4,11 @@ import pytest
 
 import tinygpt as package
 from tests.rigs.stores import bits, fill, table
-from tinygpt.errors import InputError
-from tinygpt.store.presence import announced
+from tinygpt.store.leases import lease
 from tinygpt.store.pruning import preview, prune
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
+from tinygpt.system.errors import InputError
 
 
 def test_a_pruned_sweep_leaves_the_runs_that_a_kept_one_uses(store):
@@ -42,7 +42,7 @@ def test_leftovers_go_but_not_what_an_unfinished_or_running_sweep_needs(store):
         opened.files.write(key, b"x")
     before = opened.files.list_under([""]).keys()
 
-    with announced(opened, sweep.sweep_id):
+    with lease(opened, sweep.sweep_id):
         assert not prune(opened, []).files
         with pytest.raises(InputError, match="is running"):
             prune(opened, [sweep.sweep_id])

@@ -8,11 +8,11 @@ import pytest
 
 import tinygpt
 from tests.rigs.stores import bits, fill, table
-from tinygpt.errors import InputError
 from tinygpt.store import runs
 from tinygpt.store.lookup import checkpoint_of, record_of
 from tinygpt.store.store import Store
 from tinygpt.store.tables import SCHEMAS
+from tinygpt.system.errors import InputError
 
 
 def test_overlapping_sweeps_share_runs_and_repeat_no_row(store):

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tinygpt.sweeps import cores
-from tinygpt.sweeps.placement import place
+from tinygpt.execution.core_locks import hold_core
+from tinygpt.execution.placement import place
+from tinygpt.system.limits import cgroup_cores, usable_cores
 
 GB = 2**30
 
@@ -24,10 +25,12 @@ GB = 2**30
     ],
 )
 def test_the_tightest_cgroup_quota(tmp_path, membership, files, expected):
-    for name, content in {"self": membership, **files}.items():
+    for name, content in (
+        {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}
+    ).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert cores.cgroup_cores(tmp_path / "self", tmp_path) == expected
+    assert cgroup_cores(tmp_path) == expected
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no CPU affinity")
@@ -35,17 +38,17 @@ def test_affinity_is_respected():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        assert cores.usable_cores() == 1
+        assert usable_cores() == 1
     finally:
         os.sched_setaffinity(0, allowed)
 
 
 def test_two_sweeps_together_hold_no_more_cores_than_there_are():
-    count, never, holding, most = cores.usable_cores(), threading.Event(), [], []
+    count, never, holding, most = usable_cores(), threading.Event(), [], []
     full = threading.Barrier(count)
 
     def run(_):
-        with cores.a_core(count, never):
+        with hold_core(count, never):
             holding.append(None)
             full.wait(60)
             never.wait(0.1)

@@ -7,9 +7,9 @@ from datetime import date
 
 import pytest
 
-from tinygpt.errors import InputError
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import Request, Rule
+from tinygpt.system.errors import InputError
 
 CLEAN = """name = "contexts"
 recipe = "leanexe"

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinygpt.errors import InputError
 from tinygpt.sweeps.nights import night_of
 from tinygpt.sweeps.seeds import format_seeds, parse_seeds
+from tinygpt.system.errors import InputError
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from tinygpt.data.corpora import read_corpus
 from tinygpt.data.datasets import prepare_dataset
 from tinygpt.settings.layers import parse_assignments
 from tinygpt.settings.resolve import resolve
-from tinygpt.training.checks import settle
+from tinygpt.training.auto import resolve_auto
 
 SMALL = "context=8 training.batch_size=4 training.steps=12 evaluation.windows=16 audit.windows=4"
 SMALL_MODEL = "model.width=16 model.layers=1 model.heads=2"
@@ -23,7 +23,7 @@ def text_file(tmp_path_factory):
 @pytest.fixture
 def settled():
     """Settings from layers of space-separated KEY=VALUE text."""
-    return lambda *layers: settle(resolve([parse_assignments(layer.split()) for layer in layers]))
+    return lambda *layers: resolve_auto(resolve([parse_assignments(layer.split()) for layer in layers]))
 
 
 @pytest.fixture

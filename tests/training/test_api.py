@@ -7,8 +7,8 @@ import pytest
 import tinygpt
 from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.data.corpora import read_corpus
-from tinygpt.errors import InputError
-from tinygpt.training.recheck import recheck
+from tinygpt.system.errors import InputError
+from tinygpt.training.checkpoint_audit import audit_checkpoint
 
 QUICK = {"context": 8, "training.batch_size": 4, "evaluation.windows": 16, "audit.windows": 4}
 SMALL = {"model.width": 16, "model.layers": 1, "model.heads": 2, "optimizer.schedule": "constant"}
@@ -101,7 +101,7 @@ def test_a_tokenizer_file_travels_inside_the_checkpoint(train, tmp_path, text_fi
     (tmp_path / "t").unlink()
     assert (tmp_path / "first").read_bytes() == (tmp_path / "moved").read_bytes()
     assert moved.tokenizer.vocabulary == fitted.tokenizer.vocabulary
-    assert all(row["matches"] for row in recheck(first, read_corpus(str(text_file), tmp_path)))
+    assert all(row["matches"] for row in audit_checkpoint(first, read_corpus(str(text_file), tmp_path)))
     assert train("more", start_from=tmp_path / "first")[1].steps == 2
 
 

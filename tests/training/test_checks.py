@@ -5,9 +5,11 @@ import psutil
 import pytest
 import torch
 
-from tinygpt.errors import InputError
-from tinygpt.training.checks import check_dataset, check_device, check_memory, environment, memory_needed, settle
-from tinygpt.training.memory import available_memory, cgroup_headroom
+from tinygpt.engines.registry import environment, process_bytes
+from tinygpt.system.errors import InputError
+from tinygpt.system.limits import available_memory, cgroup_headroom
+from tinygpt.training.auto import resolve_auto
+from tinygpt.training.checks import check_dataset, check_device, check_memory
 
 
 @pytest.mark.parametrize(
@@ -17,7 +19,7 @@ from tinygpt.training.memory import available_memory, cgroup_headroom
 def test_fused_is_taken_where_it_applies(settled, changes):
     settings = settled(changes)
     assert (settings.engine, settings.device) == ("fused", "cpu")
-    assert settle(settings) == settings
+    assert resolve_auto(settings) == settings
     assert environment(settings) == {}
 
 
@@ -89,7 +91,8 @@ def test_the_memory_estimate_covers_a_real_run_without_doubling_it(job, text_fil
     )
     peak = 1024 * int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     assignments = " ".join(f"{key}={value}" for key, value in changes.items())
-    assert peak < memory_needed(*job("nanogpt-cpu", assignments, whole=True)) < 2 * peak
+    settings, dataset = job("nanogpt-cpu", assignments, whole=True)
+    assert peak < process_bytes(settings, dataset.tokenizer.vocabulary) < 2 * peak
 
 
 @pytest.mark.parametrize(

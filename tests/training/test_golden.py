@@ -7,9 +7,9 @@ import pytest
 
 from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.data.corpora import read_corpus
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
+from tinygpt.training.checkpoint_audit import audit_checkpoint
 from tinygpt.training.loop import run
-from tinygpt.training.recheck import recheck
 
 GOLDEN = [
     "names-context4-steps300",
@@ -65,7 +65,7 @@ def test_training_gives_the_original_checkpoint(shared, job, name, changes, in_l
 @pytest.mark.parametrize("name", GOLDEN)
 def test_loading_reproduces_every_recorded_figure(shared, tmp_path, name):
     golden, corpus = load(shared, name)
-    rows = recheck(golden, read_corpus(str(corpus), tmp_path))
+    rows = audit_checkpoint(golden, read_corpus(str(corpus), tmp_path))
     assert len(rows) == 2 + 2 * 17
     assert all(row["matches"] and abs(row["recorded"] - row["recomputed"]) < 1e-9 for row in rows)
 
@@ -73,12 +73,12 @@ def test_loading_reproduces_every_recorded_figure(shared, tmp_path, name):
 def test_recheck_notices_altered_weights_and_the_wrong_corpus(shared, tmp_path):
     golden, corpus = load(shared, "names-context4-steps300")
     with pytest.raises(InputError, match="not what this checkpoint was trained on"):
-        recheck(golden, read_corpus(str(shared / "corpora" / "alice29.txt"), tmp_path))
-    assert {row["matches"] for row in recheck(golden, None)} == {None}
+        audit_checkpoint(golden, read_corpus(str(shared / "corpora" / "alice29.txt"), tmp_path))
+    assert {row["matches"] for row in audit_checkpoint(golden, None)} == {None}
 
     golden.weights["head_bias"][ord("a")] += 20
     for given, wrong in [
         (read_corpus(str(corpus), tmp_path), {"training_loss", "validation_loss", "logits.max"}),
         (None, {"logits.max"}),
     ]:
-        assert {row["figure"] for row in recheck(golden, given) if row["matches"] is False} == wrong
+        assert {row["figure"] for row in audit_checkpoint(golden, given) if row["matches"] is False} == wrong

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from tinygpt.checkpoints.reading import read_checkpoint
-from tinygpt.errors import InputError
+from tinygpt.engines.registry import make_engine, numerics_version
 from tinygpt.settings.identity import config_id, run_id
-from tinygpt.training.checks import numerics_version
-from tinygpt.training.engine import make_engine
+from tinygpt.system.errors import InputError
+from tinygpt.training.checkpoint_audit import audit_checkpoint
 from tinygpt.training.evaluation import bits_per_byte, evaluate
 from tinygpt.training.loop import Stopped, run
-from tinygpt.training.recheck import recheck
 
 BUSY = "evaluation.every=5 checkpoint.keep_newest=2 checkpoint.keep_best=true checkpoint.keep_state=true"
 VARIANTS = [
@@ -55,7 +54,7 @@ def test_every_recipe_learns_and_its_checkpoint_rechecks(job, recipe):
     assert checkpoint.run_id == run_id(
         config_id(settings, dataset.corpus.sha256, numerics_version(settings)), settings.seed
     )
-    assert all(row["matches"] for row in recheck(checkpoint, dataset.corpus))
+    assert all(row["matches"] for row in audit_checkpoint(checkpoint, dataset.corpus))
     json.dumps([events, outcome.extra, asdict(figures), outcome.ranges], allow_nan=False)
 
 

@@ -4,8 +4,8 @@ import math
 import numpy as np
 import pytest
 
-from tinygpt.errors import InputError
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
 from tinygpt.training.schedules import Length, learning_rates, run_length
 
 RATE, SPAN = 1e-3, 1000

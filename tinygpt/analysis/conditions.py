@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from tinygpt.errors import InputError, Problems, did_you_mean
+from tinygpt.system.errors import InputError, Problems, did_you_mean
 
 Conditions = str | Sequence[str] | Mapping[str, Any]
 

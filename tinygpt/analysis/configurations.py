@@ -10,9 +10,11 @@ import polars as pl
 
 from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.selection import Selection
+from tinygpt.settings.identity import is_identifying
+from tinygpt.settings.layers import flatten
 
-# A difference in these does not make another experiment.
-_INCIDENTAL = ("seed", "engine", "checkpoint.", "generation.", "data.tokenizer_file")
+# Runs that differ only in these belong to the same experiment.
+_NOT_OF_THE_EXPERIMENT = ("corpus", "sweep", "sweep_id", "night", "seed", "engine")
 # With the seed and the corpus, these fix a run's initial weights and its batches.
 _DRAWS = ("context", "device", "precision", "training.batch", "training.streams", "data.", "model.")
 _LEAVES_DRAWS_ALONE = (
@@ -22,7 +24,7 @@ _LEAVES_DRAWS_ALONE = (
 
 
 @dataclass(frozen=True, eq=False)
-class Configuration:
+class ConfigurationFacts:
     """A config_id as one sweep planned it."""
 
     config_id: str
@@ -46,7 +48,7 @@ class Configuration:
         return repr(sorted(item for item in drawn.items() if not item[0].startswith(_LEAVES_DRAWS_ALONE)))
 
 
-def configurations(selection: Selection) -> dict[tuple[str, str], Configuration]:
+def configurations(selection: Selection) -> dict[tuple[str, str], ConfigurationFacts]:
     """By sweep_id and config_id, in planned order."""
     examples = selection.runs.unique("config_id", keep="first").select(
         "config_id", "corpus_sha256", "settings", "extra"
@@ -62,10 +64,10 @@ def configurations(selection: Selection) -> dict[tuple[str, str], Configuration]
     found = {}
     for row in planned:
         varied = json.loads(row["varied"] or "{}")
-        facts = _flat(json.loads(row["settings"] or "{}")) | varied
+        facts = flatten(json.loads(row["settings"] or "{}")) | varied
         facts |= {key: row[key] for key in ("context", "corpus", "sweep", "sweep_id")}
         facts |= {"night": row["night"] and row["night"].isoformat(), "seed": None}
-        found[row["sweep_id"], row["config_id"]] = Configuration(
+        found[row["sweep_id"], row["config_id"]] = ConfigurationFacts(
             config_id=row["config_id"],
             experiment=json.loads(row["extra"] or "{}").get("experiment_id", row["config_id"]),
             corpus=names.get(row["corpus_sha256"], row["corpus"]),
@@ -74,16 +76,6 @@ def configurations(selection: Selection) -> dict[tuple[str, str], Configuration]
             stored=row["settings"] is not None,
         )
     return found
-
-
-def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in table.items():
-        if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{name}.")
-        else:
-            flat[prefix + name] = value
-    return flat
 
 
 def _corpus_names(planned: Iterable[Mapping[str, Any]]) -> dict[str, str]:
@@ -95,28 +87,28 @@ def _corpus_names(planned: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     return names
 
 
-def differing(group: Iterable[Configuration], keys: Iterable[str]) -> list[str]:
+def differing(group: Iterable[ConfigurationFacts], keys: Iterable[str]) -> list[str]:
     """The keys with more than one value. An unknown value, as of a setting added in a later release, is not one."""
     facts = [configuration.facts for configuration in group]
     return [key for key in keys if len({repr(row[key]) for row in facts if key in row}) > 1]
 
 
-def varied_keys(every: Iterable[Configuration]) -> list[str]:
+def varied_keys(every: Iterable[ConfigurationFacts]) -> list[str]:
     """What any of the sweeps varied, other than the corpus."""
     keys = dict.fromkeys(key for configuration in every for key in configuration.varied)
-    return [key for key in keys if not key.startswith(("corpus", "checkpoint.", "generation."))]
+    return [key for key in keys if key != "corpus" and not key.startswith(("checkpoint.", "generation."))]
 
 
-def edited_keys(every: Iterable[Configuration], varied: Iterable[str]) -> list[str]:
+def edited_keys(every: Iterable[ConfigurationFacts], varied: Iterable[str]) -> list[str]:
     """What no sweep varied but differs between them, leaving out what merely follows from the recipe."""
     stored = {configuration.config_id: configuration for configuration in every if configuration.stored}.values()
-    by_recipe: dict[str, list[Configuration]] = {}
+    by_recipe: dict[str, list[ConfigurationFacts]] = {}
     for configuration in stored:
         by_recipe.setdefault(as_text(configuration.facts.get("recipe")), []).append(configuration)
     found = differing(stored, ["context"])
     if len({configuration.experiment for configuration in stored}) > 1:
         found += differing(stored, ["recipe"])
     for alike in by_recipe.values():
-        keys = [key for key in alike[-1].facts if not key.startswith(("corpus", "sweep", "night", *_INCIDENTAL))]
+        keys = [key for key in alike[-1].facts if is_identifying(key) and key not in _NOT_OF_THE_EXPERIMENT]
         found += differing(alike, keys)
     return [key for key in dict.fromkeys(found) if key not in varied]

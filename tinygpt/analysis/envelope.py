@@ -1,24 +1,20 @@
 """The range audit across runs: how large each activation gets, which runs stand out, and what formats would hold it."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
-from tinygpt.analysis.caveats import counted
 from tinygpt.analysis.groups import Group
 from tinygpt.analysis.selection import Selection
-from tinygpt.analysis.text import SAMPLED, aligned, bullet, wrapped
 
 LARGEST = {"float16": 65504.0, "float8_e4m3": 448.0, "float8_e5m2": 57344.0}
 
 # An outlier's peak is at least twice its group's median, and this many robust standard deviations above it in log.
 _OUTLYING = 4
 _MAD_TO_STD = 1.4826
-_FEWEST_RUNS = 5
-_MOST_SHOWN = 10
+FEWEST_RUNS_FOR_OUTLIERS = 5
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,7 @@ def _outliers(ranges: pl.DataFrame) -> pl.DataFrame:
         .with_columns(times_median=pl.col("peak") / pl.col("peak").median().over(peers))
         .with_columns(excess=pl.col("times_median").log())
         .filter(
-            pl.len().over(peers) >= _FEWEST_RUNS,
+            pl.len().over(peers) >= FEWEST_RUNS_FOR_OUTLIERS,
             pl.col("times_median") >= 2,
             excess > _OUTLYING * _MAD_TO_STD * excess.abs().median().over(peers),
         )
@@ -90,65 +86,3 @@ def _outliers(ranges: pl.DataFrame) -> pl.DataFrame:
         .unique("run_id", keep="first", maintain_order=True)
         .select("run_id", "corpus", "group", "seed", "activation", "peak", "times_median")
     )
-
-
-def times(factor: float | None) -> str:
-    """A headroom as text."""
-    if factor is None:
-        return "-"
-    return "overflows" if factor < 1 else f"{factor:.1f}×" if factor < 100 else f"{min(factor, 1e6):,.0f}×"
-
-
-def findings(found: Envelope) -> list[str]:
-    """What the envelope shows, in sentences."""
-    sentences = []
-    if found.runs:
-        top = found.activations.sort("peak").row(-1, named=True)
-        sentences.append(
-            f"The largest activation is {top['activation']}, {top['peak']:.4g} in run {top['peak_run_id']}."
-        )
-        for name, title in (("float16", "float16"), ("float8_e4m3", "float8 (E4M3)")):
-            over = found.activations.filter(pl.col("peak") > LARGEST[name])["activation"]
-            spare = top[f"{name}_headroom"]
-            if len(over):
-                sentences.append(
-                    f"Unscaled, {title} would overflow in {', '.join(over.head(5))}{', …' * (len(over) > 5)}."
-                )
-            elif spare:
-                sentences.append(f"Every activation fits {title}, with a headroom of {times(spare)}.")
-    if weight := found.largest_weight:
-        sentences.append(
-            f"The largest weight is {weight['value']:.4g}, in run {weight['run_id']} "
-            f"(float16: {times(weight['float16_headroom'])}; float8: {times(weight['float8_e4m3_headroom'])})."
-        )
-    if found.runs >= _FEWEST_RUNS and found.outliers.is_empty():
-        sentences.append("No run stands out from its group.")
-    return [*sentences, SAMPLED]
-
-
-def as_terminal(found: Envelope) -> str:
-    lines = wrapped(f"Activation ranges over {counted(found.runs, 'run')} of {found.title}, and their headroom")
-    rows = [
-        [
-            row["activation"],
-            *(f"{row[key]:.4g}" for key in ("min", "max", "median_peak")),
-            *(times(row[f"{name}_headroom"]) for name in ("float16", "float8_e4m3")),
-        ]
-        for row in found.activations.iter_rows(named=True)
-    ]
-    lines += [*aligned(["activation", "min", "max", "median peak", "float16", "float8"], rows), ""]
-    if found.outliers.height:
-        lines.append(f"{counted(found.outliers.height, 'outlying run')}:")
-        for row in found.outliers.head(_MOST_SHOWN).iter_rows(named=True):
-            lines += bullet(
-                "{run_id} ({group}, seed {seed}): {activation} reaches {peak:.4g}, "
-                "{times_median:.1f}× its group's median".format(**row)
-            )
-        lines += ["--json lists them all.", ""] if found.outliers.height > _MOST_SHOWN else [""]
-    return "\n".join(lines + [line for sentence in findings(found) for line in bullet(sentence)])
-
-
-def as_json(found: Envelope) -> str:
-    facts = {"sweep": found.title, "runs": found.runs, "activations": found.activations.to_dicts()}
-    facts |= {"outliers": found.outliers.to_dicts(), "largest_weight": found.largest_weight, "notes": findings(found)}
-    return json.dumps(facts, indent=2, allow_nan=False)

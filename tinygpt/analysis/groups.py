@@ -17,9 +17,9 @@ from tinygpt.analysis.conditions import (
     read_conditions,
     short_names,
 )
-from tinygpt.analysis.configurations import Configuration, configurations, differing, edited_keys, varied_keys
+from tinygpt.analysis.configurations import ConfigurationFacts, configurations, differing, edited_keys, varied_keys
 from tinygpt.analysis.selection import Selection
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 METRICS = ("validation_loss", "bits_per_byte", "best_validation_loss", "training_loss", "seconds")
 BLOWN_UP = 10
@@ -30,7 +30,7 @@ class Run(NamedTuple):
     run_id: str
     seed: int
     status: str
-    configuration: Configuration
+    configuration: ConfigurationFacts
     figures: Mapping[str, Any]
     """Its metrics, `validation_loss_before`, `tokens_seen` and `error`."""
 
@@ -42,7 +42,7 @@ class Group:
     """Its value on each axis."""
     label: str = ""
     runs: list[Run] = field(default_factory=list)
-    configurations: dict[Configuration, None] = field(default_factory=dict)
+    configurations: dict[ConfigurationFacts, None] = field(default_factory=dict)
 
     @cached_property
     def completed(self) -> list[Run]:
@@ -132,7 +132,7 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
     axes = [key for key in dict.fromkeys(asked or [*varied, *edited]) if key != "corpus"]
 
     groups: dict[tuple[str, ...], Group] = {}
-    homes: dict[Configuration, Group] = {}
+    homes: dict[ConfigurationFacts, Group] = {}
     chosen: dict[tuple[Group, str, int], Run] = {}
     left_out = set()
     for run in _matching(_runs(selection, known), where, keys):
@@ -165,7 +165,7 @@ def _is_stored(run: Run) -> bool:
     return run.status in ("completed", "diverged")
 
 
-def _runs(selection: Selection, known: Mapping[tuple[str, str], Configuration]) -> list[Run]:
+def _runs(selection: Selection, known: Mapping[tuple[str, str], ConfigurationFacts]) -> list[Run]:
     """Every member. A stored run's status wins; a member that says it finished but has no stored run is pending."""
     stored = selection.runs.select("run_id", "tokens_seen", "validation_loss_before", *METRICS, stored="status")
     planned = pl.col("status").replace(["completed", "diverged"], "pending")

@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 LARGEST_HEADER = 96 * 2**20
 

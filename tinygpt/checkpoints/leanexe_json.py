@@ -17,22 +17,15 @@ from numpy.typing import NDArray
 
 from tinygpt.checkpoints.arrays import pack, unpack
 from tinygpt.checkpoints.checkpoint import Checkpoint, Losses, Parent
-from tinygpt.checkpoints.record import (
-    Count,
-    Record,
-    Sha256,
-    check_version,
-    check_weights,
-    recorded_settings,
-    validated,
-)
+from tinygpt.checkpoints.validation import Count, Schema, Sha256, check_version, check_weights, validated
 from tinygpt.data.tokenizers import ByteTokenizer
-from tinygpt.errors import InputError
-from tinygpt.models.leanexe import from_leanexe, has_leanexe_shape, to_leanexe
-from tinygpt.models.sizes import weight_shapes
+from tinygpt.models.gpt.leanexe import from_leanexe, has_leanexe_shape, to_leanexe
+from tinygpt.models.registry import weight_shapes
+from tinygpt.settings.identity import recorded_settings
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
 
 FORMAT = "leanexe-tiny-gpt2-checkpoint-v1"
 EXTENSION_VERSION = 1
@@ -42,7 +35,7 @@ LONGEST_CONTEXT = 1024
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "muon": "Muon"}
 
 
-class _Extension(Record):
+class _Extension(Schema):
     version: int
     run_id: str | None = None
     parent: Parent | None = None
@@ -51,7 +44,7 @@ class _Extension(Record):
     state: str | None = None
 
 
-class _Training(Record):
+class _Training(Schema):
     seed: Count = 17
     steps: Count = 0
     batch_size: Count = 128
@@ -64,7 +57,7 @@ class _Training(Record):
     tinygpt: _Extension | None = None
 
 
-class _Range(Record):
+class _Range(Schema):
     min: float
     max: float
 

@@ -8,7 +8,7 @@ from typing import IO
 from tinygpt.checkpoints import leanexe_json, self_contained
 from tinygpt.checkpoints.arrays import header_size
 from tinygpt.checkpoints.checkpoint import Checkpoint
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 LARGEST_CHECKPOINT = 16 * 2**30
 

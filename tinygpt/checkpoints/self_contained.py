@@ -5,28 +5,21 @@ from typing import Any, Literal
 
 from tinygpt.checkpoints.arrays import pack, unpack
 from tinygpt.checkpoints.checkpoint import Checkpoint, Losses, Parent
-from tinygpt.checkpoints.record import (
-    Count,
-    Record,
-    Sha256,
-    check_version,
-    check_weights,
-    recorded_settings,
-    validated,
-)
+from tinygpt.checkpoints.validation import Count, Schema, Sha256, check_version, check_weights, validated
 from tinygpt.data.tokenizers import tokenizer_from_json
-from tinygpt.models.sizes import weight_shapes
+from tinygpt.models.registry import weight_shapes
+from tinygpt.settings.identity import recorded_settings
 from tinygpt.settings.run import Settings
 
 VERSION = 1
 
 
-class _Header(Record):
+class _Header(Schema):
     format: Literal["tinygpt-checkpoint"]
     version: int
 
 
-class _Description(Record):
+class _Description(Schema):
     settings: dict[str, Any]
     tokenizer: str
     run_id: str | None

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from tinygpt.cli.compare import WhereOption
 from tinygpt.cli.options import JsonOption, StoreOption
-from tinygpt.errors import InputError, TinyGPTError
+from tinygpt.system.errors import InputError, TinyGPTError
 
 
 def audit(
@@ -59,24 +59,25 @@ def _names_a_sweep(target: str, store: str | None) -> bool:
 
 
 def _audit_sweep(sweeps: list[str], where: list[str], store: str | None, as_json: bool) -> None:
-    from tinygpt.analysis import envelope
+    from tinygpt.analysis.envelope import envelope
     from tinygpt.analysis.groups import group_runs
-    from tinygpt.analysis.results import select
+    from tinygpt.analysis.selection import select
+    from tinygpt.reports import envelope_text
     from tinygpt.store.store import Store
 
     selection = select(Store.existing(store), sweeps)
-    found = envelope.envelope(selection, group_runs(selection, where=where).groups)
+    found = envelope(selection, group_runs(selection, where=where).groups)
     if not found.runs:
         raise InputError(f"{selection.title} has no completed run to audit. `tinygpt runs` shows their status.")
-    print(envelope.as_json(found) if as_json else envelope.as_terminal(found))
+    print(envelope_text.as_json(found) if as_json else envelope_text.as_terminal(found))
 
 
 def _audit_checkpoint(source: str, corpus_source: str | None, store: str | None, as_json: bool) -> None:
-    from tinygpt.analysis import rechecked
+    from tinygpt.api.sources import fetch
     from tinygpt.data.corpora import Corpus, locate, read_corpus
-    from tinygpt.inference.sources import fetch
+    from tinygpt.reports import checkpoint_audit_text
     from tinygpt.store.lookup import corpus_of
-    from tinygpt.training.recheck import recheck
+    from tinygpt.training.checkpoint_audit import audit_checkpoint
 
     checkpoint = fetch(source, store)
     corpus: Corpus | None
@@ -85,10 +86,10 @@ def _audit_checkpoint(source: str, corpus_source: str | None, store: str | None,
             corpus = read_corpus(locate(corpus_source, Path.cwd()), Path(scratch))
         else:
             corpus = corpus_of(checkpoint.corpus_sha256 or "", store, Path(scratch))
-        rows = recheck(checkpoint, corpus)
-    write = rechecked.as_json if as_json else rechecked.as_terminal
+        rows = audit_checkpoint(checkpoint, corpus)
+    write = checkpoint_audit_text.as_json if as_json else checkpoint_audit_text.as_terminal
     print(write(rows, had_corpus=corpus is not None))
-    if wrong := rechecked.mismatched(rows):
+    if wrong := checkpoint_audit_text.mismatched(rows):
         raise TinyGPTError(
             f"the checkpoint's weights do not give what it records for {wrong[0]}"
             f"{f' and {len(wrong) - 1} more' if wrong[1:] else ''}. It was changed or damaged after training."

@@ -1,15 +1,12 @@
 """`tinygpt compare`, and the options that choose and group runs."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from tinygpt.cli.options import JsonOption, StoreOption
-from tinygpt.errors import InputError
-
-if TYPE_CHECKING:
-    pass
+from tinygpt.system.errors import InputError
 
 SweepsArgument = Annotated[
     list[str] | None, Argument(metavar="SWEEP", help="Names or ids, which are pooled. Default: the newest sweep.")
@@ -57,12 +54,16 @@ def compare(
 
     Example: tinygpt compare contexts --baseline context=4
     """
-    from tinygpt.analysis import formats, text
-    from tinygpt.analysis.results import select_and_compare
+    from tinygpt.analysis.comparison import select_and_compare
+    from tinygpt.reports import comparison_text, text
     from tinygpt.store.store import Store
 
-    writers = {"table": formats.as_terminal, "markdown": formats.as_markdown, "csv": formats.as_csv}
-    writers["json"] = formats.as_json
+    writers = {
+        "table": comparison_text.as_terminal,
+        "markdown": comparison_text.as_markdown,
+        "csv": comparison_text.as_csv,
+    }
+    writers["json"] = comparison_text.as_json
     name = (form or ("json" if as_json else "table")).strip().lower()
     if name not in writers:
         raise InputError(f"--format is {form!r}, but must be one of: {', '.join(writers)}.")

@@ -11,7 +11,7 @@ from typer import Option
 from tinygpt.cli.options import JsonOption, StoreOption
 from tinygpt.cli.quiet import quiet_prefect
 from tinygpt.cli.schedule import print_schedules
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 if TYPE_CHECKING:
     from prefect.client.schemas.responses import DeploymentResponse
@@ -34,8 +34,8 @@ def deploy(
     with quiet_prefect():
         from prefect.settings import get_current_settings
 
-        from tinygpt.deployments.definitions import STANDARD, register_all
-        from tinygpt.flows.server import check_server
+        from tinygpt.deployments.registration import STANDARD, register_all
+        from tinygpt.prefect_server.connection import check_server
 
         if not get_current_settings().api.url:
             raise InputError("no Prefect server is configured. Set PREFECT_API_URL, or start one with `tinygpt serve`.")
@@ -67,10 +67,10 @@ def chosen_store(store: str | None, *, must_work: bool = True) -> str | None:
 
 
 def print_deployments(deployments: Sequence["DeploymentResponse"]) -> None:
-    from tinygpt.deployments.definitions import STANDARD
+    from tinygpt.deployments.registration import STANDARD
     from tinygpt.deployments.schedules import listing
 
-    for definition, deployment in zip(STANDARD, deployments, strict=True):
-        print(f"{definition.full_name:<17} store {deployment.parameters.get('store')}")
+    for spec, deployment in zip(STANDARD, deployments, strict=True):
+        print(f"{spec.full_name:<17} store {deployment.parameters.get('store')}")
     print()
     print_schedules(listing())

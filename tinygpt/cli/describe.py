@@ -38,11 +38,12 @@ def describe(
     from tinygpt.data.datasets import prepare_dataset
     from tinygpt.settings.resolve import builtin_recipe, recipe_names, resolve
     from tinygpt.training import description
-    from tinygpt.training.checks import check_dataset, settle
+    from tinygpt.training.auto import resolve_auto
+    from tinygpt.training.checks import check_dataset
 
     flags = {"--recipe": recipe, "--context": context, "--engine": engine, "--device": device}
     layers = run_layers(config, assignments, flags | {"--steps": steps, "--batch-size": batch_size})
-    settings, dataset = settle(resolve(layers)), None
+    settings, dataset = resolve_auto(resolve(layers)), None
     if corpus is not None:
         with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
             text = read_corpus(locate(corpus, Path.cwd()), Path(scratch))
@@ -95,7 +96,7 @@ def _print(facts: dict[str, Any], *, with_recipes: bool) -> None:
 
 
 def _summary(facts: dict[str, Any]) -> list[str]:
-    from tinygpt.training.memory import available_memory, readable_bytes
+    from tinygpt.system.limits import available_memory, readable_bytes
 
     is_assumed = facts["training_tokens"] is None and facts["settings"]["data"]["tokenizer"] not in ("bytes", "file")
     available = available_memory()

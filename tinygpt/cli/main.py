@@ -22,7 +22,7 @@ from tinygpt.cli.serve import serve
 from tinygpt.cli.sweep import sweep
 from tinygpt.cli.train import train
 from tinygpt.cli.verify import verify
-from tinygpt.errors import TinyGPTError
+from tinygpt.system.errors import TinyGPTError
 
 app = typer.Typer(
     help="Train many small language models, keep every run, and learn which differences are real.",

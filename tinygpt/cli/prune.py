@@ -39,7 +39,7 @@ def prune(
     Example:
       tinygpt prune nightly --older-than 90 --yes
     """
-    from tinygpt.analysis.results import find_plans
+    from tinygpt.analysis.selection import find_plans
     from tinygpt.store import pruning
     from tinygpt.store.store import Store
 

@@ -19,8 +19,8 @@ from tinygpt.cli.compare import (
     WhereOption,
 )
 from tinygpt.cli.options import JsonOption, StoreOption
-from tinygpt.errors import InputError, TinyGPTError
-from tinygpt.locations import write_whole
+from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.system.paths import write_whole
 
 _LARGEST_SAMPLED = 5_000_000
 """Parameters. A larger model would take long to fetch and to sample on a CPU."""
@@ -41,8 +41,8 @@ def report(
 
     Example: tinygpt report contexts --output contexts.html
     """
-    from tinygpt.analysis.report import render_report
-    from tinygpt.analysis.results import select_and_compare
+    from tinygpt.analysis.comparison import select_and_compare
+    from tinygpt.reports.html_report import render_report
     from tinygpt.store.store import Store
 
     output = output.expanduser().absolute()

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tinygpt.errors import Problems
 from tinygpt.settings.layers import Layer, parse_assignments, read_layer
+from tinygpt.system.errors import Problems
 
 _KEYS = {
     "--recipe": "recipe",

@@ -26,7 +26,7 @@ def runs(
     """
     import polars as pl
 
-    from tinygpt.analysis.results import select
+    from tinygpt.analysis.selection import select
     from tinygpt.store.store import Store
 
     selection = select(Store.existing(store), sweeps or ())

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tinygpt.cli.options import JsonOption, StoreOption
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 # An untrained model writes escape codes as readily as letters, and a terminal would obey them.
 _CONTROL_CODES = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")}, "\ufffd") | {ord("\r"): ""}
@@ -42,10 +42,10 @@ def sample(
     """
     if interactive and as_json:
         raise InputError("--json prints one value, so it cannot go with --interactive. Keep one.")
-    from tinygpt.inference.sources import fetch
+    from tinygpt.api.sources import fetch
 
     fetched = fetch(checkpoint, store)
-    from tinygpt.inference.loading import TrainedModel  # PyTorch is slow to import: a wrong path need not wait
+    from tinygpt.api.load import TrainedModel
 
     model = TrainedModel(fetched)
 

@@ -14,7 +14,7 @@ from typer import Argument, Option, Typer
 from tinygpt.cli.columns import print_columns
 from tinygpt.cli.options import JsonOption, StoreOption
 from tinygpt.cli.quiet import quiet_prefect
-from tinygpt.errors import Problems
+from tinygpt.system.errors import Problems
 
 if TYPE_CHECKING:
     from tinygpt.deployments.schedules import Listed
@@ -29,7 +29,7 @@ schedule = Typer(
 
 @contextmanager
 def _server() -> Iterator[None]:
-    from tinygpt.flows.server import check_server, some_server
+    from tinygpt.prefect_server.connection import check_server, some_server
 
     check_server()
     with some_server(keep_history=True) as temporary:

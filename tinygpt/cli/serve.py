@@ -9,7 +9,7 @@ from typer import Option
 from tinygpt.cli.deploy import chosen_store, print_deployments
 from tinygpt.cli.options import StoreOption
 from tinygpt.cli.quiet import quiet_prefect
-from tinygpt.errors import Problems
+from tinygpt.system.errors import Problems
 
 
 def serve(
@@ -28,9 +28,9 @@ def serve(
       tinygpt serve --port 4200 --store s3://lab/tinygpt
     """
     with quiet_prefect(), suppress(KeyboardInterrupt):
-        from tinygpt.deployments.definitions import DEFAULT_POOL, register_all
-        from tinygpt.deployments.service import check_address, running_server
-        from tinygpt.flows.server import prefect_home
+        from tinygpt.deployments.registration import DEFAULT_POOL, register_all
+        from tinygpt.deployments.supervisor import check_address, running_server
+        from tinygpt.prefect_server.connection import prefect_home
 
         problems = Problems()
         with problems.gather():

@@ -13,7 +13,7 @@ from tinygpt.cli.options import (
     StepsOption,
     StoreOption,
 )
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 
 def sweep(

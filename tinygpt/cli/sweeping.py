@@ -5,15 +5,15 @@ import logging
 import os
 from dataclasses import asdict
 
-from tinygpt.analysis.formats import as_terminal
-from tinygpt.cli.meter import meter
 from tinygpt.cli.quiet import quiet_prefect
-from tinygpt.errors import InputError, TinyGPTError
-from tinygpt.store.store import report_key
+from tinygpt.cli.sweep_progress import meter
+from tinygpt.reports.comparison_text import as_terminal
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import Request
 from tinygpt.sweeps.seeds import format_seeds
-from tinygpt.sweeps.tally import Summary, Tally, head_start, label, open_tally, preview
+from tinygpt.sweeps.state import Summary, SweepState, head_start, label, open_tally, preview
+from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.system.store_paths import report_key
 
 _log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ def show_plan(request: Request, *, as_json: bool) -> None:
     with prepare(request) as submission:
         ledger = preview(submission)
     missing, plan = set(ledger.missing()), ledger.plan
-    diverged = sum(run.status == "diverged" for run in ledger.standings.values())
-    summary = Summary(plan.sweep_id, len(ledger.standings), 0, len(ledger.standings) - len(missing), diverged, 0)
+    diverged = sum(run.status == "diverged" for run in ledger.entries.values())
+    summary = Summary(plan.sweep_id, len(ledger.entries), 0, len(ledger.entries) - len(missing), diverged, 0)
     if as_json:
         print(json.dumps(asdict(summary)))
         return
@@ -41,7 +41,7 @@ def show_plan(request: Request, *, as_json: bool) -> None:
 def run_sweep(request: Request, *, as_json: bool) -> None:
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
     with prepare(request) as submission, head_start(submission), quiet_prefect():
-        from tinygpt.flows.server import check_server
+        from tinygpt.prefect_server.connection import check_server
 
         check_server()
         tally = None
@@ -64,15 +64,15 @@ def run_sweep(request: Request, *, as_json: bool) -> None:
         tally.refuse_failures()
 
 
-def _run_flow(tally: Tally) -> str:
+def _run_flow(tally: SweepState) -> str:
     """Returns the comparison. The trainers warm up meanwhile, and Prefect's troubles cost no result."""
     import httpx
     from prefect import State, flow, get_run_logger
     from prefect.states import Cancelled, Failed
 
-    from tinygpt.flows.serving import server_for_flows
     from tinygpt.flows.sweep import publish, train_and_compare
-    from tinygpt.tasks.dispatch import hire
+    from tinygpt.prefect_server.flow_runs import server_for_flows
+    from tinygpt.tasks.dispatch import open_dispatcher
 
     tables: list[str] = []
     errors: list[BaseException] = []
@@ -81,7 +81,7 @@ def _run_flow(tally: Tally) -> str:
     def from_command_line() -> State[None] | None:  # With a parameter, Prefect would first import FastAPI.
         get_run_logger().info("%s", tally.plan.command)
         try:
-            with hire(tally) as crew:
+            with open_dispatcher(tally) as crew:
                 findings = train_and_compare(tally, crew, meter())
             publish(tally, findings)
             tables.append(as_terminal(findings.comparison))

@@ -14,7 +14,7 @@ from tinygpt.cli.options import (
     StepsOption,
     StoreOption,
 )
-from tinygpt.errors import TinyGPTError
+from tinygpt.system.errors import TinyGPTError
 
 ConfigOption = Annotated[
     list[Path] | None, Option("--config", metavar="FILE", help="A TOML file of settings. Repeatable; later ones win.")
@@ -54,9 +54,9 @@ def train(
       tinygpt train --corpus builtin:prose --output model.json
       tinygpt train --corpus book.txt --recipe speedrun --output book.safetensors
     """
+    from tinygpt.api.train import train_layers
     from tinygpt.cli.run_layers import run_layers
     from tinygpt.cli.train_display import TrainDisplay
-    from tinygpt.training.api import train_layers
 
     flags = {
         "--recipe": recipe,

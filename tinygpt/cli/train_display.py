@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from tinygpt.cli.train_panel import TrainPanel
-    from tinygpt.training.outcome import Outcome
+    from tinygpt.outcomes import Outcome
 
 _LOG_SECONDS = 30
 

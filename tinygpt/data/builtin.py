@@ -5,9 +5,9 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
-from tinygpt.data.download import download
-from tinygpt.errors import InputError
-from tinygpt.locations import cache_folder, write_whole
+from tinygpt.system.errors import InputError
+from tinygpt.system.paths import cache_folder, write_whole
+from tinygpt.system.remote import download
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"

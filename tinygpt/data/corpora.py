@@ -13,10 +13,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from tinygpt.data.builtin import NAMED
-from tinygpt.data.download import redacted
-from tinygpt.data.unpacking import PACKED_STARTS, UNPACKERS, Archive, file_chunks
-from tinygpt.errors import InputError, did_you_mean
-from tinygpt.store.keys import is_own
+from tinygpt.data.unpacking import COMPRESSIONS, PACKED_STARTS, Archive, file_chunks
+from tinygpt.system.errors import InputError, did_you_mean
+from tinygpt.system.store_paths import is_own
+from tinygpt.system.urls import redacted
 
 LARGEST_CORPUS = 8 * 2**30
 
@@ -64,7 +64,7 @@ def default_name(source: str) -> str:
     path = PurePosixPath(redacted(source))
     if glob.has_magic(str(path)) and not os.path.lexists(source):
         path = _glob_root(path)
-    if path.suffix.lower() in UNPACKERS:
+    if path.suffix.lower() in COMPRESSIONS:
         path = path.with_suffix("")
     name = path.name if os.path.isdir(source) else path.stem  # noqa: PTH112
     return name.encode(errors="replace").decode() or "corpus"
@@ -149,7 +149,7 @@ def _is_in_a_store(relative: str) -> bool:
 def _members(source: str) -> dict[str, str] | None:
     """The files of a folder or glob, by relative path; None for a single file."""
     if source.startswith("s3://"):
-        from tinygpt.store.s3 import list_members
+        from tinygpt.system.s3 import list_members
 
         return list_members(source)
     if source.startswith(("http://", "https://")):

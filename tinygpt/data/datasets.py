@@ -22,9 +22,9 @@ from tinygpt.data.fitting import fit, load_tokenizer_file
 from tinygpt.data.splits import Span, Split, character_start, pieces, split
 from tinygpt.data.text import clean_text
 from tinygpt.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_from_json
-from tinygpt.errors import InputError
-from tinygpt.settings.identity import digest
+from tinygpt.settings.identity import digest, identifying_settings
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
 
 VERSION = 1
 MAGIC = b"tinygpt-dataset\n"
@@ -57,8 +57,7 @@ def dataset_key(corpus_sha256: str, settings: Settings) -> str | None:
     data = settings.data
     if data.tokenizer == "bytes" and data.split == "tail":
         return None
-    facts = data.model_dump(mode="json", exclude_defaults=True, exclude={"tokenizer_file"})
-    return digest([VERSION, corpus_sha256, facts], 32)
+    return digest([VERSION, corpus_sha256, identifying_settings(settings)["data"]], 32)
 
 
 def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: Tokenizer | None = None) -> None:

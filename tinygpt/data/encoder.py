@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, LibraryTokenizer, Tokenizer
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 CODE_POINTS = 0x110000
 MOST_LOST = 0.1

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygpt.data.download import download, redacted
 from tinygpt.data.encoder import CODE_POINTS, code_points
 from tinygpt.data.splits import pieces
 from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, LibraryTokenizer, Tokenizer
-from tinygpt.errors import InputError
 from tinygpt.settings.run import DataSettings
+from tinygpt.system.errors import InputError
+from tinygpt.system.remote import download
+from tinygpt.system.urls import redacted
 
 if TYPE_CHECKING:
     import tokenizers

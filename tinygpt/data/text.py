@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from tinygpt.data.corpora import Corpus, Part
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 _CHUNK = 2**20
 _MARKS = {

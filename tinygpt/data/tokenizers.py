@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 VERSION = 1
 LARGEST_VOCABULARY = 2**21

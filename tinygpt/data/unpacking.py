@@ -1,18 +1,20 @@
 """The bytes of one file or URL, unpacked if its name says that it is compressed."""
 
-import bz2
-import gzip
 import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
-from tinygpt.data.download import download, redacted
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
+from tinygpt.system.remote import download
+from tinygpt.system.urls import redacted
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
+"""fsspec's name for the compression that each ending stands for."""
 
 PACKED_STARTS = {".gz": b"\x1f\x8b\x08", ".bz2": b"BZh91AY&SY", ".xz": b"\xfd7zXZ\0", ".zip": b"PK\3\4"}
 
@@ -23,24 +25,6 @@ class Archive(InputError):
     """Refused as a corpus, and skipped in a folder."""
 
 
-@contextmanager
-def _only_member(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    with zipfile.ZipFile(file) as archive:
-        members = [info for info in archive.infolist() if not info.is_dir() and "__MACOSX/" not in info.filename]
-        if len(members) != 1:
-            raise Archive(f"it holds {len(members)} files, not one; unpack it and give the folder")
-        with archive.open(members[0]) as member:
-            yield member
-
-
-UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zip": _only_member,
-}
-
-
 def file_chunks(location: str) -> Iterator[bytes]:
     suffixes = [suffix.lower() for suffix in PurePosixPath(redacted(location)).suffixes] or [""]
     try:
@@ -49,8 +33,8 @@ def file_chunks(location: str) -> Iterator[bytes]:
         with ExitStack() as stack:
             is_url = "://" in location
             file = stack.enter_context(download(location)) if is_url else stack.enter_context(Path(location).open("rb"))
-            if unpack := UNPACKERS.get(suffixes[-1]):
-                file = stack.enter_context(unpack(file))
+            if compression := COMPRESSIONS.get(suffixes[-1]):
+                file = stack.enter_context(_unpacked(file, compression))
             while chunk := file.read(_CHUNK):
                 yield chunk
     except Archive as error:
@@ -58,3 +42,20 @@ def file_chunks(location: str) -> Iterator[bytes]:
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read corpus {redacted(location)}: {reason}") from None
+
+
+def _unpacked(file: IO[bytes], compression: str) -> IO[bytes]:
+    from fsspec.compression import compr
+
+    options = {"filename": _only_member(file)} if compression == "zip" else {}
+    unpacked: IO[bytes] = compr[compression](file, mode="rb", **options)
+    return unpacked
+
+
+def _only_member(file: IO[bytes]) -> str:
+    """fsspec would read the first file of a zip archive, and ignore the others."""
+    with zipfile.ZipFile(file) as archive:
+        members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
+    if len(members) != 1:
+        raise Archive(f"it holds {len(members)} files, not one; unpack it and give the folder")
+    return members[0]

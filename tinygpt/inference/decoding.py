@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tinygpt.errors import TinyGPTError
 from tinygpt.models.interface import LanguageModel
 from tinygpt.settings.run import GenerationSettings
+from tinygpt.system.errors import TinyGPTError
 
 
 class Decoder:

@@ -10,22 +10,10 @@ import tokenizers
 
 from tinygpt.checkpoints.checkpoint import Arrays, Checkpoint
 from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, LibraryTokenizer, Tokenizer
-from tinygpt.errors import InputError
 from tinygpt.inference.gpt2_names import ACTIVATIONS, END_OF_TEXT, tensor_names
-from tinygpt.locations import write_whole
-from tinygpt.settings.model import ModelSettings
-
-
-def obstacles(model: ModelSettings) -> list[str]:
-    """What a model has that GPT-2 cannot express."""
-    if model.kind == "bdh":
-        return ["BDH's linear attention and shared layers (model.kind)"]
-    found = {
-        "rotary positions (model.positions)": model.positions == "rotary",
-        "normalised queries and keys (model.qk_norm)": model.qk_norm,
-        "an RMS norm (model.norm)": model.norm == "rms",
-    }
-    return [obstacle for obstacle, present in found.items() if present]
+from tinygpt.models.registry import model_spec
+from tinygpt.system.errors import InputError
+from tinygpt.system.paths import write_whole
 
 
 def check_folder(folder: Path) -> None:
@@ -38,7 +26,8 @@ def check_folder(folder: Path) -> None:
 
 def export_gpt2(checkpoint: Checkpoint, folder: Path) -> list[str]:
     """Write into a new or empty folder, and give the names of the files."""
-    if found := obstacles(checkpoint.settings.model):
+    model = checkpoint.settings.model
+    if found := model_spec(model).gpt2_obstacles(model):
         raise InputError(f"cannot export this model, because GPT-2 has no place for {' or '.join(found)}")
     check_folder(folder)
     tensors, library = _tensors(checkpoint), _library_tokenizer(checkpoint.tokenizer)

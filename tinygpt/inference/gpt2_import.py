@@ -14,11 +14,11 @@ from pydantic import ValidationError
 
 from tinygpt.checkpoints.checkpoint import Arrays, Checkpoint
 from tinygpt.data.tokenizers import ByteTokenizer, LibraryTokenizer, Tokenizer, tokenizer_from_json
-from tinygpt.errors import InputError
 from tinygpt.inference.gpt2_names import ACTIVATIONS, END_OF_TEXT, tensor_names
-from tinygpt.models.sizes import weight_shapes
+from tinygpt.models.registry import weight_shapes
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
 
 Beside = Callable[[str], bytes | None]
 """Gives the content of a file that lies beside the weights, by its name."""

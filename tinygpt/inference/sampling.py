@@ -3,23 +3,26 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from tinygpt.data.tokenizers import LibraryTokenizer, Tokenizer
-from tinygpt.errors import InputError, TinyGPTError
-from tinygpt.inference.decoding import continuation
 from tinygpt.inference.gpt2_names import END_OF_TEXT
 from tinygpt.inference.streaming import stream_text
-from tinygpt.models.interface import LanguageModel
 from tinygpt.settings.run import GenerationSettings
-from tinygpt.training.sample import usable_prompt
+from tinygpt.system.errors import InputError, TinyGPTError
+
+if TYPE_CHECKING:
+    from tinygpt.models.interface import LanguageModel
 
 _log = logging.getLogger(__name__)
 
 
 def sample_pieces(
-    model: LanguageModel, tokenizer: Tokenizer, generation: GenerationSettings, window: int | None = None
+    model: "LanguageModel", tokenizer: Tokenizer, generation: GenerationSettings, window: int | None = None
 ) -> Iterator[str]:
     """The prompt, and then its continuation as it is drawn. A prompt outside the vocabulary raises at once."""
+    from tinygpt.inference.decoding import continuation  # This imports PyTorch.
+
     prompt = generation.prompt
     ids = tokenizer.encode(prompt)
 
@@ -34,7 +37,7 @@ def sample_pieces(
     return pieces()
 
 
-def sample_text(model: LanguageModel, tokenizer: Tokenizer, generation: GenerationSettings) -> str:
+def sample_text(model: "LanguageModel", tokenizer: Tokenizer, generation: GenerationSettings) -> str:
     """The sample after training. It cannot fail the run, and leaves the model and all random streams as they were."""
     prompt = usable_prompt(generation.prompt, tokenizer)
     was_training, pieces = model.training, []
@@ -58,3 +61,16 @@ def _opening(tokenizer: Tokenizer) -> int:
             if ids := tokenizer.encode(text):
                 return ids[-1]
     return 0
+
+
+def usable_prompt(prompt: str, tokenizer: Tokenizer) -> str:
+    """A recipe's prompt cannot know the corpus, so characters outside the vocabulary are left out."""
+
+    def is_known(text: str) -> bool:
+        try:
+            tokenizer.encode(text)
+        except InputError:
+            return False
+        return True
+
+    return next(text for text in (prompt, "".join(filter(is_known, prompt)), "") if is_known(text))

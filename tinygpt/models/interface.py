@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from tinygpt.settings.model import ModelSettings
@@ -32,6 +33,10 @@ class LanguageModel(nn.Module, ABC):
         self.settings = settings
         self.vocabulary = vocabulary
         self.context = context
+
+    @abstractmethod
+    def initialise(self, generator: torch.Generator) -> None:
+        """Draw the initial weights from `generator`, and from no other random stream."""
 
     @abstractmethod
     def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:

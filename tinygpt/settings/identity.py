@@ -1,29 +1,49 @@
-"""A run is named by what determines it."""
+"""Run ids. A run is named by a hash of what determines its result, and of nothing else."""
 
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from tinygpt.settings.run import Settings
 
-# Labels, locations, and what is done with a model rather than to it.
-_LEFT_OUT: dict[str, Any] = {"recipe": True, "checkpoint": True, "generation": True, "data": {"tokenizer_file"}}
+# These describe one machine or one attempt, so no checkpoint records them.
+_LOCAL = ("checkpoint", "data.tokenizer_file")
+# Nor does any of these change a run's weights or losses: the recipe's name is a label, and sampling follows training.
+_NOT_IDENTIFYING = (*_LOCAL, "recipe", "generation")
+
+
+def is_identifying(key: str) -> bool:
+    """Whether the setting with this dotted key is part of a run's id."""
+    return key not in _NOT_IDENTIFYING and key.partition(".")[0] not in _NOT_IDENTIFYING
+
+
+def identifying_settings(settings: Settings) -> dict[str, Any]:
+    """The settings that make up a configuration's id. The seed is added to that to make a run's."""
+    return _non_default(settings, (*_NOT_IDENTIFYING, "seed"))
+
+
+def recorded_settings(settings: Settings) -> dict[str, Any]:
+    """The settings that a checkpoint records."""
+    return _non_default(settings, _LOCAL)
+
+
+def _non_default(settings: Settings, left_out: Sequence[str]) -> dict[str, Any]:
+    """Defaults never change and are left out, so that a setting added in a later release changes no id."""
+    facts = settings.model_dump(mode="json", exclude_defaults=True)
+    for table, _, name in (key.rpartition(".") for key in left_out):
+        (facts.get(table, {}) if table else facts).pop(name, None)
+    return {key: value for key, value in facts.items() if value != {}}
 
 
 def digest(facts: object, length: int = 20) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:length]
 
 
-def _determining(settings: Settings) -> dict[str, Any]:
-    """Defaults are left out, so that a setting added later changes no id."""
-    facts = settings.model_dump(mode="json", exclude_defaults=True, exclude=_LEFT_OUT | {"seed": True})
-    return {key: value for key, value in facts.items() if value != {}}
-
-
 def config_id(settings: Settings, corpus_sha256: str, numerics_version: int) -> str:
-    """The name shared by runs that differ only in their seed. The engine and device must be settled."""
+    """The id shared by runs that differ only in their seed. Every `auto` must have been resolved."""
     assert "auto" not in (settings.engine, settings.device)
-    return digest([_determining(settings), corpus_sha256, numerics_version])
+    return digest([identifying_settings(settings), corpus_sha256, numerics_version])
 
 
 def run_id(config: str, seed: int) -> str:
@@ -31,7 +51,15 @@ def run_id(config: str, seed: int) -> str:
 
 
 def experiment_id(settings: Settings, corpus_sha256: str) -> str:
-    """Like `config_id`, but the same on either engine: a seed that both trained is one piece of evidence."""
-    facts = _determining(settings)
+    """Like `config_id`, but the same on every engine, so that a seed trained on two of them counts once."""
+    facts = identifying_settings(settings)
     facts.pop("engine", None)
     return digest([facts, corpus_sha256])
+
+
+def stream_seed(seed: int, purpose: str) -> int:
+    """The seed of one of a run's independent random streams.
+
+    It is a hash, so every bit of the run's seed counts, although PyTorch's CPU generator reads only 32 bits.
+    """
+    return int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:8], "little") >> 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tinygpt.errors import InputError, Problems
+from tinygpt.system.errors import InputError, Problems
 
 LARGEST_FILE = 2**20
 DEEPEST_NESTING = 16

@@ -1,7 +1,7 @@
 """The `[model]` settings. The defaults are GPT-2's architecture at a small size."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from collections.abc import Callable, Iterator
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -9,17 +9,6 @@ from tinygpt.settings.section import Section
 
 Index = Annotated[int, Field(ge=0, strict=True)]
 Slope = Annotated[float, Field(ge=0, le=1000, strict=True)]
-
-_ONLY_FOR = {
-    "gpt": (
-        *("positions", "qk_norm", "norm", "feedforward", "feedforward_ratio", "activation", "biases", "tied_head"),
-        *("head_bias", "dropout_on", "init", "position_std", "residual_init", "head_init"),
-    ),
-    "bdh": (
-        *("neuron_ratio", "threshold", "alibi", "alibi_slopes", "tile", "active_tiles", "neuron_block"),
-        "active_neuron_blocks",
-    ),
-}
 
 
 class ModelSettings(Section):
@@ -106,41 +95,68 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        other = "bdh" if self.kind == "gpt" else "gpt"
         defaults = type(self).model_fields
-        if foreign := [f"model.{name}" for name in _ONLY_FOR[other] if getattr(self, name) != defaults[name].default]:
-            raise ValueError(
-                f"{', '.join(foreign)} can be set only where model.kind is {other!r}, and it is {self.kind!r}. "
-                f"Remove {'them' if foreign[1:] else 'it'}, or start from another recipe."
-            )
-        if conflicts := list(self._gpt_conflicts() if self.kind == "gpt" else self._bdh_conflicts()):
+        for kind, rules in _KINDS.items():
+            changed = [f"model.{name}" for name in rules.own_keys if getattr(self, name) != defaults[name].default]
+            if changed and kind != self.kind:
+                raise ValueError(
+                    f"{', '.join(changed)} can be set only where model.kind is {kind!r}, and it is {self.kind!r}. "
+                    f"Remove {'them' if changed[1:] else 'it'}, or start from another recipe."
+                )
+        if conflicts := list(_KINDS[self.kind].conflicts(self)):
             raise ValueError("; ".join(conflicts))
         return self
 
-    def _gpt_conflicts(self) -> Iterator[str]:
-        if self.width % self.heads:
-            yield f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})"
-        elif self.positions == "rotary" and self.head_width % 2:
-            yield f"rotary positions need model.width / model.heads to be even, and it is {self.head_width}"
-        if self.head_init == "zero" and self.tied_head:
-            yield "model.head_init = 'zero' needs model.tied_head = false"
 
-    def _bdh_conflicts(self) -> Iterator[str]:
-        if self.neuron_ratio * self.width % (2 * self.heads):
-            yield (
-                "a head's neurons, model.neuron_ratio × model.width / model.heads "
-                f"({self.neuron_ratio} × {self.width} / {self.heads}), must be a whole, even number"
-            )
-        if self.alibi_slopes is not None and not self.alibi:
-            yield "model.alibi_slopes needs model.alibi = true"
-        if self.alibi_slopes is not None and len(self.alibi_slopes) != self.heads:
-            yield f"model.alibi_slopes needs one slope for each of {self.heads} heads, not {len(self.alibi_slopes)}"
-        if self.active_tiles and self.tile is None:
-            yield "model.active_tiles needs model.tile, the size of a tile"
-        if future := [list(tile) for tile in self.active_tiles or () if tile[1] > tile[0]]:
-            yield f"model.active_tiles has {future[0]}, which would read the future: a column cannot exceed its row"
-        if self.active_neuron_blocks and max(self.active_neuron_blocks) * self.neuron_block >= self.neurons:
-            yield (
-                f"model.active_neuron_blocks has {max(self.active_neuron_blocks)}, but a head's {self.neurons} "
-                f"neurons make blocks 0 to {(self.neurons - 1) // self.neuron_block} of size {self.neuron_block}"
-            )
+def _gpt_conflicts(model: ModelSettings) -> Iterator[str]:
+    if model.width % model.heads:
+        yield f"model.width ({model.width}) must be a multiple of model.heads ({model.heads})"
+    elif model.positions == "rotary" and model.head_width % 2:
+        yield f"rotary positions need model.width / model.heads to be even, and it is {model.head_width}"
+    if model.head_init == "zero" and model.tied_head:
+        yield "model.head_init = 'zero' needs model.tied_head = false"
+
+
+def _bdh_conflicts(model: ModelSettings) -> Iterator[str]:
+    if model.neuron_ratio * model.width % (2 * model.heads):
+        yield (
+            "a head's neurons, model.neuron_ratio × model.width / model.heads "
+            f"({model.neuron_ratio} × {model.width} / {model.heads}), must be a whole, even number"
+        )
+    if model.alibi_slopes is not None and not model.alibi:
+        yield "model.alibi_slopes needs model.alibi = true"
+    if model.alibi_slopes is not None and len(model.alibi_slopes) != model.heads:
+        yield f"model.alibi_slopes needs one slope for each of {model.heads} heads, not {len(model.alibi_slopes)}"
+    if model.active_tiles and model.tile is None:
+        yield "model.active_tiles needs model.tile, the size of a tile"
+    if future := [list(tile) for tile in model.active_tiles or () if tile[1] > tile[0]]:
+        yield f"model.active_tiles has {future[0]}, which would read the future: a column cannot exceed its row"
+    if model.active_neuron_blocks and max(model.active_neuron_blocks) * model.neuron_block >= model.neurons:
+        yield (
+            f"model.active_neuron_blocks has {max(model.active_neuron_blocks)}, but a head's {model.neurons} "
+            f"neurons make blocks 0 to {(model.neurons - 1) // model.neuron_block} of size {model.neuron_block}"
+        )
+
+
+class _Rules(NamedTuple):
+    own_keys: list[str]
+    """The settings that no other kind of model takes."""
+    conflicts: Callable[[ModelSettings], Iterator[str]]
+
+
+_KINDS = {
+    "gpt": _Rules(
+        [
+            *("positions", "qk_norm", "norm", "feedforward", "feedforward_ratio", "activation", "biases", "tied_head"),
+            *("head_bias", "dropout_on", "init", "position_std", "residual_init", "head_init"),
+        ],
+        _gpt_conflicts,
+    ),
+    "bdh": _Rules(
+        [
+            *("neuron_ratio", "threshold", "alibi", "alibi_slopes", "tile", "active_tiles", "neuron_block"),
+            "active_neuron_blocks",
+        ],
+        _bdh_conflicts,
+    ),
+}

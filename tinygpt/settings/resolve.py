@@ -12,10 +12,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from tinygpt.errors import InputError, Problems, did_you_mean
 from tinygpt.settings.layers import Layer, read_layer
 from tinygpt.settings.run import DEFAULT_RECIPE, Settings
 from tinygpt.settings.section import Section, alternatives
+from tinygpt.system.errors import InputError, Problems, did_you_mean
 
 _RECIPES = Path(__file__).with_name("recipes")
 _OTHER_NAMES = {"lr": "learning_rate", "n_layer": "layers", "n_head": "heads", "n_embd": "width"}

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tinygpt.errors import StoreError
-from tinygpt.locations import write_whole
 from tinygpt.store.files import Entry
-from tinygpt.store.keys import is_own_folder
+from tinygpt.system.errors import StoreError
+from tinygpt.system.paths import write_whole
+from tinygpt.system.store_paths import is_own_folder
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _FIXES = {

@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 from tinygpt.data.corpora import Corpus
-from tinygpt.errors import DamageError, InputError
 from tinygpt.store.records import RunRecord
-from tinygpt.store.runs import read_file, record_key
+from tinygpt.store.runs import read_file
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus
+from tinygpt.system.errors import DamageError, InputError
+from tinygpt.system.store_paths import record_key
 
 
 def record_of(run_id: str, store: Store) -> RunRecord:

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from tinygpt.errors import DamageError, InputError
 from tinygpt.store.files import Entry
 from tinygpt.store.folder import FolderFiles
-from tinygpt.store.ledger import Ledger
-from tinygpt.store.presence import FOLDER, PRUNING, announced, running
+from tinygpt.store.leases import FOLDER, PRUNING, lease, running
 from tinygpt.store.records import Plan, RunRecord
-from tinygpt.store.runs import is_resume_state, record_key
-from tinygpt.store.store import Store, plan_key
+from tinygpt.store.store import Store
+from tinygpt.store.sweep_tables import SweepTables
+from tinygpt.system.errors import DamageError, InputError
+from tinygpt.system.store_paths import is_resume_state, plan_key, record_key
 
 
 @dataclass
@@ -105,7 +105,7 @@ def _listed_files(store: Store, listing: Mapping[str, Entry], run_ids: Collectio
 
 def prune(store: Store, sweep_ids: Collection[str]) -> Pruning:
     """Sweeps that start meanwhile wait. The order leaves a store that `prune` can finish if this is cut short."""
-    with announced(store, PRUNING):
+    with lease(store, PRUNING):
         pruning = preview(store, sweep_ids)
         keys = [key for files in pruning.files.values() for key in files]
         for plan in store.plans():
@@ -113,8 +113,8 @@ def prune(store: Store, sweep_ids: Collection[str]) -> Pruning:
                 store.write_plan(plan.model_copy(update={"pruned": True}))
         store.files.delete([key for key in keys if key.endswith((".parquet", "/run.json"))])
         for plan in pruning.remnants:
-            ledger = Ledger(store, plan)
-            ledger.survey()
+            ledger = SweepTables(store, plan)
+            ledger.scan()
             ledger.write()
             store.write_plan(plan)
         store.files.delete([key for key in keys if not key.endswith((".parquet", "/run.json", "/plan.json"))])

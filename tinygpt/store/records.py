@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from tinygpt.errors import DamageError, InputError
+from tinygpt.outcomes import LossPoint, Metrics
 from tinygpt.settings.identity import run_id
-from tinygpt.training.outcome import Figures, LossPoint
+from tinygpt.system.errors import DamageError, InputError
 
 STORE_VERSION = 1
 
@@ -73,7 +73,7 @@ class RunRecord(Record):
     """The name of the tokenized corpus; None where tokens are bytes."""
     numerics_version: int
     settings: dict[str, Any]
-    figures: Figures
+    figures: Metrics
     extra: dict[str, Any]
     environment: dict[str, str]
     """What a `torch` run's bits depend on."""
@@ -136,7 +136,7 @@ class Plan(Record):
         return self.model_copy(update={"configurations": groups})
 
 
-class Standing(Part):
+class RunEntry(Part):
     status: Literal["completed", "diverged", "pending", "failed", "cancelled"] = "pending"
     error: str | None = None
     owner: str | None = None
@@ -150,6 +150,6 @@ class Outcomes(Record):
 
     format = "tinygpt-outcomes"
 
-    runs: dict[str, Standing]
+    runs: dict[str, RunEntry]
     tables: dict[str, str]
-    """The hash of each table file that was written from these standings."""
+    """The hash of each table file that was written from these entries."""

@@ -5,22 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from tinygpt.errors import DamageError
 from tinygpt.store.files import Entry
 from tinygpt.store.records import Audit, Curve, RunRecord, StoredFile, sha256
 from tinygpt.store.store import Store
+from tinygpt.system.errors import DamageError
+from tinygpt.system.store_paths import is_resume_state, record_key
 
 _HASH_IN_NAME = 16
 _STATES_KEPT = 2
 _READ_TOGETHER = 64 * 2**20
-
-
-def record_key(run_id: str) -> str:
-    return f"runs/{run_id}/run.json"
-
-
-def is_resume_state(key: str) -> bool:
-    return key.rpartition("/")[2].startswith("resume-")
 
 
 def upload(store: Store, run_id: str, files: Mapping[str, bytes]) -> dict[str, StoredFile]:

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from tinygpt.data.download import redacted
-from tinygpt.errors import DamageError, InputError, StoreError
-from tinygpt.locations import starting_folder
 from tinygpt.store.files import Entry, Files
 from tinygpt.store.folder import FolderFiles
-from tinygpt.store.keys import is_own
 from tinygpt.store.records import STORE_VERSION, Plan, Record
+from tinygpt.system.errors import DamageError, InputError, StoreError
+from tinygpt.system.paths import starting_folder
+from tinygpt.system.store_paths import is_own, plan_key
+from tinygpt.system.urls import redacted
 
 MARKER = "store.json"
 CHECKED_ON_SUBMISSION = 32 * 2**20
@@ -151,15 +151,3 @@ class Store:
 
     def write_plan(self, plan: Plan) -> None:
         self.files.write(plan_key(plan.sweep_id), plan.to_bytes())
-
-
-def plan_key(sweep_id: str) -> str:
-    return f"sweeps/{sweep_id}/plan.json"
-
-
-def outcomes_key(sweep_id: str) -> str:
-    return f"sweeps/{sweep_id}/outcomes.json"
-
-
-def report_key(sweep_id: str) -> str:
-    return f"sweeps/{sweep_id}/report.html"

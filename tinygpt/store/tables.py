@@ -8,9 +8,9 @@ from typing import Any
 
 import polars as pl
 
-from tinygpt.errors import DamageError
-from tinygpt.store.records import STORE_VERSION, Plan, Standing, sha256
+from tinygpt.store.records import STORE_VERSION, Plan, RunEntry, sha256
 from tinygpt.store.runs import StoredRun
+from tinygpt.system.errors import DamageError
 
 RUN_TABLES = ("runs", "losses", "audits")
 """The tables that hold a run in the files of the sweep that trained it."""
@@ -53,10 +53,6 @@ SCHEMAS: dict[str, pl.Schema] = {
 
 # A file's hash stands in its own footer, after this mark. It is taken with zeros in its place.
 _SEAL_MARK, _BLANK_SEAL = b"tinygpt-sha256:", b"0" * 64
-
-
-def table_key(table: str, sweep_id: str) -> str:
-    return f"tables/{table}/{sweep_id}.parquet"
 
 
 def _split_at_seal(content: bytes) -> tuple[bytes, bytes, bytes]:
@@ -121,12 +117,12 @@ def run_frames(runs: Sequence[StoredRun], store_url: str) -> dict[str, pl.DataFr
     }
 
 
-def members_frame(plan: Plan, standings: Mapping[str, Standing]) -> pl.DataFrame:
+def members_frame(plan: Plan, entries: Mapping[str, RunEntry]) -> pl.DataFrame:
     rows = []
     for group in [] if plan.pruned else plan.configurations:
         varied = _json(group.varied)
         for seed, run_id in zip(group.seeds, group.run_ids(), strict=True):
-            standing = standings[run_id]
+            standing = entries[run_id]
             sweep = plan.sweep, plan.sweep_id, plan.night
             run = run_id, group.config_id, standing.status, group.corpus, group.settings["context"], seed
             rows.append((*sweep, *run, varied, standing.error))

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tinygpt.data.corpora import Corpus
-from tinygpt.errors import DamageError
 from tinygpt.store.store import CHECKED_ON_SUBMISSION, Store, file_sha256
+from tinygpt.system.errors import DamageError
 
 
 def _fetch(store: Store, key: str, target: Path) -> Path:

@@ -8,15 +8,16 @@ from math import inf
 
 import polars as pl
 
-from tinygpt.errors import DamageError
-from tinygpt.locations import scratch_folder
 from tinygpt.store.files import Entry
-from tinygpt.store.ledger import Ledger
-from tinygpt.store.presence import running
+from tinygpt.store.leases import running
 from tinygpt.store.records import Configuration, Outcomes, Plan, RunRecord
-from tinygpt.store.runs import is_resume_state, read_runs, set_aside, state_is_intact
-from tinygpt.store.store import MARKER, Store, file_sha256, outcomes_key, plan_key
-from tinygpt.store.tables import SCHEMAS, checked_parquet, checkpoint_below, table_key
+from tinygpt.store.runs import read_runs, set_aside, state_is_intact
+from tinygpt.store.store import MARKER, Store, file_sha256
+from tinygpt.store.sweep_tables import SweepTables
+from tinygpt.store.tables import SCHEMAS, checked_parquet, checkpoint_below
+from tinygpt.system.errors import DamageError
+from tinygpt.system.paths import scratch_folder
+from tinygpt.system.store_paths import is_resume_state, outcomes_key, plan_key, table_key
 
 _READ_AT_ONCE = 250
 
@@ -132,9 +133,9 @@ class _Verifier:
 
     def _tables(self, plan: Plan, *, is_running: bool) -> None:
         """Compare each file with the rows that the records give. A running sweep's may be behind, but not damaged."""
-        ledger = Ledger(self.store, plan, from_records=True, read_only=True)
-        ledger.survey([name for name in plan.run_ids() if name not in self.damaged_runs])
-        explained = is_running or not self.damaged_runs.isdisjoint(ledger.standings)
+        ledger = SweepTables(self.store, plan, from_records=True, read_only=True)
+        ledger.scan([name for name in plan.run_ids() if name not in self.damaged_runs])
+        explained = is_running or not self.damaged_runs.isdisjoint(ledger.entries)
         try:
             Outcomes.from_bytes(self.store.read(outcomes_key(plan.sweep_id)), outcomes_key(plan.sweep_id))
         except DamageError as damage:
@@ -150,7 +151,7 @@ class _Verifier:
             except DamageError as damage:
                 self._note(damage, "rebuilt")
         if self.repair:
-            ledger.settle()
+            ledger.sync()
 
 
 def _plan_of(records: Sequence[RunRecord]) -> Plan:

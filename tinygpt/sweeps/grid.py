@@ -1,4 +1,4 @@
-"""Expanding a definition's axes into the settings of each configuration."""
+"""Expanding a spec's axes into the settings of each configuration."""
 
 import logging
 import math
@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from tinygpt.errors import InputError, Problems
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve, value_of
 from tinygpt.settings.run import Settings
-from tinygpt.sweeps.definition import Definition
 from tinygpt.sweeps.seeds import MOST_RUNS
-from tinygpt.training.checks import settle
+from tinygpt.sweeps.sweep_file import SweepSpec
+from tinygpt.system.errors import InputError, Problems
+from tinygpt.training.auto import resolve_auto
 
 _log = logging.getLogger(__name__)
 
@@ -28,21 +28,21 @@ class Point:
     excluded_seeds: frozenset[int] = frozenset()
 
 
-def check_size(definition: Definition, seeds: int) -> None:
+def check_size(spec: SweepSpec, seeds: int) -> None:
     """Counts without expanding."""
-    runs = seeds * len(definition.corpora or [None]) * math.prod(len(axis.values) for axis in definition.axes.values())
+    runs = seeds * len(spec.corpora or [None]) * math.prod(len(axis.values) for axis in spec.axes.values())
     if runs > MOST_RUNS:
         raise InputError(f"the sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. Split it into several.")
 
 
-def expand(definition: Definition, corpora: Sequence[str], problems: Problems) -> Iterator[Point]:
+def expand(spec: SweepSpec, corpora: Sequence[str], problems: Problems) -> Iterator[Point]:
     """Corpus by corpus, the last axis fastest. An excluded point need not be valid."""
-    keys = sorted(definition.axes, key=lambda key: (key != "recipe", key != "context"))
-    points = [dict(zip(keys, values, strict=True)) for values in product(*(definition.axes[k].values for k in keys))]
-    resolved = [_resolve(definition.layers_at(point)) for point in points]
-    unused, planned = list(definition.exclusions), set(definition.seeds or ())
+    keys = sorted(spec.axes, key=lambda key: (key != "recipe", key != "context"))
+    points = [dict(zip(keys, values, strict=True)) for values in product(*(spec.axes[k].values for k in keys))]
+    resolved = [_resolve(spec.layers_at(point)) for point in points]
+    unused, planned = list(spec.exclusions), set(spec.seeds or ())
     for corpus, (point, (settings, mistakes)) in product(corpora, zip(points, resolved, strict=True)):
-        rules = [rule for rule in definition.exclusions if _matches(rule, point | {"corpus": corpus}, settings)]
+        rules = [rule for rule in spec.exclusions if _matches(rule, point | {"corpus": corpus}, settings)]
         used = [rule for rule in rules if not planned or not planned.isdisjoint(rule.get("seed", planned))]
         unused = [rule for rule in unused if rule not in used]
         if any("seed" not in rule for rule in rules):
@@ -50,7 +50,7 @@ def expand(definition: Definition, corpora: Sequence[str], problems: Problems) -
         problems.found.extend(mistakes)
         if settings:
             excluded = frozenset(seed for rule in rules for seed in rule["seed"])
-            if seeds := [seed for seed in definition.seeds or [settings.seed] if seed not in excluded]:
+            if seeds := [seed for seed in spec.seeds or [settings.seed] if seed not in excluded]:
                 yield Point(corpus, settings, seeds, excluded)
     for rule in unused:
         values = ", ".join(f"{key} = {reprlib.repr(value)}" for key, value in rule.items())
@@ -61,7 +61,7 @@ def expand(definition: Definition, corpora: Sequence[str], problems: Problems) -
 def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[str]]:
     """With mistakes, the settings are only good enough to check that the corpus suits the context."""
     try:
-        return settle(resolve(layers)), ()
+        return resolve_auto(resolve(layers)), ()
     except InputError as error:
         mistakes = error.problems
     about_data = [
@@ -69,7 +69,7 @@ def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[str]]:
         for layer in layers
     ]
     with suppress(InputError):
-        return settle(resolve(about_data)), mistakes
+        return resolve_auto(resolve(about_data)), mistakes
     return None, mistakes
 
 

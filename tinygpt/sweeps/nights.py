@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
 
-from tinygpt.errors import InputError
+from tinygpt.system.errors import InputError
 
 SEEDS_PER_NIGHT = 100_000
 FIRST_NIGHT = date(2020, 1, 1)

@@ -13,22 +13,23 @@ from pathlib import Path, PurePosixPath
 
 from tinygpt.data.corpora import Corpus, default_name, read_corpus
 from tinygpt.data.datasets import Dataset, dataset_key, open_dataset, write_dataset
-from tinygpt.data.download import redacted
-from tinygpt.errors import DamageError, InputError, Problems
-from tinygpt.locations import scratch_folder
+from tinygpt.engines.registry import numerics_version, process_bytes
+from tinygpt.execution.cluster import check_cluster
 from tinygpt.settings.identity import config_id, digest
 from tinygpt.settings.resolve import value_of
 from tinygpt.settings.run import Settings
 from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_tokens
-from tinygpt.sweeps.cluster import check_cluster
-from tinygpt.sweeps.deciding import check_rule, first_seeds
-from tinygpt.sweeps.definition import Definition, Source, define
 from tinygpt.sweeps.grid import Point, check_size, expand
 from tinygpt.sweeps.nights import seeds_for
 from tinygpt.sweeps.request import Request
 from tinygpt.sweeps.seeds import format_seeds, warn_of_twins
+from tinygpt.sweeps.sweep_file import Source, SweepSpec, merge_layers
+from tinygpt.sweeps.until_decided import check_rule, first_seeds
+from tinygpt.system.errors import DamageError, InputError, Problems
+from tinygpt.system.paths import scratch_folder
+from tinygpt.system.urls import redacted
 from tinygpt.training import checks
 
 DEFAULT_CORPUS = "builtin:prose"
@@ -71,7 +72,7 @@ class _Planner:
         request, problems = self.request, self.problems
         paths = request.paths()
         name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
-        definition = define(request.layers(problems), name, problems)
+        spec = merge_layers(request.layers(problems), name, problems)
         with problems.gather():
             workers = _workers(request.workers)
         with problems.gather():
@@ -82,11 +83,11 @@ class _Planner:
             if store.url.startswith("s3://") and not store.url.isascii():
                 _log.warning("Polars cannot glob an S3 prefix that is not ASCII; read this one with tinygpt.results")
         try:
-            check_size(definition, max(len(definition.seeds or [0]), request.rule.max_seeds if request.rule else 0))
+            check_size(spec, max(len(spec.seeds or [0]), request.rule.max_seeds if request.rule else 0))
         except InputError as error:
             raise InputError(*problems.found, *error.problems) from None
-        corpora = self._read_corpora(definition)
-        points = list(expand(definition, list(corpora), problems))
+        corpora = self._read_corpora(spec)
+        points = list(expand(spec, list(corpora), problems))
         memory = [self._check(point, corpora[point.corpus]) for point in points]
         with problems.gather():
             seeds = [seeds_for(request.night, point.seeds) if request.night else point.seeds for point in points]
@@ -95,24 +96,24 @@ class _Planner:
                 check_cluster(request.dask, [point.settings for point in points])
         if request.rule:
             with problems.gather():
-                check_rule(request.rule, points, list(definition.axes))
+                check_rule(request.rule, points, list(spec.axes))
         if not points and not problems.found:
             problems.add("[[exclude]] leaves no run. Remove an exclusion.")
         problems.check()
 
         if request.rule:
-            seeds = [first_seeds(request.rule, point, given=definition.seeds is not None) for point in points]
-        groups = _configurations(definition, points, seeds, corpora)
+            seeds = [first_seeds(request.rule, point, given=spec.seeds is not None) for point in points]
+        groups = _configurations(spec, points, seeds, corpora)
         every_seed = list(dict.fromkeys(seed for group in groups.values() for seed in group.seeds))
         warn_of_twins(every_seed)
         rule = asdict(request.rule) if request.rule else None
         identity = [[group.config_id, group.corpus, group.varied, group.seeds] for group in groups.values()]
         plan = Plan(
-            sweep=definition.name,
-            sweep_id=f"{slug(definition.name)}-{digest([definition.name, str(request.night), rule, identity], 12)}",
+            sweep=spec.name,
+            sweep_id=f"{slug(spec.name)}-{digest([spec.name, str(request.night), rule, identity], 12)}",
             night=request.night,
             submitted_at=datetime.now(UTC),
-            command=request.command(definition.name, format_seeds(every_seed)),
+            command=request.command(spec.name, format_seeds(every_seed)),
             rule=rule,
             configurations=list(groups.values()),
         )
@@ -122,16 +123,16 @@ class _Planner:
             plan,
             self.scratch,
             workers,
-            definition.stall_seconds,
+            spec.stall_seconds,
             {group.config_id: memory[index] for index, group in groups.items()},
             {group.config_id: points[index].excluded_seeds for index, group in groups.items()},
         )
 
-    def _read_corpora(self, definition: Definition) -> dict[str, Corpus | None]:
+    def _read_corpora(self, spec: SweepSpec) -> dict[str, Corpus | None]:
         """By name. One that cannot be read is None, so that the settings are still checked."""
-        if definition.corpora is None and not self.problems.found:
+        if spec.corpora is None and not self.problems.found:
             _log.warning("no corpus is given, so %s is used", DEFAULT_CORPUS)
-        sources = [Source(DEFAULT_CORPUS, None)] if definition.corpora is None else definition.corpora
+        sources = [Source(DEFAULT_CORPUS, None)] if spec.corpora is None else spec.corpora
         corpora: dict[str, Corpus | None] = {}
         for source, name in zip(sources, _names(sources), strict=True):
             corpus = None
@@ -157,7 +158,7 @@ class _Planner:
                 checks.check_dataset(settings, dataset, corpus.name)
                 if here:
                     checks.check_memory(settings, dataset)
-                return checks.memory_needed(settings, dataset)
+                return process_bytes(settings, dataset.tokenizer.vocabulary)
         return 0
 
     def _dataset(self, corpus: Corpus, settings: Settings) -> Dataset:
@@ -204,23 +205,20 @@ def _names(sources: Sequence[Source]) -> list[str]:
 
 
 def _configurations(
-    definition: Definition, points: Sequence[Point], seeds: Sequence[list[int]], corpora: dict[str, Corpus | None]
+    spec: SweepSpec, points: Sequence[Point], seeds: Sequence[list[int]], corpora: dict[str, Corpus | None]
 ) -> dict[int, Configuration]:
     """By the index of their point. Points that come to the same runs make one configuration."""
     first: dict[str, int] = {}
     hashes = {name: corpus.sha256 for name, corpus in corpora.items() if corpus}
     for index, point in enumerate(points):
-        first.setdefault(
-            config_id(point.settings, hashes[point.corpus], checks.numerics_version(point.settings)), index
-        )
+        first.setdefault(config_id(point.settings, hashes[point.corpus], numerics_version(point.settings)), index)
     if len(first) < len(points):
         _log.warning("%d points of the grid repeat another's settings, and make no runs", len(points) - len(first))
     values = {
-        index: {"corpus": points[index].corpus}
-        | {key: value_of(points[index].settings, key) for key in definition.axes}
+        index: {"corpus": points[index].corpus} | {key: value_of(points[index].settings, key) for key in spec.axes}
         for index in first.values()
     }
-    keys = sorted(["corpus", *definition.axes], key=lambda key: (key != "corpus", key != "recipe", key != "context"))
+    keys = sorted(["corpus", *spec.axes], key=lambda key: (key != "corpus", key != "recipe", key != "context"))
     varied = [key for key in keys if len({row[key] for row in values.values()}) > 1]
     return {
         index: Configuration(
@@ -228,7 +226,7 @@ def _configurations(
             corpus=points[index].corpus,
             corpus_sha256=hashes[points[index].corpus],
             tokens=dataset_key(hashes[points[index].corpus], points[index].settings),
-            numerics_version=checks.numerics_version(points[index].settings),
+            numerics_version=numerics_version(points[index].settings),
             settings=points[index].settings.model_dump(mode="json", exclude={"seed"}),
             varied={key: values[index][key] for key in varied},
             seeds=seeds[index],

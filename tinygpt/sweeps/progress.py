@@ -1,11 +1,10 @@
 """How far a sweep has come, and how long the rest will take."""
 
-import json
 import time
 from collections import Counter
 from collections.abc import Sequence
 
-from tinygpt.sweeps.orders import Order, Receipt
+from tinygpt.execution.messages import RunRequest, RunResult, effort
 
 
 class Progress:
@@ -19,7 +18,7 @@ class Progress:
         self._partly: dict[str, float] = {}
         self._started: float | None = None
 
-    def expect(self, orders: Sequence[Order], stored: int) -> None:
+    def expect(self, orders: Sequence[RunRequest], stored: int) -> None:
         """`stored` runs of the plan need no training."""
         self.total += len(orders)
         self._started = self._started or time.monotonic()
@@ -28,16 +27,16 @@ class Progress:
             if order.config_id not in self._weights:
                 self._weights[order.config_id] = effort(order)
 
-    def advance(self, order: Order, share: float) -> None:
+    def advance(self, order: RunRequest, share: float) -> None:
         """Called from any thread, where the trainers are on this machine."""
         self._partly[order.run_id] = share * self._weights.get(order.config_id, 0)
 
-    def finish(self, order: Order, receipt: Receipt) -> None:
+    def finish(self, order: RunRequest, receipt: RunResult) -> None:
         self.done += 1
         self._partly.pop(order.run_id, None)
         self._finished_weight += self._weights[order.config_id]
 
-    def note(self, order: Order, text: str) -> None:
+    def note(self, order: RunRequest, text: str) -> None:
         """Something that the user should hear of, such as a retry."""
 
     def show(self) -> None:
@@ -55,15 +54,3 @@ class Progress:
     def seconds_left(self) -> float | None:
         share = self.share
         return (time.monotonic() - self._started) * (1 - share) / share if self._started and share else None
-
-
-def effort(order: Order) -> float:
-    """A guess at a run's seconds on one core, good enough to weigh runs against each other."""
-    settings = json.loads(order.settings)
-    training, model, context = settings["training"], settings["model"], settings["context"]
-    tokens = (
-        training["tokens"] or (training["steps"] or 1000 * (training["epochs"] or 1)) * training["batch_size"] * context
-    )
-    if settings["engine"] == "fused":
-        return float(1.5e-7 * (tokens + 15_000 * context) * (1 + context / 250))
-    return float(0.2 + tokens * (4e-6 + 1.5e-9 * model["layers"] * model["width"] ** 2))

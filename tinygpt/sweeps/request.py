@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from tinygpt.data.corpora import locate
-from tinygpt.data.download import redacted
-from tinygpt.errors import Problems
-from tinygpt.locations import starting_folder
 from tinygpt.settings.layers import Layer, flatten, parse_assignments, read_layer
+from tinygpt.system.errors import Problems
+from tinygpt.system.paths import starting_folder
+from tinygpt.system.urls import redacted
 
 
 @dataclass(frozen=True)

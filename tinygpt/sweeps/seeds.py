@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from tinygpt.errors import InputError
 from tinygpt.settings.run import LARGEST_SEED
+from tinygpt.system.errors import InputError
 
 MOST_RUNS = 100_000
 

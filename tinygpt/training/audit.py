@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tinygpt.data.windows import evenly_spaced, gather, overlapping_windows
-from tinygpt.fused.twister import Twister
+from tinygpt.engines.fused.twister import Twister
+from tinygpt.engines.interface import Engine, Heartbeat, Ranges, Tokens, widest
 from tinygpt.settings.run import Settings
-from tinygpt.training.engine import Engine, Pulse, Ranges, Tokens, widest
 
 SEED = 1729
 
@@ -15,12 +15,12 @@ _TOKENS_AT_ONCE = 2**19
 
 
 def audit(
-    engine: Engine, settings: Settings, vocabulary: int, training: Tokens | None, pulse: Pulse = lambda: None
+    engine: Engine, settings: Settings, vocabulary: int, training: Tokens | None, heartbeat: Heartbeat = lambda: None
 ) -> Ranges:
     """Without the training split, only the inputs that need no corpus are used."""
     parts = []
     for inputs in _inputs(settings, vocabulary, training):
-        pulse()
+        heartbeat()
         parts.append(engine.ranges(inputs))
     return widest(*parts)
 

@@ -1,45 +1,24 @@
-"""Settling and checking a run before any work starts. PyTorch is imported only where a run uses it."""
+"""Checks made before a run starts: that its model, device, corpus and memory suit its settings."""
 
 import logging
 import os
 import shutil
-from collections.abc import Iterator
 from functools import cache
-from importlib import import_module
 
-from tinygpt import fused
 from tinygpt.checkpoints import leanexe_json
 from tinygpt.data.datasets import Dataset
-from tinygpt.data.fitting import read_tokenizer_file
 from tinygpt.data.text import evident_encodings
-from tinygpt.errors import InputError, Problems
-from tinygpt.models.leanexe import LEANEXE_MODEL
-from tinygpt.settings.run import DataSettings, Settings
-from tinygpt.training.hardware import has_bfloat16, has_device, processor
-from tinygpt.training.memory import available_memory, process_bytes, readable_bytes, training_bytes
-from tinygpt.training.sample import usable_prompt
-
-__all__ = [
-    "available_memory",
-    "check_dataset",
-    "check_device",
-    "check_memory",
-    "environment",
-    "memory_needed",
-    "numerics_version",
-    "settle",
-    "warm_up",
-]
-
-# Part of a run's identity. Raise it with any change to the models or the torch engine that moves a result.
-TORCH_NUMERICS_VERSION = 1
+from tinygpt.engines.registry import engine_spec, process_bytes
+from tinygpt.inference.sampling import usable_prompt
+from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError, Problems
+from tinygpt.system.hardware import has_device
+from tinygpt.system.limits import available_memory, readable_bytes
 
 _log = logging.getLogger(__name__)
 
 
-def settle(settings: Settings) -> Settings:
-    """Replace every `auto` with a choice, and add the hash of a tokenizer file."""
-    settings = settings.model_copy(update={"data": _settled_data(settings.data)})
+def check_context(settings: Settings) -> None:
     if leanexe_json.applies(settings) and settings.context > leanexe_json.LONGEST_CONTEXT:
         raise InputError(f"the leanexe model takes a context from 1 to 1,024, not {settings.context}")
     model, rows = settings.model, [row for row, _ in settings.model.active_tiles or ()]
@@ -48,42 +27,6 @@ def settle(settings: Settings) -> Settings:
             f"model.active_tiles has row {max(rows)}, but context {settings.context} makes rows 0 to "
             f"{(settings.context - 1) // model.tile} of size {model.tile}"
         )
-    if settings.engine != "torch":
-        obstacles = list(_obstacles_to_fused(settings))
-        if not obstacles:
-            return settings.model_copy(update={"engine": "fused", "device": "cpu"})
-        if settings.engine == "fused":
-            raise InputError(f"the fused engine needs {', '.join(obstacles)}. Use the torch engine instead.")
-    device, precision = settings.device, settings.precision
-    if device == "auto":
-        device = "cuda" if has_device("cuda") else "mps" if precision != "float64" and has_device("mps") else "cpu"
-    if precision == "auto":
-        precision = "bfloat16" if has_bfloat16(device) else "float32"
-    return settings.model_copy(update={"engine": "torch", "device": device, "precision": precision})
-
-
-def _settled_data(data: DataSettings) -> DataSettings:
-    if data.tokenizer_file is None:
-        return data
-    _, sha256 = read_tokenizer_file(data.tokenizer_file)
-    return data.model_copy(update={"tokenizer": "file", "tokenizer_sha256": sha256})
-
-
-def _obstacles_to_fused(settings: Settings) -> Iterator[str]:
-    training, optimizer = settings.training, settings.optimizer
-    needs = {
-        "the leanexe recipe's [model] unchanged": settings.model == LEANEXE_MODEL,
-        "the cpu device": settings.device in ("cpu", "auto"),
-        "float64 precision": settings.precision == "float64",
-        "the bytes tokenizer": settings.data.tokenizer == "bytes",
-        "random batches": training.batches == "random",
-        "a single random stream": training.streams == "single",
-        "no compilation": not training.compile,
-        "Adam without weight decay": optimizer.kind != "muon" and not optimizer.weight_decay,
-        "no clipping": optimizer.clip is None,
-        "no decoded predictions": not settings.evaluation.predictions,
-    }
-    return (need for need, met in needs.items() if not met)
 
 
 def check_device(settings: Settings) -> None:
@@ -127,51 +70,17 @@ def _warn_once(message: str) -> None:
     _log.warning("%s", message)
 
 
-def memory_needed(settings: Settings, dataset: Dataset) -> int:
-    """Bytes of the host's memory for a whole worker."""
-    return process_bytes(settings, dataset.tokenizer.vocabulary)
-
-
 def check_memory(settings: Settings, dataset: Dataset) -> None:
-    places = [("memory", memory_needed(settings, dataset), available_memory())]
-    if settings.device == "cuda" and has_device("cuda"):
+    vocabulary = dataset.tokenizer.vocabulary
+    places = [("memory", process_bytes(settings, vocabulary), available_memory())]
+    if (on_gpu := engine_spec(settings).gpu_bytes(settings, vocabulary)) and has_device("cuda"):
         import torch
 
         total = torch.cuda.get_device_properties().total_memory
-        places.append(("GPU memory", training_bytes(settings, dataset.tokenizer.vocabulary), total))
+        places.append(("GPU memory", on_gpu, total))
     for place, needed, available in places:
         if needed > available:
             raise InputError(
                 f"a run needs about {readable_bytes(needed)} of {place}, and {readable_bytes(available)} is available. "
                 "Lower training.batch_size, context or the model's size; `tinygpt describe` shows the estimate."
             )
-
-
-def numerics_version(settings: Settings) -> int:
-    return fused.NUMERICS_VERSION if settings.engine == "fused" else TORCH_NUMERICS_VERSION
-
-
-def environment(settings: Settings) -> dict[str, str]:
-    """What a run's bits depend on besides its settings. For the fused engine, nothing."""
-    if settings.engine == "fused":
-        return {}
-    import torch
-
-    facts = {
-        "torch": str(torch.__version__),
-        "processor": processor(),
-        "vector_unit": torch.backends.cpu.get_cpu_capability(),
-        "threads": str(torch.get_num_threads()),
-    }
-    if settings.device == "cuda":
-        facts |= {"gpu": torch.cuda.get_device_name(), "cuda": str(torch.version.cuda)}
-    return facts
-
-
-def warm_up(settings: Settings) -> None:
-    """Import and compile what such a run needs, so that the first one does not wait."""
-    import_module("tinygpt.training.loop")
-    if settings.engine == "fused":
-        import_module("tinygpt.fused.engine").warm_up()
-    else:
-        import_module("tinygpt.training.torch_engine")

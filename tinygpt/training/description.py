@@ -4,9 +4,9 @@ from typing import Any
 
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import load_tokenizer_file
-from tinygpt.models.sizes import layers
+from tinygpt.engines.registry import engine_spec, process_bytes
+from tinygpt.models.registry import layers
 from tinygpt.settings.run import Settings
-from tinygpt.training.memory import process_bytes, training_bytes
 from tinygpt.training.schedules import run_length
 
 PASSES = 3
@@ -32,7 +32,7 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
         "parameters": sum(size["parameters"] for size in sizes),
         "flops_per_step": sum(size["flops_per_step"] for size in sizes),
         "memory_bytes": process_bytes(settings, vocabulary),
-        "gpu_memory_bytes": training_bytes(settings, vocabulary) if settings.device == "cuda" else None,
+        "gpu_memory_bytes": engine_spec(settings).gpu_bytes(settings, vocabulary),
         "steps": length.steps if has_length else None,
         "steps_per_epoch": length.epoch if dataset else None,
         "training_tokens": len(dataset.training) if dataset else None,

@@ -8,12 +8,12 @@ import numpy as np
 from tinygpt.checkpoints.checkpoint import Losses
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.windows import Starts, adjacent_windows, evenly_spaced, overlapping_windows
+from tinygpt.engines.interface import Engine
+from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
-from tinygpt.training.engine import Engine
-from tinygpt.training.streams import stream_seed
 
 if TYPE_CHECKING:
-    from tinygpt.training.torch_engine import TorchEngine
+    from tinygpt.engines.pytorch.engine import TorchEngine
 
 LN_2 = 0.6931471805599453
 

@@ -6,11 +6,11 @@ from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
 from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.checkpoints.writing import checkpoint_suffix
 from tinygpt.data.datasets import Dataset
-from tinygpt.errors import InputError
+from tinygpt.outcomes import Metrics, Outcome
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
 from tinygpt.training.history import differences
 from tinygpt.training.naming import describe_run
-from tinygpt.training.outcome import Figures, Outcome
 from tinygpt.training.output import Output
 from tinygpt.training.parents import name_of
 
@@ -32,7 +32,7 @@ def finished_outcome(files: Output, settings: Settings, dataset: Dataset, parent
     if changes or not found.loss_before or not found.loss_after:
         raise InputError(f"cannot resume {files.name}, which is another run and is finished: {changes}. {advice}")
     _log.warning("%s is already finished", files.name)
-    figures = Figures(
+    figures = Metrics(
         steps=found.steps,
         parameters=sum(array.size for array in found.weights.values()),
         tokens_seen=found.tokens_seen,

@@ -8,10 +8,10 @@ import numpy as np
 
 from tinygpt.checkpoints.arrays import pack, unpack
 from tinygpt.checkpoints.checkpoint import Arrays, Losses
-from tinygpt.checkpoints.record import check_version
-from tinygpt.errors import InputError
+from tinygpt.checkpoints.validation import check_version
+from tinygpt.outcomes import LossPoint
 from tinygpt.settings.layers import flatten
-from tinygpt.training.outcome import LossPoint
+from tinygpt.system.errors import InputError
 
 VERSION = 1
 

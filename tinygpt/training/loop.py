@@ -12,19 +12,19 @@ import numpy as np
 from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
 from tinygpt.checkpoints.writing import checkpoint_bytes, checkpoint_suffix
 from tinygpt.data.datasets import Dataset
-from tinygpt.models.sizes import parameter_count
+from tinygpt.engines.interface import Floats
+from tinygpt.engines.registry import environment, make_engine
+from tinygpt.models.registry import parameter_count
+from tinygpt.outcomes import LossPoint, Metrics, Outcome
+from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
 from tinygpt.training import parents
 from tinygpt.training.audit import audit
-from tinygpt.training.checks import environment
-from tinygpt.training.engine import Floats, make_engine
 from tinygpt.training.evaluation import bits_per_byte, evaluate, predict
 from tinygpt.training.history import History, differences, pack_state, unpack_state
 from tinygpt.training.naming import describe_run, name_run
-from tinygpt.training.outcome import Figures, LossPoint, Outcome
 from tinygpt.training.sample import sample
 from tinygpt.training.schedules import learning_rates, run_length
-from tinygpt.training.streams import stream_seed
 
 Event = dict[str, Any]
 
@@ -100,7 +100,7 @@ class _Run:
         self.has_epochs = every == "epoch" or training.epochs is not None or training.batches == "sequential"
         # A run that starts from a checkpoint must not draw its parent's batches over again.
         seed = stream_seed(settings.seed, self.description["parent"]) if parent else settings.seed
-        self.engine = make_engine(settings, dataset.tokenizer.vocabulary, seed, self.pulse)
+        self.engine = make_engine(settings, dataset.tokenizer.vocabulary, seed, self.heartbeat)
 
     def begin(self, resume: bytes | None) -> None:
         if resume is not None:
@@ -137,7 +137,7 @@ class _Run:
             self.advance(count)
             affordable = int(count * _CALL_SECONDS / max(time.monotonic() - started, 1e-6))
             per_call = max(1, min(affordable, 8 * per_call, _MOST_STEPS_PER_CALL))
-            self.pulse()
+            self.heartbeat()
 
     def advance(self, count: int) -> None:
         history = self.history
@@ -229,7 +229,7 @@ class _Run:
         checkpoint = self.checkpoint()
         assert checkpoint.loss_after
         bits = bits_per_byte(self.engine, settings, dataset, checkpoint.loss_after.validation)
-        ranges = audit(self.engine, settings, dataset.tokenizer.vocabulary, dataset.training, self.pulse)
+        ranges = audit(self.engine, settings, dataset.tokenizer.vocabulary, dataset.training, self.heartbeat)
         self.check_finite(bits or 0.0, *(end for ends in ranges.values() for end in ends))
         state = self.engine.state() if settings.checkpoint.keep_state else {}
         state = {name: array for name, array in state.items() if not name.startswith("weights/")}
@@ -262,7 +262,7 @@ class _Run:
                 "parent": asdict(parents.name_of(self.parent)),
                 "optimizer_continued": history.optimizer_continued,
             }
-        figures = Figures(
+        figures = Metrics(
             steps=history.step,
             parameters=self.parameters,
             tokens_seen=history.tokens_seen,
@@ -279,7 +279,7 @@ class _Run:
         files = {f"checkpoint{checkpoint_suffix(self.settings)}": checkpoint_bytes(checkpoint), **history.kept}
         return Outcome("completed", figures, history.curve, checkpoint.ranges, files, extra)
 
-    def pulse(self) -> None:
+    def heartbeat(self) -> None:
         """Report, save or stop, whichever is due."""
         if time.monotonic() - self.reported_at >= _PROGRESS_SECONDS:
             self.reported_at = time.monotonic()

@@ -3,16 +3,14 @@
 from typing import Any
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
-from tinygpt.checkpoints.record import recorded_settings
-from tinygpt.settings.identity import config_id, digest, run_id
+from tinygpt.engines.registry import numerics_version
+from tinygpt.settings.identity import config_id, digest, identifying_settings, run_id
 from tinygpt.settings.run import Settings
-from tinygpt.training.checks import numerics_version
 from tinygpt.training.parents import fingerprint
 
 
 def describe_run(settings: Settings, corpus_sha256: str | None, parent: Checkpoint | None) -> dict[str, Any]:
-    facts = {key: value for key, value in recorded_settings(settings).items() if key not in ("recipe", "generation")}
-    return facts | {
+    return identifying_settings(settings) | {
         "seed": settings.seed,
         "context": settings.context,
         "corpus": corpus_sha256,

@@ -5,8 +5,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from tinygpt.errors import InputError, TinyGPTError
-from tinygpt.locations import write_whole
+from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.system.paths import write_whole
 
 
 class Output:

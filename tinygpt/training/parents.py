@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from tinygpt.checkpoints.checkpoint import Checkpoint, Parent, weights_sha256
 from tinygpt.data.fitting import load_tokenizer_file
-from tinygpt.errors import InputError
-from tinygpt.models.sizes import weight_shapes
+from tinygpt.engines.interface import Engine
+from tinygpt.engines.registry import ENGINES
+from tinygpt.models.registry import weight_shapes
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.resolve import recipe_names, resolve
 from tinygpt.settings.run import Settings
-from tinygpt.training.engine import Engine
+from tinygpt.system.errors import InputError
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
     if parent.settings.recipe in recipe_names():  # A checkpoint does not record these.
         kept = resolve([Layer({"recipe": parent.settings.recipe})]).checkpoint
         values |= flatten({"checkpoint": kept.model_dump()})
-    if not (parent.state and parent.settings.engine == "torch"):
+    # The optimizer's state continues only on the engine that wrote it, so stay there unless that limits the settings.
+    engine = ENGINES.get(parent.settings.engine)
+    if not (parent.state and engine and engine.trains_everything):
         values["engine"] = "auto"
     chooses_recipe = [replace(it, values={"recipe": it.values["recipe"]}) for it in layers if "recipe" in it.values]
     if chooses_recipe:

@@ -1,21 +1,7 @@
 """The sample that some recipes take after training."""
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
-from tinygpt.data.tokenizers import Tokenizer
-from tinygpt.errors import InputError
-
-
-def usable_prompt(prompt: str, tokenizer: Tokenizer) -> str:
-    """A recipe's prompt cannot know the corpus, so characters outside the vocabulary are left out."""
-
-    def is_known(text: str) -> bool:
-        try:
-            tokenizer.encode(text)
-        except InputError:
-            return False
-        return True
-
-    return next(text for text in (prompt, "".join(filter(is_known, prompt)), "") if is_known(text))
+from tinygpt.inference.sampling import usable_prompt
 
 
 def sample(checkpoint: Checkpoint) -> str:

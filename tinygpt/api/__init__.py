@@ -1,0 +1,1 @@
+"""The functions that `tinygpt` exports: `train`, `load` and `results`."""

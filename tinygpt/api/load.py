@@ -1,0 +1,78 @@
+"""`tinygpt.load`: a trained model that is ready to write."""
+
+import os
+import reprlib
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+
+from tinygpt.api.sources import fetch
+from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.inference.sampling import sample_pieces, usable_prompt
+from tinygpt.models.build import restore_model
+from tinygpt.settings.run import GenerationSettings
+from tinygpt.system.errors import InputError
+
+
+class TrainedModel:
+    """`model` is the PyTorch module, from token ids [B,T] to logits [B,T,V]; `tokenizer` encodes and decodes."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.settings = settings = checkpoint.settings
+        self.tokenizer = checkpoint.tokenizer
+        self.model = restore_model(settings.model, self.tokenizer.vocabulary, settings.context, checkpoint.weights)
+
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+        window: int | None = None,
+    ) -> str:
+        """The prompt followed by `tokens` more tokens. What is not given comes from the run's `[generation]`.
+
+        Temperature 0 is greedy, and `top_k` 0 draws among all tokens. `window` limits how many tokens the model
+        sees at once; by default a GPT sees its context, and BDH the whole text.
+        """
+        return "".join(
+            self.stream(prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed, window=window)
+        )
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+        window: int | None = None,
+    ) -> Iterator[str]:
+        """The text of `generate`, piece by piece as it is drawn. The first piece is the prompt."""
+        saved = self.settings.generation
+        chosen = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "seed": seed}
+        try:
+            generation = GenerationSettings(**saved.model_dump() | {k: v for k, v in chosen.items() if v is not None})
+        except ValidationError as error:
+            raise InputError(
+                *(
+                    f"{detail['loc'][0]} is {reprlib.repr(detail['input'])}, but "
+                    + detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+                    for detail in error.errors()
+                )
+            ) from None
+        if window is not None and (not isinstance(window, int) or not 1 <= window < 2**31):
+            raise InputError(f"window is {window!r}, but should be a whole number from 1 to {2**31 - 1:,}")
+        if prompt is None:
+            prompt = usable_prompt(saved.prompt, self.tokenizer)
+        elif not isinstance(prompt, str):
+            raise InputError(f"the prompt should be text, not {type(prompt).__name__}")
+        return sample_pieces(self.model, self.tokenizer, generation.model_copy(update={"prompt": prompt}), window)
+
+
+def load(source: str | os.PathLike[str], store: str | os.PathLike[str] | None = None) -> TrainedModel:
+    """Load a checkpoint's file, a URL, a run id in `store`, or GPT-2 weights as a safetensors file or a folder."""
+    return TrainedModel(fetch(os.fspath(source), None if store is None else os.fspath(store)))

@@ -1,0 +1,61 @@
+"""`tinygpt.results`: a store's tables as Polars frames."""
+
+import os
+from collections.abc import Sequence
+
+import polars as pl
+
+from tinygpt.analysis.comparison import select_and_compare
+from tinygpt.analysis.selection import scan_table, select, table_files
+from tinygpt.store.store import Store
+
+
+class Results:
+    """A `sweep` is a name or an id. A name stands for every sweep of that name, such as all nights of a schedule."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def runs(self, sweep: str | None = None) -> pl.LazyFrame:
+        """One row per stored run: of the whole store, or of a sweep, reused runs included."""
+        return self._table("runs", sweep)
+
+    def losses(self, sweep: str | None = None) -> pl.LazyFrame:
+        """One row per run, step and split."""
+        return self._table("losses", sweep)
+
+    def audits(self, sweep: str | None = None) -> pl.LazyFrame:
+        """One row per run and activation."""
+        return self._table("audits", sweep)
+
+    def members(self, sweep: str | None = None) -> pl.LazyFrame:
+        """One row per planned run of a sweep, stored or not."""
+        return self._table("members", sweep)
+
+    def compare(
+        self,
+        sweep: str | Sequence[str] | None = None,
+        *,
+        by: str | Sequence[str] = (),
+        where: str | Sequence[str] = (),
+        metric: str | None = None,
+        baseline: str | Sequence[str] = (),
+        margin: float | None = None,
+    ) -> pl.DataFrame:
+        """One row per group, with the options of `tinygpt compare`. The default sweep is the newest."""
+        return select_and_compare(self._store, sweep, by, where, metric, baseline, margin)[1].table
+
+    def _table(self, table: str, sweep: str | None) -> pl.LazyFrame:
+        if sweep is None:
+            return scan_table(self._store, table, table_files(self._store, table))
+        selection = select(self._store, [sweep])
+        frame: pl.DataFrame | pl.LazyFrame = getattr(selection, table)
+        if table == "runs":  # A reused run takes this sweep's name for its corpus.
+            names = selection.members.select("run_id", "corpus").unique("run_id", keep="last")
+            frame = selection.runs.update(names, on="run_id")
+        return frame.lazy()
+
+
+def results(store: str | os.PathLike[str] | None = None) -> Results:
+    """The results in a store: a folder or an s3:// URL, by default $TINYGPT_STORE or ./tinygpt-store."""
+    return Results(Store.existing(store))

@@ -1,0 +1,210 @@
+"""`tinygpt.train`: one run on this machine, with no server and no store."""
+
+import logging
+import os
+import re
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.checkpoints.writing import checkpoint_suffix
+from tinygpt.data.corpora import locate, read_corpus
+from tinygpt.data.datasets import Dataset, prepare_dataset
+from tinygpt.outcomes import Outcome
+from tinygpt.settings.layers import Layer, flatten, read_layer
+from tinygpt.settings.resolve import resolve
+from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError, Problems
+from tinygpt.training import parents
+from tinygpt.training.auto import resolve_auto
+from tinygpt.training.checks import check_dataset, check_device, check_memory
+from tinygpt.training.finished import finished_outcome
+from tinygpt.training.history import DamagedState
+from tinygpt.training.loop import Event, Stopped, run
+from tinygpt.training.output import Output
+
+Location = str | os.PathLike[str]
+
+_log = logging.getLogger(__name__)
+
+
+def train(
+    corpus: Location,
+    output: Location,
+    *,
+    recipe: Location | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    context: int | None = None,
+    engine: str | None = None,
+    device: str | None = None,
+    config: Location | Sequence[Location] = (),
+    overrides: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    start_from: Location | None = None,
+    store: str | None = None,
+    callback: Callable[[Event], None] | None = None,
+) -> Outcome:
+    """Train one model and write its checkpoint to `output`, as `tinygpt train` does.
+
+    `overrides` is `--set` as a dictionary, such as `{"model.width": 64}`, and `start_from` is `--from`.
+    `callback` is given each event as a dictionary. Bad input raises InputError before any work starts.
+    A run that diverges writes no checkpoint, and returns an outcome whose `status` says so.
+    """
+    arguments = {
+        "recipe": recipe and os.fspath(recipe),
+        "seed": seed,
+        "context": context,
+        "engine": engine,
+        "device": device,
+        "training.steps": steps,
+        "training.batch_size": batch_size,
+        "optimizer.learning_rate": learning_rate,
+    }
+    layers = [
+        *(read_layer(Path(file)) for file in ([config] if isinstance(config, str | os.PathLike) else config)),
+        Layer(flatten(overrides or {}), "overrides"),
+        Layer({key: value for key, value in arguments.items() if value is not None}),
+    ]
+    return train_layers(layers, corpus, output, resume=resume, start_from=start_from, store=store, callback=callback)
+
+
+def train_layers(
+    layers: Sequence[Layer],
+    corpus: Location,
+    output: Location,
+    *,
+    resume: bool,
+    start_from: Location | None,
+    store: str | None,
+    callback: Callable[[Event], None] | None,
+) -> Outcome:
+    parent = _fetch(os.fspath(start_from), store, layers) if start_from is not None else None
+    settings, dataset, files = _prepare(layers, os.fspath(corpus), output, parent)
+    if resume and (done := finished_outcome(files, settings, dataset, parent)):
+        return done
+    with _stop_signals() as received:
+        attempt = partial(
+            run,
+            settings,
+            dataset,
+            parent=parent,
+            on_event=callback,
+            save_state=files.save_state,
+            on_kept=files.keep,
+            should_stop=lambda: bool(received),
+        )
+        try:
+            outcome = _resumed(attempt, files) if resume else _afresh(attempt, files)
+        except Stopped as stopped:
+            advice = "" if files.is_stream else " Run the same command with --resume to go on."
+            _log.warning("stopped after step %d.%s", stopped.step, advice)
+            raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0]) from None
+        if outcome.status == "completed":
+            files.write(outcome.files[f"checkpoint{checkpoint_suffix(settings)}"])
+        files.drop_states()
+    return outcome
+
+
+def _fetch(source: str, store: str | None, layers: Sequence[Layer]) -> Checkpoint:
+    from tinygpt.api.sources import fetch
+
+    given = {key: value for layer in layers for key, value in layer.values.items()}
+    for layer in layers:
+        if isinstance(file := layer.values.get("data.tokenizer_file"), str) and "://" not in file:
+            given["data.tokenizer_file"] = str(layer.folder / os.path.expanduser(file))  # noqa: PTH111
+    parent = fetch(source, store, given)
+    is_run_id = re.fullmatch("[0-9a-f]{20}", source) and not Path(source).exists()
+    return replace(parent, run_id=source) if is_run_id else parent
+
+
+def _prepare(
+    layers: Sequence[Layer], source: str, output: Location, parent: Checkpoint | None
+) -> tuple[Settings, Dataset, Output]:
+    """Check everything, and report all problems at once."""
+    problems = Problems()
+    with problems.gather():
+        settings = resolve_auto(parents.inherit(parent, layers) if parent else resolve(layers))
+        with problems.gather():
+            check_device(settings)
+        if parent:
+            parents.check_fit(parent, settings)
+    with problems.gather():
+        files = Output(output)
+        files.check_writable()
+        if Path(os.path.realpath(locate(source, Path.cwd()))) == files.path:
+            raise InputError(f"--output {files.name} is the corpus. Choose another file.")
+        if files.path.suffix.lower() == ".toml" and files.path.exists():
+            raise InputError(f"--output {files.name} would overwrite a file of settings. Choose another file.")
+    # A mapped file outlives its name, so that even a killed run leaves nothing behind here.
+    with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
+        with problems.gather():
+            corpus = read_corpus(locate(source, Path.cwd()), Path(scratch))
+        problems.check()
+        dataset = prepare_dataset(corpus, settings, Path(scratch), parent.tokenizer if parent else None)
+        with problems.gather():
+            check_dataset(settings, dataset, corpus.name)
+
+    suffix = checkpoint_suffix(settings)
+    if settings.checkpoint.keep_state is None:
+        checkpoint = settings.checkpoint.model_copy(update={"keep_state": suffix == ".safetensors"})
+        settings = settings.model_copy(update={"checkpoint": checkpoint})
+    with problems.gather():
+        check_memory(settings, dataset)
+    problems.check()
+    if files.path.suffix in {".json", ".safetensors"} - {suffix}:
+        _log.warning("this model's checkpoint is %s, whatever the name %s suggests", suffix[1:], files.name)
+    return settings, dataset, files
+
+
+def _afresh(attempt: Callable[..., Outcome], files: Output) -> Outcome:
+    if files.saved_states():
+        _log.warning("starting again, although %s is unfinished; --resume would continue it", files.name)
+    if earlier := files.kept_beside():
+        _log.warning("an earlier run left %s, which this one may replace but does not delete", ", ".join(earlier))
+    return attempt()
+
+
+def _resumed(attempt: Callable[..., Outcome], files: Output) -> Outcome:
+    for path in files.saved_states():
+        try:
+            return attempt(resume=path.read_bytes())
+        except DamagedState:
+            _log.warning("%s is damaged, and is not used", path)
+        except InputError as error:
+            raise InputError(f"cannot resume {files.name}: {error}. To start again, leave out --resume.") from None
+    _log.warning("no state of %s was saved, so it starts from step 0", files.name)
+    return attempt()
+
+
+@contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C or SIGTERM, so that the run can stop between updates. A second one acts at once."""
+    received: list[int] = []
+    previous: dict[int, Any] = {}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                previous[number] = signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()

@@ -1,0 +1,1 @@
+"""The engines, which do the arithmetic of training. `registry.py` lists them."""

@@ -1,0 +1,146 @@
+"""Get the kernel's machine code, from the cache or from the compiler, and link it into this process.
+
+Numba is imported only by the compiling process, so a worker pays for neither its start nor its memory.
+"""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from tinygpt.system.paths import cache_folder, write_whole
+
+SYMBOL_PREFIX = "tinygpt_"
+CACHE_FORMAT = b"tinygpt-kernel-1\n"  # then the SHA-256 of the key and the code, then the code
+LOCK_SECONDS = 120
+
+_LINKING = threading.Lock()
+
+
+class Target(NamedTuple):
+    cpu: str
+    features: str
+
+    @classmethod
+    def chosen(cls) -> Self:
+        """This machine's CPU, or the one named by Numba's own variables."""
+        cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+        features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu == "generic" else None)
+        return cls(cpu, llvm.get_host_cpu_features().flatten() if features is None else features)
+
+    def machine(self) -> Any:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        relocation = "static" if target.name.startswith("x86") else "default"
+        return target.create_target_machine(self.cpu, self.features, opt=3, reloc=relocation, jit=True)
+
+
+class Kernel:
+    """The entry points of kernel.py, which take arrays by their addresses."""
+
+    def __init__(self, code: bytes, target: Target) -> None:
+        self._linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+        self._linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._linker.finalize_object()
+        address, count, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
+        windows = (address, address, address, count)
+        self.train = self._function("train", count, *windows, address, count, address, address)
+        self.differentiate = self._function("differentiate", number, *windows, address)
+        self.evaluate = self._function("evaluate", number, *windows, count, address)
+        self.audit = self._function("audit", count, *windows)
+
+    def _function(self, name: str, *signature: Any) -> Any:
+        return ctypes.CFUNCTYPE(*signature)(self._linker.get_function_address(SYMBOL_PREFIX + name))
+
+
+def kernel() -> Kernel:
+    """This process's one kernel. Of two, the one that was dropped would free code that a thread is running."""
+    with _LINKING:
+        return _linked()
+
+
+@functools.cache
+def _linked() -> Kernel:
+    target = Target.chosen()
+    return Kernel(machine_code(target), target)
+
+
+def cache_key(target: Target) -> str:
+    """A hash of all that the machine code depends on."""
+    parts = [llvm.get_process_triple(), *target, llvmlite.__version__]
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    # Numba's version is read from its file: importing Numba, or importlib.metadata, takes longer than all the rest.
+    numba = importlib.util.find_spec("numba")
+    assert numba is not None and numba.origin is not None
+    contents = [path.read_bytes() for path in (*sources, Path(numba.origin).with_name("_version.py"))]
+    return hashlib.sha256(b"\0".join([*map(str.encode, parts), *contents])).hexdigest()
+
+
+def machine_code(target: Target) -> bytes:
+    """The cache only ever saves time: whatever is wrong with it, the kernel is compiled and used."""
+    key = cache_key(target)
+    try:
+        path = cache_folder() / "kernels" / f"{key[:32]}.bin"
+    except RuntimeError:  # no home folder
+        return compile_kernel(target)
+    if code := _read(path, key):
+        return code
+
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        # Of several processes that start together, one compiles and the others wait for it.
+        with suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS))
+        if code := _read(path, key):
+            return code
+        code = compile_kernel(target)
+        if cache_key(target) == key:  # or else the sources changed meanwhile
+            with suppress(OSError):
+                write_whole(path, _header(key, code) + code)
+        return code
+
+
+def _header(key: str, code: bytes) -> bytes:
+    return CACHE_FORMAT + hashlib.sha256(key.encode() + code).digest()
+
+
+def _read(path: Path, key: str) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    code = content[len(_header(key, b"")) :]
+    return code if content.startswith(_header(key, code)) else None
+
+
+def compile_kernel(target: Target) -> bytes:
+    import subprocess
+
+    # The same modules as here, wherever they came from.
+    root, folders = str(Path(__file__).parents[3]), [str(folder) for folder in sys.path if folder]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment |= {
+        "NUMBA_CPU_NAME": target.cpu,
+        "NUMBA_CPU_FEATURES": target.features,
+        "NUMBA_OPT": "0",  # the compiler optimizes the whole once, instead of each function and again its callers
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(folders if root in folders else [root, *folders]),
+    }
+    command = [sys.executable, "-P", "-m", "tinygpt.engines.fused.compiler"]
+    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace")[-4000:]
+        raise RuntimeError(f"compiling the fused kernel for {target.cpu} failed (status {done.returncode}):\n{reason}")
+    return done.stdout

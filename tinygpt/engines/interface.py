@@ -1,0 +1,96 @@
+"""What the training loop asks of an engine, and what planning needs to know about one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygpt.checkpoints.checkpoint import Arrays
+from tinygpt.data.windows import Starts
+from tinygpt.settings.run import Settings
+
+Tokens = NDArray[Any]
+Floats = NDArray[np.float64]
+Ranges = dict[str, tuple[float, float]]
+Heartbeat = Callable[[], None]
+"""An engine calls this often while it evaluates or audits, so that the run can report progress, save or stop."""
+
+
+class Engine(Protocol):
+    """One run's weights, optimizer and random streams. No result depends on how updates are divided among calls."""
+
+    def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
+        """One update per rate. Returns each batch's loss before its update, and its number of windows.
+
+        What follows a non-finite loss may be missing.
+        """
+
+    def loss(self, tokens: Tokens, starts: Starts) -> float: ...
+
+    def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
+        """As [windows, context]."""
+
+    def ranges(self, inputs: Tokens) -> Ranges:
+        """Each activation's least and greatest value over inputs [n, context]."""
+
+    def weights(self) -> Arrays:
+        """Copies, keyed like `state_dict()`."""
+
+    def load_weights(self, weights: Arrays) -> None: ...
+
+    def state(self) -> Arrays:
+        """Copies of all that the next update depends on: `weights/…`, `optimizer/…` and `random/…`."""
+
+    def restore(self, state: Arrays) -> None: ...
+
+
+class EngineSpec(ABC):
+    """One kind of engine, listed in `registry.py`. Importing a spec must not import PyTorch or the kernels."""
+
+    trains_everything = False
+    """Whether `obstacles` is always empty."""
+
+    @abstractmethod
+    def obstacles(self, settings: Settings) -> list[str]:
+        """What the engine needs and these settings lack, as phrases for an error message."""
+
+    @abstractmethod
+    def resolve(self, settings: Settings) -> Settings:
+        """The settings with an `auto` device or precision replaced by this engine's choice."""
+
+    @abstractmethod
+    def create(self, settings: Settings, vocabulary: int, seed: int, heartbeat: Heartbeat) -> Engine: ...
+
+    @abstractmethod
+    def warm_up(self, settings: Settings) -> None:
+        """Import and compile what such a run needs, so that the first one does not wait."""
+
+    @abstractmethod
+    def numerics_version(self, settings: Settings) -> int:
+        """Part of a run's id. It rises with any change to the engine that moves a result."""
+
+    @abstractmethod
+    def environment(self, settings: Settings) -> dict[str, str]:
+        """What a run's bits depend on besides its settings, such as the processor."""
+
+    @abstractmethod
+    def host_bytes(self, settings: Settings, vocabulary: int) -> int:
+        """About how much of the host's memory a process needs for such a run. The corpus is mapped, and not counted."""
+
+    def gpu_bytes(self, settings: Settings, vocabulary: int) -> int | None:
+        """About how much GPU memory such a run needs; None if it needs none of its own."""
+        return None
+
+    @abstractmethod
+    def estimated_seconds(self, settings: Settings, tokens: int) -> float:
+        """A guess at the time to train on this many tokens on one core. It only weighs runs against each other."""
+
+
+def widest(*parts: Ranges) -> Ranges:
+    """The union of ranges. NaN spreads, so that it is noticed."""
+    return {
+        name: (float(np.min([p[name][0] for p in parts])) + 0.0, float(np.max([p[name][1] for p in parts])) + 0.0)
+        for name in parts[0]
+    }

@@ -1,0 +1,1 @@
+"""Where runs are trained: trainer processes, their pool, and Dask clusters."""

@@ -1,0 +1,186 @@
+"""A trainer: a long-lived process that takes orders on its input and answers with events and a receipt.
+
+Each is a line of JSON. It leaves when its input closes, or after a minute without an order.
+"""
+
+import json
+import os
+import platform
+import select
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tinygpt.data.datasets import Dataset, open_dataset
+from tinygpt.engines.registry import engine_spec, environment, numerics_version
+from tinygpt.execution.messages import RunRequest, RunResult
+from tinygpt.outcomes import Outcome
+from tinygpt.settings.identity import experiment_id
+from tinygpt.settings.run import Settings
+from tinygpt.store import runs
+from tinygpt.store.records import Audit, Curve, RunRecord
+from tinygpt.store.store import MARKER, Store
+from tinygpt.store.texts import fetch_corpus, fetch_tokens
+from tinygpt.system.errors import DamageError, InputError, StoreError, TinyGPTError
+from tinygpt.system.paths import scratch_folder
+from tinygpt.system.store_paths import plan_key, record_key
+from tinygpt.training import checks
+from tinygpt.training.loop import run
+
+_IDLE_SECONDS = 60
+
+Listener = Callable[[dict[str, Any]], None]
+
+
+def carry_out(order: RunRequest, scratch: Path, on_event: Listener) -> RunResult:
+    try:
+        settings = Settings.model_validate_json(order.settings)
+        store = _store(order.store, order.sweep_id)
+        if order.replay:
+            return _replay(order, settings, store, scratch, on_event)
+        return _train(order, settings, store, scratch, on_event)
+    except TinyGPTError as error:
+        return RunResult(order.run_id, "failed", str(error), store_failed=isinstance(error, StoreError))
+    except Exception as error:  # One run's accident must not end the trainer.
+        on_event({"event": "note", "text": traceback.format_exc()})
+        return RunResult(order.run_id, "failed", f"{type(error).__name__}: {error}")
+
+
+@cache
+def _store(url: str, sweep_id: str) -> Store:
+    store = Store(url)
+    if store.read(plan_key(sweep_id)) is None:
+        raise TinyGPTError(f"the worker on {platform.node()} does not see the sweep in {url}. Use an s3:// store.")
+    return store
+
+
+def _dataset(order: RunRequest, settings: Settings, store: Store, scratch: Path) -> Dataset:
+    folder = Path(order.scratch) if order.scratch else scratch
+    corpus = fetch_corpus(store, order.corpus_sha256, folder, order.corpus)
+    return open_dataset(corpus, settings, fetch_tokens(store, order.tokens, folder) if order.tokens else None)
+
+
+def _train(order: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: Listener) -> RunResult:
+    if (ours := numerics_version(settings)) != order.numerics_version:
+        raise TinyGPTError(
+            f"the worker on {platform.node()} has numerics version {ours}, not {order.numerics_version}. "
+            "Install the same tinygpt everywhere."
+        )
+    checks.check_device(settings)
+    present = store.files.list_under([f"runs/{order.run_id}"])
+    if (key := record_key(order.run_id)) in present:
+        try:
+            return _receipt(RunRecord.from_bytes(store.read(key), key), order)
+        except DamageError:
+            runs.set_aside(store, order.run_id)
+    states = runs.ResumeStates(store, order.run_id, present)
+    outcome = _run_from_newest_state(settings, _dataset(order, settings, store, scratch), states, on_event)
+    files = {
+        **outcome.files,
+        "curve.json": Curve(points=outcome.curve).to_bytes(),
+        "audit.json": Audit(ranges=outcome.ranges).to_bytes(),
+    }
+    record = RunRecord(
+        run_id=order.run_id,
+        config_id=order.config_id,
+        sweep=order.sweep,
+        sweep_id=order.sweep_id,
+        status=outcome.status,
+        corpus=order.corpus,
+        corpus_sha256=order.corpus_sha256,
+        tokens=order.tokens,
+        numerics_version=order.numerics_version,
+        settings=settings.model_dump(mode="json"),
+        figures=outcome.figures,
+        extra=outcome.extra | {"experiment_id": experiment_id(settings, order.corpus_sha256)},
+        environment=environment(settings),
+        provenance=_provenance(),
+        finished_at=datetime.now(UTC),
+        files=runs.upload(store, order.run_id, files),
+    )
+    standing = runs.commit(store, record)
+    states.clear()
+    return _receipt(standing, order)
+
+
+def _run_from_newest_state(
+    settings: Settings, dataset: Dataset, states: runs.ResumeStates, on_event: Listener
+) -> Outcome:
+    for state in states.newest_first():
+        try:
+            on_event({"event": "note", "text": "continuing from its last saved state"})
+            return run(settings, dataset, on_event=on_event, resume=state, save_state=states.save)
+        except InputError as error:
+            on_event({"event": "note", "text": f"that state cannot be used: {error}"})
+    return run(settings, dataset, on_event=on_event, save_state=states.save)
+
+
+def _receipt(record: RunRecord, order: RunRequest) -> RunResult:
+    figures = record.figures
+    detail = f"diverged at step {record.extra.get('diverged_at')}"
+    if record.status == "completed":
+        split, loss = "validation", figures.validation_loss
+        if loss is None:
+            split, loss = "training", figures.training_loss
+        detail = f"{split} loss {loss:.4f} in {figures.seconds:.1f} s"
+    return RunResult(order.run_id, record.status, detail, trained=record.sweep_id == order.sweep_id)
+
+
+@cache
+def _provenance() -> dict[str, str]:
+    packages = {name: version(name) for name in ("tinygpt", "numba", "numpy", "torch")}
+    return packages | {"python": platform.python_version(), "host": platform.node(), "machine": platform.machine()}
+
+
+def _replay(order: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: Listener) -> RunResult:
+    key = record_key(order.run_id)
+    record = RunRecord.from_bytes(store.read(key), key)
+    if (now := numerics_version(settings)) != record.numerics_version:
+        return RunResult(order.run_id, "skipped", f"the numerics version was {record.numerics_version} and is {now}")
+    try:
+        checks.check_device(settings)
+    except InputError as error:
+        return RunResult(order.run_id, "skipped", str(error))
+    here = environment(settings)
+    if changed := sorted(key for key, value in record.environment.items() if here.get(key) != value):
+        return RunResult(order.run_id, "skipped", f"its environment has changed ({', '.join(changed)})")
+    outcome = run(settings, _dataset(order, settings, store, scratch), on_event=on_event)
+    then = {"weights": record.extra.get("weights_sha256"), **asdict(record.figures)}
+    again = {"weights": outcome.extra.get("weights_sha256"), **asdict(outcome.figures)}
+    if differing := [name for name in then if then[name] != again[name] and name != "seconds"]:
+        return RunResult(order.run_id, "drifted", f"these differ from the stored run: {', '.join(differing)}")
+    return RunResult(order.run_id, "same", "the bits match the stored run")
+
+
+def _warm_up(store: str | None = None, *settings: str) -> None:
+    if store:
+        Store(store).read(MARKER)
+    for text in settings:
+        each = Settings.model_validate_json(text)
+        engine_spec(each).warm_up(each)
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
+
+    def answer(message: dict[str, Any]) -> None:
+        print(json.dumps(message), file=answers)
+
+    with suppress(Exception):  # The run that needs it will meet the error again, and report it.
+        _warm_up(*sys.argv[1:])
+    with scratch_folder() as scratch:
+        while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
+            answer({"receipt": asdict(carry_out(RunRequest(**json.loads(line)), scratch, answer))})
+    os._exit(0)  # Unloading PyTorch or LLVM takes longer than a short run.
+
+
+if __name__ == "__main__":
+    main()

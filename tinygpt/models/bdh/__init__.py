@@ -1,0 +1,1 @@
+"""BDH, the Dragon Hatchling."""

@@ -1,0 +1,1 @@
+"""The GPT. Its variants are all settings."""

@@ -1,0 +1,209 @@
+"""The one GPT: a pre-normalised transformer whose variants are all settings.
+
+Shapes: B batch, T tokens, D width, H heads, d = D/H, V vocabulary. Matrices are stored [out, in].
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tinygpt.models.gpt.initial import draw_matrix, draw_table
+from tinygpt.models.gpt.leanexe import has_leanexe_shape
+from tinygpt.models.interface import LanguageModel, Probe, Reader, prefixed, show
+from tinygpt.models.rotary import Rotary, rotate
+from tinygpt.settings.model import ModelSettings
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu-tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "relu-squared": lambda x: (positive := F.relu(x)) * positive,
+}
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Leave the global random generator alone: `GPT.initialise` draws the weights."""
+
+
+class Norm(nn.Module):
+    def __init__(self, settings: ModelSettings, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.epsilon = settings.norm_epsilon
+        self.centred = settings.norm == "layer"
+        self.weight = nn.Parameter(torch.ones(settings.width)) if self.centred else None
+        self.bias = nn.Parameter(torch.zeros(settings.width)) if self.centred and settings.biases != "none" else None
+
+    def forward(self, x: Tensor, probe: Probe | None) -> Tensor:
+        if self.centred:
+            normed = F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)
+        else:
+            normed = F.rms_norm(x, x.shape[-1:], eps=self.epsilon)
+        if probe is not None:
+            if self.centred:
+                probe(f"{self.name}_variance", x.var(-1, correction=0))
+            else:
+                probe(f"{self.name}_mean_square", x.square().mean(-1))
+            probe(self.name, normed)
+        return normed
+
+
+class KeyValueCache:
+    """One block's keys and values [B,H,T,d] of the tokens read so far."""
+
+    def __init__(self) -> None:
+        self.past: tuple[Tensor, Tensor] | None = None
+
+    def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if self.past is not None:
+            key, value = torch.cat([self.past[0], key], dim=2), torch.cat([self.past[1], value], dim=2)
+        self.past = key, value
+        return self.past
+
+
+class Block(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        width, bias, mlp = settings.width, settings.biases != "none", settings.feedforward == "mlp"
+        self.norm1 = Norm(settings, "norm1")
+        self.qkv = Linear(width, 3 * width, settings.biases == "all")
+        self.attention = Linear(width, width, bias)
+        self.norm2 = Norm(settings, "norm2")
+        self.expand = Linear(width, settings.hidden_width, bias) if mlp else None
+        self.contract = Linear(settings.hidden_width if mlp else width, width, bias)
+        self.drop = _residual_dropout(settings)
+
+    def forward(self, x: Tensor, turns: Tensor | None, cache: KeyValueCache | None, probe: Probe | None) -> Tensor:
+        attended = self._attend(self.norm1(x, probe), turns, cache, probe)
+        x = x + self.drop(self.attention(attended))
+        show(probe, attended=attended, residual1=x)
+        hidden = self.norm2(x, probe)
+        if self.expand is not None:
+            expanded = self.expand(hidden)
+            hidden = ACTIVATIONS[self.settings.activation](expanded)
+            if probe is not None:
+                family = self.settings.activation.partition("-")[0]
+                probe(f"{family}_input", expanded)
+                probe(f"{family}_output", hidden)
+        output: Tensor = x + self.drop(self.contract(hidden))
+        show(probe, residual2=output)
+        return output
+
+    def _attend(self, x: Tensor, turns: Tensor | None, cache: KeyValueCache | None, probe: Probe | None) -> Tensor:
+        settings = self.settings
+        query, key, value = torch.unflatten(self.qkv(x), -1, (3, settings.heads, -1)).unbind(2)  # each [B,T,H,d]
+        if settings.qk_norm:
+            query, key = (F.rms_norm(part, part.shape[-1:], eps=settings.norm_epsilon) for part in (query, key))
+        if turns is not None:
+            query, key = rotate(query, turns), rotate(key, turns)
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        if cache is not None:
+            key, value = cache.extend(key, value)
+        dropout = settings.dropout if self.training else 0.0
+        if probe is not None:
+            scores = query @ key.mT / math.sqrt(settings.head_width)
+            show(probe, query=query, key=key, value=value, scores=scores)
+            weights = scores.masked_fill(~_visible(query, key), -math.inf).softmax(-1)
+            attended = F.dropout(weights, dropout) @ value
+        elif query.shape[2] == key.shape[2]:
+            attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        else:
+            attended = F.scaled_dot_product_attention(query, key, value, _visible(query, key), dropout)
+        return attended.transpose(1, 2).flatten(2)
+
+
+def _visible(query: Tensor, key: Tensor) -> Tensor:
+    """The causal mask, where the queries belong to the last of the keys' tokens."""
+    queries, keys = query.shape[2], key.shape[2]
+    return torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+
+
+def _residual_dropout(settings: ModelSettings) -> nn.Module:
+    return nn.Dropout(settings.dropout) if settings.dropout and settings.dropout_on == "all" else nn.Identity()
+
+
+class GPT(LanguageModel):
+    def __init__(self, settings: ModelSettings, vocabulary: int, context: int) -> None:
+        super().__init__(settings, vocabulary, context)
+        learned = settings.positions == "learned"
+        self.token = nn.Parameter(torch.empty(vocabulary, settings.width))
+        self.position = nn.Parameter(torch.empty(context, settings.width)) if learned else None
+        self.rotary = None if learned else Rotary(settings.head_width, settings.rotary_base, context)
+        self.drop = _residual_dropout(settings)
+        self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.norm_final = Norm(settings, "norm_final")
+        self.head = None if settings.tied_head else nn.Parameter(torch.empty(vocabulary, settings.width))
+        self.head_bias = nn.Parameter(torch.zeros(vocabulary)) if settings.head_bias else None
+        self._prefixes = [""] if has_leanexe_shape(settings) else [f"layer{i}." for i in range(settings.layers)]
+
+    @torch.no_grad()
+    def initialise(self, generator: torch.Generator) -> None:
+        """Draws in the order of the forward pass, as the `leanexe` trainer does."""
+        settings = self.settings
+        self.token.copy_(draw_table(settings, self.vocabulary, settings.token_std, generator))
+        if self.position is not None:
+            self.position.copy_(draw_table(settings, self.context, settings.position_std, generator))
+
+        def fill(weight: Tensor, factor: float = 1.0) -> None:
+            outputs, inputs = weight.shape
+            drawn = draw_matrix(settings, inputs, outputs, generator)
+            weight.copy_(drawn.T * factor if factor else torch.zeros(()))
+
+        residual = {"plain": 1.0, "scaled": 1 / math.sqrt(2 * settings.layers), "zero": 0.0}[settings.residual_init]
+        for block in self.blocks:
+            assert isinstance(block, Block)
+            for weight in block.qkv.weight.chunk(3):
+                fill(weight)
+            fill(block.attention.weight, residual)
+            if block.expand is not None:
+                fill(block.expand.weight)
+            fill(block.contract.weight, residual)
+        if self.head is not None:
+            fill(self.head, 0.0 if settings.head_init == "zero" else 1.0)
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                parameter.zero_()
+
+    def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:
+        return self._logits(self._residual(tokens, 0, [None] * len(self.blocks), probe), probe)
+
+    def block_matrices(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.blocks.parameters() if parameter.ndim == 2]
+
+    def reader(self, window: int | None = None) -> tuple[Reader, int]:
+        caches = [KeyValueCache() for _ in self.blocks]
+        position = 0
+
+        def read(tokens: Tensor) -> Tensor:
+            nonlocal position
+            x = self._residual(tokens, position, caches, None)
+            position += tokens.shape[1]
+            return self._logits(x[:, -1], None)
+
+        return read, min(window or self.context, self.context)
+
+    def _residual(
+        self, tokens: Tensor, start: int, caches: Sequence[KeyValueCache | None], probe: Probe | None
+    ) -> Tensor:
+        length = tokens.shape[1]
+        assert start + length <= self.context, "more tokens than the context holds"
+        embedding = F.embedding(tokens, self.token)
+        if self.position is not None:
+            embedding = embedding + self.position[start : start + length]
+        x: Tensor = self.drop(embedding)
+        show(probe, embedding=x)
+        turns = None if self.rotary is None else self.rotary.turns(start, length)[:, None]
+        for block, cache, prefix in zip(self.blocks, caches, self._prefixes, strict=True):
+            x = block(x, turns, cache, prefixed(probe, prefix))
+        return x
+
+    def _logits(self, x: Tensor, probe: Probe | None) -> Tensor:
+        logits = F.linear(self.norm_final(x, probe), self.token if self.head is None else self.head, self.head_bias)
+        show(probe, logits=logits)
+        return logits

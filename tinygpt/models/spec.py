@@ -1,0 +1,48 @@
+"""What is known about a kind of model without building it, and so without importing PyTorch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from tinygpt.settings.model import ModelSettings
+
+if TYPE_CHECKING:
+    from tinygpt.models.interface import LanguageModel
+
+
+class LayerSize(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    """A matrix's [in, out], a norm's width, or the scores' [heads, context, context]."""
+    parameters: int
+    flops: int
+    """Of the matrix products in the forward pass of one window, at two per multiply-add."""
+
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class ModelSpec(ABC):
+    """One kind of model. `registry.py` lists them."""
+
+    has_softmax_attention: bool
+
+    @abstractmethod
+    def module(self, settings: ModelSettings, vocabulary: int, context: int) -> "LanguageModel":
+        """The PyTorch module, whose weights are still to be drawn or loaded."""
+
+    @abstractmethod
+    def layers(self, settings: ModelSettings, vocabulary: int, context: int) -> Iterator[LayerSize]:
+        """In the order of the forward pass. A shared matrix appears once, with the FLOPs of all its uses."""
+
+    @abstractmethod
+    def weight_shapes(self, settings: ModelSettings, vocabulary: int, context: int) -> Shapes:
+        """The keys and shapes of the module's `state_dict()`."""
+
+    @abstractmethod
+    def layer_activations(self, settings: ModelSettings, context: int) -> int:
+        """About how many values one layer keeps of one window, for the backward pass."""
+
+    @abstractmethod
+    def gpt2_obstacles(self, settings: ModelSettings) -> list[str]:
+        """What the model has that GPT-2 cannot express, and that therefore prevents an export."""

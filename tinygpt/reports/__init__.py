@@ -1,0 +1,1 @@
+"""Results for people: terminal tables, Markdown, charts and the HTML report."""

@@ -1,0 +1,192 @@
+"""The report: one HTML file with nothing to fetch and no scripts. report.html lays it out."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import polars as pl
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from tinygpt.analysis.caveats import counted
+from tinygpt.analysis.comparison import Comparison, compare
+from tinygpt.analysis.conditions import as_text
+from tinygpt.analysis.envelope import envelope
+from tinygpt.analysis.groups import Group
+from tinygpt.analysis.selection import Selection
+from tinygpt.reports import charts
+from tinygpt.reports.comparison_text import Row, cells, is_baseline, rows_by_corpus
+from tinygpt.reports.envelope_text import findings, times
+from tinygpt.reports.text import visible
+from tinygpt.reports.verdict_sentences import overview, verdict_sentences
+
+# What a page can show and stay readable. The tables hold every group.
+_MOST = {"corpora": 8, "sentences": 6, "rows": 40, "samples": 6, "failures": 50, "characters": 1500, "commands": 5}
+_SETUP = {
+    "recipe": "recipe {}",
+    "parameters": "{} parameters",
+    "steps": "{} steps",
+    "batch_size": "batch {}",
+    "learning_rate": "rate {}",
+    "engine": "{} engine",
+    "precision": "{}",
+}
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One corpus's share of the report."""
+
+    corpus: str
+    rows: list[Row]
+    groups: dict[str, Group]
+
+    def leading(self, most: int) -> list[Row]:
+        """The baseline and the groups with the lowest means, in planned order. One that blew up would flatten all."""
+        sound = [row for row in self.rows if not self.groups[row["group"]].blown_up]
+        ranked = sorted(sound, key=lambda row: (not is_baseline(row), _or_last(row["mean"])))
+        kept = {row["group"] for row in ranked[:most]}
+        return [row for row in self.rows if row["group"] in kept and row["mean"] is not None]
+
+    def groups_of(self, rows: Sequence[Row]) -> list[Group]:
+        return [self.groups[row["group"]] for row in rows]
+
+    def figure(self, svg: str | None, shown: int, most: int) -> dict[str, Any]:
+        cut = f"Showing {shown} of {len(self.rows):,} groups: those with the lowest means, and the baseline."
+        return {"corpus": self.corpus, "svg": Markup(svg or ""), "cut": cut if len(self.rows) > most else ""}
+
+
+def _or_last(value: float | None) -> float:
+    return math.inf if value is None else value
+
+
+def render_report(
+    selection: Selection, comparison: Comparison | None = None, write_sample: Callable[[str], str | None] | None = None
+) -> str:
+    """The whole page. Pass the comparison if it was made with options; the default is `compare(selection)`.
+
+    `write_sample` gives text from a run id, for runs that kept none. That takes PyTorch, so it is not the default.
+    """
+    comparison = comparison or compare(selection)
+    groups: dict[str, dict[str, Group]] = {}
+    for group in comparison.groups:
+        groups.setdefault(group.corpus, {})[group.label] = group
+    parts = [_Part(corpus, rows, groups[corpus]) for corpus, rows in rows_by_corpus(comparison).items()]
+    drawn = [part for part in parts if part.leading(2)][: _MOST["corpora"]]
+    ranges = envelope(selection, comparison.groups)
+
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"visible": visible, "counted": counted, "cells": cells, "times": times}
+    return environment.from_string(_resource("report.html")).render(
+        style=Markup(_resource("report.css")),
+        comparison=comparison,
+        totals=comparison.table.select(pl.col("completed", "diverged", "planned").sum()).row(0, named=True),
+        setup=_setup(selection, comparison.groups),
+        finished=selection.runs["finished_at"].max(),
+        verdicts=[_verdicts(part, comparison, draw=part in drawn) for part in parts],
+        **_figures(selection, drawn, comparison.metric),
+        ranges=ranges,
+        range_findings=findings(ranges),
+        ranges_svg=Markup(charts.ranges_svg(ranges, _MOST["rows"]) or ""),
+        samples=_samples(selection, parts, write_sample),
+        failures=_failures(selection, comparison.groups),
+        commands=list(dict.fromkeys(selection.commands)),
+        settings=_settings(selection, comparison.groups),
+        most=_MOST,
+    )
+
+
+def _resource(name: str) -> str:
+    return files("tinygpt.reports").joinpath(name).read_text(encoding="utf-8")
+
+
+def _setup(selection: Selection, groups: Sequence[Group]) -> list[str]:
+    """What was trained, in a few phrases."""
+    runs = selection.runs.filter(pl.col("run_id").is_in([run.run_id for group in groups for run in group.completed]))
+    phrases = []
+    for column, phrase in _SETUP.items():
+        if values := runs[column].drop_nulls().unique().sort().to_list():
+            texts = [visible(value) if isinstance(value, str) else f"{value:,}" for value in values]
+            is_span = len(texts) > 1 and runs[column].dtype.is_numeric()
+            phrases.append(phrase.format(f"{texts[0]} to {texts[-1]}" if is_span else ", ".join(texts)))
+    return phrases
+
+
+def _settings(selection: Selection, groups: Sequence[Group]) -> list[str]:
+    """A line for each corpus's hash, and for each setting with the values that it had."""
+    stored = [each for group in groups for each in group.configurations if each.stored]
+    hashes = dict(selection.runs.select("config_id", "corpus_sha256").unique().iter_rows())
+    values: dict[str, dict[str, None]] = {}
+    for each in {each.config_id: each for each in stored}.values():
+        values.setdefault(f"SHA-256 of {each.corpus}", {})[hashes[each.config_id]] = None
+        for key, value in each.facts.items():
+            if value is not None and key not in ("corpus", "sweep", "sweep_id", "night"):
+                values.setdefault(key, {})[as_text(value)] = None
+    return [visible(f"{key} = {' | '.join(texts)}") for key, texts in sorted(values.items())]
+
+
+def _verdicts(part: _Part, comparison: Comparison, *, draw: bool) -> dict[str, Any]:
+    others = [row for row in part.rows if not is_baseline(row)]
+    if len(others) > _MOST["sentences"]:
+        others.sort(key=lambda row: (row["verdict"] != "better", _or_last(row["mean"])))
+    base = "the baseline" if len(others) > 1 else part.rows[0]["baseline"]
+    leading = part.leading(_MOST["rows"])
+    bounded = [row for row in leading if row["difference_low"] is not None]
+    svg = charts.differences_svg(bounded, comparison.metric, comparison.margin) if bounded and draw else None
+    return part.figure(svg, len(leading), _MOST["rows"]) | {
+        "overview": overview(part.rows) if len(part.rows) != 2 or len(others) != 1 else "",
+        "sentences": [
+            (row["verdict"], *verdict_sentences(row, comparison.margin, base)) for row in others[: _MOST["sentences"]]
+        ],
+        "rows": part.rows,
+    }
+
+
+def _figures(selection: Selection, parts: Sequence[_Part], metric: str) -> dict[str, list[dict[str, Any]]]:
+    curves, seeds, nights = [], [], []
+    colours = len(charts.PALETTE)
+    for part in parts:
+        few, many = part.groups_of(part.leading(colours)), part.leading(_MOST["rows"])
+        curves.append(part.figure(charts.curves_svg(selection, few), len(few), colours))
+        seeds.append(part.figure(charts.seeds_svg(part.groups_of(many), many, metric), len(many), _MOST["rows"]))
+        nights.append(part.figure(charts.nights_svg(few, metric), len(few), colours))
+    figures = {"curves": curves, "seeds": seeds, "nights": nights}
+    return {name: [figure for figure in each if figure["svg"]] for name, each in figures.items()}
+
+
+def _extras(selection: Selection, run_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+    rows = selection.runs.filter(pl.col("run_id").is_in(list(run_ids))).select("run_id", "extra").rows()
+    return {run_id: json.loads(extra or "{}") for run_id, extra in rows}
+
+
+def _samples(
+    selection: Selection, parts: Sequence[_Part], write_sample: Callable[[str], str | None] | None
+) -> list[dict[str, Any]]:
+    """The text that the best run of each leading group wrote."""
+    rows = [row for part in parts for row in part.leading(max(1, _MOST["samples"] // len(parts)))][: _MOST["samples"]]
+    extras = _extras(selection, [row["best_run_id"] for row in rows])
+    samples = []
+    for row in rows:
+        run_id = row["best_run_id"]
+        if text := extras[run_id].get("sample") or (write_sample and write_sample(run_id)):
+            lines = str(text)[: _MOST["characters"]].replace("\r\n", "\n").expandtabs(4).strip("\n").split("\n")
+            samples.append({**row, "text": "\n".join(map(visible, lines))})
+    return samples
+
+
+def _failures(selection: Selection, groups: Sequence[Group]) -> list[dict[str, Any]]:
+    """The runs that did not complete, gathered by group and cause."""
+    lost = [(group, run) for group in groups for run in group.runs if run.status != "completed"]
+    extras = _extras(selection, [run.run_id for _, run in lost])
+    found: dict[tuple[Group, str, str], dict[str, Any]] = {}
+    for group, run in lost:
+        error = (run.figures["error"] or "")[:300] if run.status == "failed" else ""
+        blank: dict[str, Any] = {"group": group, "status": run.status, "error": error, "seeds": [], "steps": []}
+        entry = found.setdefault((group, run.status, error), blank)
+        entry["seeds"].append(run.seed)
+        if (step := extras.get(run.run_id, {}).get("diverged_at")) is not None:
+            entry["steps"].append(step)
+    return list(found.values())

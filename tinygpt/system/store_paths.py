@@ -1,0 +1,55 @@
+"""The path of each file in a store, and how to tell those files from others in the same place.
+
+tinygpt never checks, moves or deletes a file that is not its own, and never reads its own as part of a corpus.
+"""
+
+import re
+
+_SWEEP = r"[\w-]+-[0-9a-f]{12}"
+_RUN = "[0-9a-f]{20}"
+_HASH = "[0-9a-f]{64}"
+_SHAPES = [
+    f"corpora/{_HASH}",
+    f"tokens/[0-9a-f]{{32}}/{_HASH}",
+    rf"runs/{_RUN}/(run\.json|[^/]+-[0-9a-f]{{16}}\.\w+)",
+    rf"sweeps/{_SWEEP}/(plan\.json|outcomes\.json|report\.html)",
+    rf"tables/(runs|losses|audits|members)/{_SWEEP}\.parquet",
+    r"running/[\w-]+\.[0-9a-f]{16}",
+    r"sweeps/\.seen-[0-9a-f]{16}",
+    r"(corpora|tokens|runs|sweeps|tables|running|damaged)/([^/]+/)?\.[0-9a-f]{16}\.partial",
+    rf"damaged/({_RUN}-\d+/[^/]+|(corpora|tokens|runs|sweeps|tables)-[^/]*[0-9a-f]{{12}}[^/]*)",
+]
+_OWN = re.compile("|".join(_SHAPES))
+_OWN_FOLDER = re.compile(rf"runs/{_RUN}|tokens/[0-9a-f]{{32}}|sweeps/{_SWEEP}|damaged(/{_RUN}-\d+)?")
+
+
+def is_own(key: str) -> bool:
+    return bool(_OWN.fullmatch(key))
+
+
+def is_own_folder(key: str) -> bool:
+    return bool(_OWN_FOLDER.fullmatch(key))
+
+
+def plan_key(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/plan.json"
+
+
+def outcomes_key(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/outcomes.json"
+
+
+def report_key(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/report.html"
+
+
+def table_key(table: str, sweep_id: str) -> str:
+    return f"tables/{table}/{sweep_id}.parquet"
+
+
+def record_key(run_id: str) -> str:
+    return f"runs/{run_id}/run.json"
+
+
+def is_resume_state(key: str) -> bool:
+    return key.rpartition("/")[2].startswith("resume-")

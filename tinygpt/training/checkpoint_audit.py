@@ -1,0 +1,85 @@
+"""Recomputing the losses and ranges that a checkpoint records, from its weights."""
+
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.data.corpora import Corpus
+from tinygpt.data.datasets import prepare_dataset
+from tinygpt.engines.registry import make_engine, process_bytes
+from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
+from tinygpt.system.limits import available_memory
+from tinygpt.training.audit import audit
+from tinygpt.training.auto import resolve_auto
+from tinygpt.training.checks import check_dataset, check_memory
+from tinygpt.training.evaluation import evaluate
+
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4}
+
+
+def audit_checkpoint(checkpoint: Checkpoint, corpus: Corpus | None) -> list[dict[str, Any]]:
+    """One row per figure, with its `recorded` and `recomputed` values and whether it `matches`.
+
+    Without the corpus, the losses are not recomputed, and the ranges come only from the inputs that need none.
+    Those can refute a recorded range, by falling outside it, but cannot confirm it: `matches` is False or None.
+    """
+    if corpus and checkpoint.corpus_sha256 not in (None, corpus.sha256):
+        raise InputError(
+            f"corpus {corpus.name} is not what this checkpoint was trained on: its SHA-256 is {corpus.sha256}, and "
+            f"the checkpoint records {checkpoint.corpus_sha256}. Give that corpus."
+        )
+    settings, vocabulary = _scoring_settings(checkpoint), checkpoint.tokenizer.vocabulary
+    dataset = None
+    if corpus:
+        with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
+            dataset = prepare_dataset(corpus, settings, Path(scratch), checkpoint.tokenizer)
+            check_dataset(settings, dataset, corpus.name)
+        check_memory(settings, dataset)
+    elif process_bytes(settings, vocabulary) > available_memory():
+        raise InputError("auditing this checkpoint needs more memory than is available")
+    engine = make_engine(settings, vocabulary, 0)
+    engine.load_weights(checkpoint.weights)
+
+    def row(figure: str, recorded: float | None, recomputed: float | None, side: int = 0) -> dict[str, Any]:
+        """`side` is 1 for a maximum and −1 for a minimum."""
+        tolerance, matches = TOLERANCES[settings.precision], None
+        if recomputed is not None and not math.isfinite(recomputed):
+            recomputed, matches = None, False
+        elif recorded is not None and recomputed is not None:
+            matches = math.isclose(recorded, recomputed, rel_tol=tolerance, abs_tol=tolerance)
+            if dataset is None and (matches or side * (recorded - recomputed) > 0):
+                recomputed, matches = None, None
+        return {"figure": figure, "recorded": recorded, "recomputed": recomputed, "matches": matches}
+
+    losses = evaluate(engine, settings, dataset) if dataset else None
+    rows = [
+        row(f"{split}_loss", getattr(checkpoint.loss_after, split, None), getattr(losses, split, None))
+        for split in ("training", "validation")
+    ]
+    ranges = audit(engine, settings, vocabulary, dataset.training if dataset else None)
+    for name in ranges | checkpoint.ranges:
+        recorded, recomputed = checkpoint.ranges.get(name, (None, None)), ranges.get(name, (math.nan, math.nan))
+        rows += [row(f"{name}.min", recorded[0], recomputed[0], -1), row(f"{name}.max", recorded[1], recomputed[1], 1)]
+    return rows
+
+
+def _scoring_settings(checkpoint: Checkpoint) -> Settings:
+    """On the CPU, in the weights' precision, and without what only training needs."""
+    settings = checkpoint.settings
+    return resolve_auto(
+        settings.model_copy(
+            update={
+                "engine": "auto",
+                "device": "cpu",
+                "precision": "float64" if settings.precision == "float64" else "float32",
+                "data": settings.data.model_copy(
+                    update={"tokenizer": checkpoint.tokenizer.kind, "tokenizer_file": None}
+                ),
+                "training": settings.training.model_copy(update={"batch_size": 1, "compile": False}),
+                "generation": settings.generation.model_copy(update={"enabled": False}),
+            }
+        )
+    )
