@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 LINKED := build/linked
 
-.PHONY: run test lint typecheck wheel-check bench soak
+.PHONY: run test test-slow test-all lint typecheck wheel-check bench soak
 
 run: .venv/installed
 	$(BIN)/tinygpt sweep deployments/sweeps/first.toml
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+test-all: test test-slow
 
 lint: typecheck
 	$(BIN)/ruff check .

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, cast
 from uuid import UUID
 
@@ -12,22 +11,18 @@ from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags, FlowFilter, FlowFilterName
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
-from prefect.events.actions import ChangeFlowRunState
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.schedules import Cron, Schedule
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
 from tinygpt import flows
+from tinygpt.prefect_server.heartbeats import PREFECT_HEARTBEAT_SECONDS, TAG, watch_for_crashes
 from tinygpt.store.store import locate_store
 from tinygpt.system.paths import starting_folder
 
 DEFAULT_POOL = "tinygpt"
 DEFAULT_CRON = "0 2 * * *"
-TAG = "tinygpt"
-
-_HEARTBEAT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -51,25 +46,6 @@ STANDARD = (
     DeploymentSpec(flows.train, "on-demand"),
     nightly_spec("default", DEFAULT_CRON, "UTC"),
     DeploymentSpec(flows.report, "on-demand"),
-)
-
-# If a flow run's process and its worker both die, nobody is left to say so, and it would stay Running.
-_CRASH_WATCH = AutomationCore(
-    name="tinygpt: mark silent flow runs as crashed",
-    description="A flow run that has missed three heartbeats has lost its process.",
-    trigger=EventTrigger(
-        after={"prefect.flow-run.heartbeat"},
-        expect={
-            f"prefect.flow-run.{it}" for it in ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed", "Skipped")
-        },
-        match={"prefect.resource.id": "prefect.flow-run.*"},
-        match_related={"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"},
-        for_each={"prefect.resource.id"},
-        posture=Posture.Proactive,
-        threshold=1,
-        within=timedelta(seconds=3 * _HEARTBEAT_SECONDS),
-    ),
-    actions=[ChangeFlowRunState(state="CRASHED", message="Its heartbeats stopped: its worker or machine has died.")],
 )
 
 
@@ -120,15 +96,14 @@ def prepare_server(client: SyncPrefectClient, pool: str) -> None:
         template = ProcessWorker.get_default_base_job_template()
         with suppress(ObjectAlreadyExists):
             client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
-    if not client.read_automations_by_name(_CRASH_WATCH.name):
-        client.create_automation(_CRASH_WATCH)
+    watch_for_crashes(client)
 
 
 def register(client: SyncPrefectClient, spec: DeploymentSpec, pool: str, store: str | None) -> DeploymentResponse:
     """An existing deployment keeps its schedules, pauses, tags, limits and default parameters."""
     environment = {
         "TINYGPT_FOLDER": str(starting_folder()),
-        "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(_HEARTBEAT_SECONDS),
+        "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(PREFECT_HEARTBEAT_SECONDS),
     }
     ours = RunnerDeployment.from_flow(
         spec.flow,

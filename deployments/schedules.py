@@ -18,15 +18,15 @@ from tinygpt.deployments.registration import (
     DEFAULT_CRON,
     DEFAULT_POOL,
     STANDARD,
-    TAG,
     find,
     nightly_deployments,
     nightly_spec,
     prepare_server,
     register,
 )
-from tinygpt.sweeps.planning import slug
+from tinygpt.prefect_server.heartbeats import TAG
 from tinygpt.system.errors import InputError, did_you_mean
+from tinygpt.system.store_paths import slug
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,8 @@ import psutil
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
 from tinygpt.deployments.registration import DEFAULT_POOL
-from tinygpt.prefect_server.connection import (
-    FOR_CHILDREN,
-    address_file,
-    last_complaint,
-    launch,
-    prefect_home,
-    served_url,
-)
+from tinygpt.prefect_server.connection import address_file, served_url
+from tinygpt.prefect_server.launch import CHILD_ENVIRONMENT, last_error, launch, prefect_home
 from tinygpt.system.child_process import ChildProcess
 from tinygpt.system.errors import InputError, TinyGPTError
 
@@ -70,7 +64,7 @@ class Supervisor:
         environment = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "0", **settings}
         command = ["prefect", "worker", "start", "--pool", DEFAULT_POOL, "--type", "process"]
         command += ["--name", socket.gethostname(), "--install-policy", "never"]
-        self._worker = ChildProcess(command, environment | FOR_CHILDREN, stdout=self._log, stderr=self._log)
+        self._worker = ChildProcess(command, environment | CHILD_ENVIRONMENT, stdout=self._log, stderr=self._log)
 
     def keep_running(self) -> None:
         """Restart whichever of the two dies, unless that keeps happening at once. Never returns."""
@@ -84,7 +78,7 @@ class Supervisor:
             name = "worker" if self._server.poll() is None else "server"
             deaths = [*(then for then in deaths if time.monotonic() - then < _STEADY_SECONDS), time.monotonic()]
             if len(deaths) >= _MOST_QUICK_DEATHS:
-                raise TinyGPTError(f"the Prefect {name} keeps ending: {last_complaint(self._log)}")
+                raise TinyGPTError(f"the Prefect {name} keeps ending: {last_error(self._log)}")
             _log.warning("the Prefect %s ended; starting it again", name)
             if name == "server":
                 self._server.end()

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tinygpt.flows.sweep import carry_out
+from tinygpt.flows.sweep import run_sweep
 from tinygpt.prefect_server import form_fields as form
-from tinygpt.prefect_server.flow_runs import served_flow
-from tinygpt.sweeps.request import Request
+from tinygpt.prefect_server.flow_runs import tinygpt_flow
+from tinygpt.sweeps.request import SweepRequest
 
 
-@served_flow
+@tinygpt_flow
 def train(
     name: form.Name = "train",
     recipe: form.Recipe = None,
@@ -21,4 +21,4 @@ def train(
 ) -> dict[str, Any]:
     """Train one run into the store, unless it is there. An empty field inherits from the recipe."""
     flags = {"name": name, "recipe": recipe, "seeds": seed, "corpora": corpus, "contexts": context}
-    return carry_out(Request([], flags | {"training.steps": steps}, overrides, store))
+    return run_sweep(SweepRequest([], flags | {"training.steps": steps}, overrides, store))

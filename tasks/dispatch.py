@@ -1,4 +1,4 @@
-"""Handing runs to tasks, on this machine's trainers or on a Dask cluster, and collecting what comes back."""
+"""Submitting runs as tasks, to this machine's trainers or to a Dask cluster, and reporting what happens to them."""
 
 import math
 import queue
@@ -6,144 +6,158 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from tinygpt.execution.cluster import CONNECT_SECONDS
-from tinygpt.execution.messages import RunRequest, RunResult, effort
+from tinygpt.execution.messages import RunFinished, RunRequest, RunResult, RunsSubmitted, SweepEvent, Waiting
 from tinygpt.execution.pool import PoolSpec, pool_for, stop_pool
-from tinygpt.sweeps.progress import Progress
+from tinygpt.outcomes import RunStatus
 from tinygpt.sweeps.state import SweepState
+from tinygpt.sweeps.submission import Submission
 from tinygpt.system.errors import TinyGPTError
 from tinygpt.tasks.events import run_failed
-from tinygpt.tasks.training import train_runs, watching
+from tinygpt.tasks.training import train_runs
 
 MOST_TASKS = 1000
-"""Beyond this many, a task trains several runs: a SQLite server drops events under many more."""
+"""Beyond this many runs, a task trains several: a SQLite server drops events under many more tasks."""
 
 _DASK_TASK_SECONDS = 4
 """A task on Dask costs a quarter of a second, so runs much shorter than this share one."""
-_DESERTED_SECONDS = 300
+_NO_WORKERS_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class _TaskEnded:
+    requests: list[RunRequest]
+    future: PrefectFuture[Any]
 
 
 class Dispatcher:
-    """The trainers on this machine, fed by one thread each."""
+    """Runs each task in a thread of this process, where it feeds one trainer."""
 
-    def __init__(self, runner: TaskRunner[Any], needs: PoolSpec) -> None:
-        self.runner, self.needs = runner, needs
+    is_local = True
 
-    def size(self) -> int:
-        return len(pool_for(self.needs).seats)
+    def __init__(self, runner: TaskRunner[Any], pool_spec: PoolSpec) -> None:
+        self.runner, self.pool_spec = runner, pool_spec
 
-    def batch_size(self, orders: Sequence[RunRequest]) -> int:
-        return math.ceil(len(orders) / MOST_TASKS)
+    def capacity(self) -> int:
+        """How many runs can train at once."""
+        return pool_for(self.pool_spec).size
+
+    def runs_per_task(self, requests: Sequence[RunRequest]) -> int:
+        return math.ceil(len(requests) / MOST_TASKS)
 
     def stop(self) -> None:
-        stop_pool(self.needs)
+        stop_pool(self.pool_spec)
 
-    def work(self, orders: Sequence[RunRequest]) -> Iterator[tuple[RunRequest, RunResult] | list[RunRequest]]:
-        """Yields each batch as it is sent, each order with its receipt, and an empty batch a few times a second."""
-        step = max(1, self.batch_size(orders))
-        waiting = deque(list(orders[start : start + step]) for start in range(0, len(orders), step))
-        finished = queue.SimpleQueue[tuple[list[RunRequest], PrefectFuture[Any]]]()
-        out: dict[str, PrefectFuture[Any]] = {}  # Dask drops a task whose future is not held.
-        while waiting or out:
-            # One more task waits behind each trainer, but the last ones go to whichever is free first.
-            while waiting and len(out) < (size := max(1, self.size())) * (2 if len(waiting) > size else 1):
-                yield (batch := waiting.popleft())
-                future = out[batch[0].run_id] = self.runner.submit(train_runs, {"orders": batch, "needs": self.needs})
-                future.wrapped_future.add_done_callback(lambda _, done=(batch, future): finished.put(done))
+    def train(self, requests: Sequence[RunRequest]) -> Iterator[SweepEvent]:
+        """Train these runs. An event comes at least four times a second, until each has had its `RunFinished`."""
+        size = max(1, self.runs_per_task(requests))
+        waiting = deque(list(requests[start : start + size]) for start in range(0, len(requests), size))
+        inbox = queue.SimpleQueue[SweepEvent | _TaskEnded]()
+        running: dict[str, PrefectFuture[Any]] = {}  # Dask drops a task whose future is not held.
+        while waiting or running:
+            # One more task queues behind each trainer, but the last ones go to whichever is free first.
+            while waiting and len(running) < (slots := max(1, self.capacity())) * (2 if len(waiting) > slots else 1):
+                yield RunsSubmitted(batch := waiting.popleft())
+                listener = inbox.put if self.is_local else None
+                parameters = {"requests": batch, "pool_spec": self.pool_spec, "listener": listener}
+                future = running[batch[0].run_id] = self.runner.submit(train_runs, parameters)
+                ended = _TaskEnded(batch, future)
+                future.wrapped_future.add_done_callback(lambda _, ended=ended: inbox.put(ended))
             try:
-                batch, future = finished.get(timeout=0.25)
+                message = inbox.get(timeout=0.25)
             except queue.Empty:
-                self.size()
-                yield []
+                self.capacity()  # Raises if a cluster has gone.
+                message = Waiting()
+            if not isinstance(message, _TaskEnded):
+                yield message
                 continue
-            del out[batch[0].run_id]
-            receipts = _receipts(batch, future)
-            yield from zip(batch, receipts, strict=False)
-            if unreached := batch[len(receipts) :]:
-                waiting.appendleft(unreached)
+            del running[message.requests[0].run_id]
+            results = _results(message)
+            yield from map(RunFinished, message.requests, results)
+            if untried := message.requests[len(results) :]:
+                waiting.appendleft(untried)
 
 
-class _Cluster(Dispatcher):
-    """Each Dask worker runs the task, and keeps trainers of its own."""
+class DaskDispatcher(Dispatcher):
+    """Runs each task on a Dask worker, which keeps trainers of its own."""
 
+    is_local = False
     runner: Any
 
-    def __init__(self, runner: Any, needs: PoolSpec) -> None:
-        super().__init__(runner, needs)
-        self._threads, self._counted, self._manned = 0, -math.inf, time.monotonic()
+    def __init__(self, runner: Any, pool_spec: PoolSpec) -> None:
+        super().__init__(runner, pool_spec)
+        self._threads, self._counted_at, self._had_workers_at = 0, -math.inf, time.monotonic()
 
-    def size(self) -> int:
-        if time.monotonic() - self._counted > 5:
-            self._counted = time.monotonic()
+    def capacity(self) -> int:
+        if time.monotonic() - self._counted_at > 5:
+            self._counted_at = time.monotonic()
             try:
                 self._threads = sum(self.runner.client.nthreads().values())
             except Exception as error:  # Dask raises whatever its connection did.
                 raise TinyGPTError("the Dask scheduler is gone. Start it and submit again.") from error
-            self._manned = self._counted if self._threads else self._manned
-            if self._counted - self._manned > _DESERTED_SECONDS:
-                raise TinyGPTError(f"the Dask cluster had no workers for {_DESERTED_SECONDS} s. Start some.")
+            if self._threads:
+                self._had_workers_at = self._counted_at
+            elif self._counted_at - self._had_workers_at > _NO_WORKERS_SECONDS:
+                raise TinyGPTError(f"the Dask cluster had no workers for {_NO_WORKERS_SECONDS} s. Start some.")
         return self._threads
 
-    def batch_size(self, orders: Sequence[RunRequest]) -> int:
-        longest = max(map(effort, {order.config_id: order for order in orders}.values()))
-        shared = min(int(_DASK_TASK_SECONDS / longest), len(orders) // (8 * max(1, self.size())))
-        return max(super().batch_size(orders), shared)
+    def runs_per_task(self, requests: Sequence[RunRequest]) -> int:
+        longest = max(it.estimated_seconds() for it in {it.config_id: it for it in requests}.values())
+        # Each worker still gets eight tasks or more, so that they all finish at about the same time.
+        shared = min(int(_DASK_TASK_SECONDS / longest), len(requests) // (8 * max(1, self.capacity())))
+        return max(super().runs_per_task(requests), shared)
 
     def stop(self) -> None:
-        with suppress(Exception):  # Trainers that cannot be reached leave by themselves once idle.
-            self.runner.client.run(stop_pool, self.needs, on_error="ignore", callback_timeout=5)
+        with suppress(Exception):  # Trainers that cannot be reached exit by themselves once idle.
+            self.runner.client.run(stop_pool, self.pool_spec, on_error="ignore", callback_timeout=5)
 
 
-def _receipts(batch: list[RunRequest], future: PrefectFuture[Any]) -> list[RunResult]:
+def _results(ended: _TaskEnded) -> list[RunResult]:
     try:
-        result = future.result(raise_on_failure=False)
+        results = ended.future.result(raise_on_failure=False)
     except Exception as error:  # The task itself was lost, as when it killed every Dask worker that it met.
-        result = error
-    if isinstance(result, list):
-        return result
-    return [RunResult(order.run_id, "failed", f"its task was lost: {result!r}") for order in batch]
+        results = error
+    if isinstance(results, list):
+        return results
+    return [RunResult(it.run_id, RunStatus.FAILED, f"its task was lost: {results!r}") for it in ended.requests]
 
 
 @contextmanager
-def open_dispatcher(tally: SweepState) -> Iterator[Dispatcher]:
+def open_dispatcher(submission: Submission) -> Iterator[Dispatcher]:
     """When the block ends, by cancellation too, the trainers are stopped before their tasks are waited for."""
     runner: TaskRunner[Any]
-    if address := tally.submission.request.dask:
+    if address := submission.request.dask:
         from prefect_dask.task_runners import DaskTaskRunner
 
         runner = DaskTaskRunner(address=address, client_kwargs={"timeout": CONNECT_SECONDS})
     else:
-        runner = ThreadPoolTaskRunner(max_workers=len(pool_for(tally.needs).seats))
+        runner = ThreadPoolTaskRunner(max_workers=pool_for(submission.pool_spec).size)
     with runner:
-        crew = (_Cluster if address else Dispatcher)(runner, tally.needs)
+        dispatcher = (DaskDispatcher if address else Dispatcher)(runner, submission.pool_spec)
         try:
-            yield crew
+            yield dispatcher
         finally:
-            crew.stop()
+            dispatcher.stop()
 
 
-def train_missing(tally: SweepState, crew: Dispatcher, progress: Progress) -> None:
+def train_missing(state: SweepState, dispatcher: Dispatcher) -> None:
     """Train every planned run that the store lacks."""
-    if not (orders := tally.orders()):
+    if not (requests := state.missing_runs()):
         return
-    progress.expect(orders, stored=len(tally.ledger.entries) - len(tally.ledger.missing()))
-    watching[crew.needs.token] = progress
+    if dispatcher.pool_spec != state.submission.pool_spec:  # A strategy has added more demanding runs.
+        dispatcher.stop()
+        dispatcher.pool_spec = state.submission.pool_spec
+    state.progress.start_round(requests, stored=len(state.tables.entries) - len(state.tables.missing()))
     try:
-        for news in crew.work(orders):
-            if isinstance(news, list):
-                tally.sent(news)
-            else:
-                progress.finish(*news)
-                if news[1].status == "failed":
-                    run_failed(*news)
-                tally.receive(*news)
-            tally.keep_current()
-            progress.show()
+        for event in dispatcher.train(requests):
+            if isinstance(event, RunFinished) and event.result.status == RunStatus.FAILED:
+                run_failed(event.request, event.result)
+            state.handle(event)
     finally:
-        del watching[crew.needs.token]
-        progress.close()
+        state.progress.end_round()

@@ -12,21 +12,21 @@ def _emit(event: str, resource: str, name: str, **payload: Any) -> None:
     emit_event(event, {"prefect.resource.id": resource, "prefect.resource.name": name}, payload=payload)
 
 
-def _about_run(event: str, order: RunRequest, receipt: RunResult) -> None:
-    facts = {"run_id": order.run_id, "sweep": order.sweep, "sweep_id": order.sweep_id, "detail": receipt.detail}
-    _emit(event, f"tinygpt.run.{order.run_id}", order.label, **facts)
+def _about_run(event: str, request: RunRequest, result: RunResult) -> None:
+    facts = {"run_id": request.run_id, "sweep": request.sweep, "sweep_id": request.sweep_id, "detail": result.detail}
+    _emit(event, f"tinygpt.run.{request.run_id}", request.label, **facts)
 
 
 def _about_sweep(event: str, plan: Plan, **payload: Any) -> None:
     _emit(event, f"tinygpt.sweep.{plan.sweep_id}", plan.sweep, sweep=plan.sweep, sweep_id=plan.sweep_id, **payload)
 
 
-def run_failed(order: RunRequest, receipt: RunResult) -> None:
-    _about_run("tinygpt.run.failed", order, receipt)
+def run_failed(request: RunRequest, result: RunResult) -> None:
+    _about_run("tinygpt.run.failed", request, result)
 
 
-def drift(order: RunRequest, receipt: RunResult) -> None:
-    _about_run("tinygpt.drift", order, receipt)
+def drift(request: RunRequest, result: RunResult) -> None:
+    _about_run("tinygpt.drift", request, result)
 
 
 def corpus_changed(plan: Plan, corpus: str, before: str, after: str) -> None:

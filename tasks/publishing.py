@@ -1,4 +1,4 @@
-"""What a flow run's page shows. Prefect only shows results, so a server that fails here costs none."""
+"""The report, and what a flow run's page shows. A server that fails here costs no result."""
 
 import base64
 import contextvars
@@ -8,19 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
-from prefect import task
 from prefect.artifacts import (
     create_image_artifact,
     create_markdown_artifact,
     create_progress_artifact,
     update_progress_artifact,
 )
-from prefect.cache_policies import NO_CACHE
 
 from tinygpt.reports.comparison_text import as_markdown
-from tinygpt.sweeps.planning import slug
+from tinygpt.store.store import Store
 from tinygpt.sweeps.progress import Progress
-from tinygpt.tasks.gathering import Findings
+from tinygpt.system.store_paths import report_key, slug
+from tinygpt.tasks.comparing import Findings
+from tinygpt.tasks.step import step
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 3
@@ -28,7 +28,7 @@ _PROGRESS_SECONDS = 3
 
 @contextmanager
 def progress_artifact(progress: Progress) -> Iterator[None]:
-    """Kept current by a thread of its own, so that a slow server holds up no run."""
+    """Show a progress bar on the flow run's page. A thread updates it, so that a slow server holds up no run."""
     done = threading.Event()
 
     def follow() -> None:
@@ -52,9 +52,24 @@ def progress_artifact(progress: Progress) -> Iterator[None]:
         thread.join(2)
 
 
-@task(task_run_name="publish results", cache_policy=NO_CACHE, persist_result=False)
+def publish(findings: Findings, store: Store, sweep_id: str, remarks: list[str] | None = None) -> str:
+    """Write the report into the store, and show the results on the flow run's page. Returns where the report is."""
+    report = write_report(findings, store, sweep_id)
+    publish_results(findings, store.url, report, remarks)
+    return report
+
+
+@step("write report")
+def write_report(findings: Findings, store: Store, sweep_id: str) -> str:
+    from tinygpt.reports.html_report import render_report
+
+    store.files.write(report_key(sweep_id), render_report(findings.selection, findings.comparison).encode())
+    return f"{store.url}/{report_key(sweep_id)}"
+
+
+@step("publish results")
 def publish_results(findings: Findings, store: str, report: str, remarks: list[str] | None = None) -> None:
-    """The comparison, the loss curves, and where the results are."""
+    """Make three artifacts: the comparison, the loss curves, and where the results are."""
     from tinygpt.reports.charts import loss_curves_svg
 
     key = slug(findings.selection.title).lower().replace("_", "-")

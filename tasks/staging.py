@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from prefect import get_run_logger, task
-from prefect.cache_policies import NO_CACHE
+from prefect import get_run_logger
 
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus, put_tokens
-from tinygpt.sweeps.planning import Submission
+from tinygpt.sweeps.state import SweepState
+from tinygpt.tasks.step import step
 
 
-@task(task_run_name="stage {name}", cache_policy=NO_CACHE, persist_result=False)
+@step("stage {name}")
 def stage_corpus(name: str, sha256: str, tokens: list[str], scratch: str, store: str) -> None:
     """Upload a corpus and its tokenized forms, unless the store has them."""
     opened, folder = Store(store), Path(scratch)
@@ -21,9 +21,12 @@ def stage_corpus(name: str, sha256: str, tokens: list[str], scratch: str, store:
     get_run_logger().info("%s bytes, at %s/corpora/%s", f"{corpus.size:,}", store, sha256)
 
 
-def stage_corpora(submission: Submission) -> None:
+def stage_corpora(state: SweepState) -> None:
+    """One task for each corpus that has not been staged yet, or that has a new tokenized form."""
     tokens: dict[tuple[str, str], set[str]] = {}
-    for group in submission.plan.configurations:
-        tokens.setdefault((group.corpus, group.corpus_sha256), set()).update([group.tokens] if group.tokens else [])
+    for each in state.plan.configurations:
+        if (each.corpus_sha256, each.tokens) not in state.staged:
+            tokens.setdefault((each.corpus, each.corpus_sha256), set()).update([each.tokens] if each.tokens else [])
     for (name, sha256), names in tokens.items():
-        stage_corpus(name, sha256, sorted(names), str(submission.scratch), submission.store.url)
+        stage_corpus(name, sha256, sorted(names), str(state.submission.corpora.scratch), state.store.url)
+    state.staged |= {(each.corpus_sha256, each.tokens) for each in state.plan.configurations}

@@ -1,7 +1,31 @@
-"""What a run hands back."""
+"""How a run ends: its status, its metrics, and the events that it reports on the way."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Literal, NamedTuple
+
+Event = dict[str, Any]
+"""What a run reports while it trains. The key `event` names its kind; docs/training.md lists them."""
+
+
+class RunStatus(StrEnum):
+    # A stored run has one of these two.
+    COMPLETED = "completed"
+    DIVERGED = "diverged"
+    # Why a planned run is not stored.
+    PENDING = "pending"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    # What came of training a stored run again, to check its bits. These are never stored.
+    REPRODUCED = "reproduced"
+    DRIFTED = "drifted"
+    SKIPPED = "skipped"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+STORED = (RunStatus.COMPLETED, RunStatus.DIVERGED)
 
 
 class LossPoint(NamedTuple):
@@ -13,7 +37,7 @@ class LossPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Metrics:
-    """A run's columns in the `runs` table. A missing figure is None, never NaN or 0."""
+    """A run's numeric columns in the `runs` table. A missing value is None, never NaN or 0."""
 
     steps: int
     """Updates made."""
@@ -30,9 +54,9 @@ class Metrics:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Every number in it is finite."""
+    """The result of training one run. Every number in it is finite."""
 
-    status: Literal["completed", "diverged"]
+    status: RunStatus
     figures: Metrics
     curve: list[LossPoint]
     ranges: dict[str, tuple[float, float]]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shlex
 import shutil
@@ -14,18 +15,25 @@ import polars as pl
 import pytest
 
 from tinygpt.store.store import Store
-from tinygpt.sweeps.request import Rule
+from tinygpt.sweeps.decision_rule import DecisionRule
 
 QUERIES = (Path(__file__).parents[2] / "docs/queries.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
+def store(tmp_path_factory, prefect_url):
     """The store that the page of queries says to make."""
     folder = tmp_path_factory.mktemp("sweep")
     _, *arguments = shlex.split(re.search(r"```sh\n(.*?)```", QUERIES, re.DOTALL)[1])
     command = [sys.executable, "-m", "tinygpt", *arguments, "--workers", "1"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=os.environ | {"PREFECT_API_URL": prefect_url},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
     assert done.returncode == 0, done.stderr
     return folder / "tinygpt-store"
 
@@ -100,7 +108,7 @@ def test_bad_input(tinygpt, store, arguments, message):
 
 def test_a_sweep_that_trained_until_decided_is_judged_by_its_rule(tinygpt, store, tmp_path):
     copy = Store(shutil.copytree(store, tmp_path / "tinygpt-store"))
-    rule = Rule(max_seeds=4, margin=100, metric="training_loss", baseline=["context=8"])
+    rule = DecisionRule(max_seeds=4, margin=100, metric="training_loss", baseline=["context=8"])
     copy.write_plan(copy.plans()[0].model_copy(update={"rule": asdict(rule)}))
     row = json.loads(tinygpt("compare", "--json").stdout)[0]
     assert (row["metric"], row["baseline"], row["verdict"]) == ("training_loss", "context=8", "equivalent")

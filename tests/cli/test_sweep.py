@@ -6,12 +6,13 @@ import pty
 import subprocess
 
 import polars as pl
+import pytest
 
 from tests.rigs.processes import COMMAND, free_port, wait_for
 from tests.rigs.servers import Api, prefect_server
 from tests.rigs.stores import bits, table
 from tinygpt.sweeps.planning import prepare
-from tinygpt.sweeps.request import Request
+from tinygpt.sweeps.request import SweepRequest
 
 QUICK = ("--steps", 20, "--set", "audit.windows=8", "--corpus", "builtin:prose")
 NAME = 'é "x"/<b>[bold]'
@@ -32,7 +33,10 @@ def test_a_sweep_trains_what_is_missing_and_plain_polars_reads_it(tinygpt, store
 
     [flow_run] = api.call("POST", "/flow_runs/filter", sort="START_TIME_DESC", limit=1)
     assert (flow_run["name"], flow_run["state_type"]) == (runs["sweep_id"][0], "COMPLETED")
-    expected = {f"{c} context={t} seed={s}" for c in ("prose", "code") for t in (4, 9) for s in (0, 1)}
+    assert flow_run["parameters"].items() >= {"contexts": ["4", "9"], "seeds": ["0-1"], "store": store}.items()
+    expected = {"plan sweep", "compare"} | {
+        f"{c} context={t} seed={s}" for c in ("prose", "code") for t in (4, 9) for s in (0, 1)
+    }
     wait_for(lambda: expected <= {task["name"] for task in api.of_flow_run("task_runs", flow_run["id"])})
 
     preview = tinygpt(*sweep, "--seeds", "1-2", "--dry-run").stdout
@@ -58,6 +62,7 @@ def test_the_bits_depend_on_neither_workers_nor_order_nor_the_command(tinygpt, t
     assert not list((tmp_path / "one").rglob("*.partial")) and not list((tmp_path / "one").glob("running/*"))
 
 
+@pytest.mark.slow
 def test_with_no_server_configured_it_runs_its_own_and_keeps_the_records(tinygpt, tmp_path):
     home = {"PREFECT_API_URL": "", "PREFECT_HOME": str(tmp_path)}
     assert "prefect" not in tinygpt("sweep", *QUICK, "--seeds", "0-2", env=home).stderr.lower()
@@ -73,7 +78,7 @@ def test_a_failed_or_diverged_run_stops_no_other(tinygpt, tmp_path, api):
         '[optimizer]\nkind = "adamw"\n[evaluation]\nwindows = 8\n'
     )
     sweep, store = ("sweep", "wild.toml", *QUICK, "--json", "--workers", 1), tmp_path / "tinygpt-store"
-    with prepare(Request([tmp_path / "wild.toml"], {"training.steps": 20}, ["audit.windows=8"], store)) as planned:
+    with prepare(SweepRequest([tmp_path / "wild.toml"], {"training.steps": 20}, ["audit.windows=8"], store)) as planned:
         blocked = store / "runs" / planned.plan.run_ids()[0]
     blocked.parent.mkdir(parents=True)
     blocked.write_text("a file where the run's folder should be")

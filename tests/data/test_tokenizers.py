@@ -27,8 +27,14 @@ def test_text_survives_encoding_and_saving(tokenizer):
 
 
 @given(ids=st.lists(st.integers(-5, 300)))
-def test_any_ids_decode_to_printable_text(tokenizer, ids):
-    assert "##" not in tokenizer.decode(ids).encode().decode() or tokenizer.kind == "bytes"
+def test_any_ids_decode_to_valid_text(tokenizer, ids):
+    text = tokenizer.decode(ids)
+    if tokenizer.kind == "bytes":
+        assert text == bytes(i if 0 <= i < 256 else 0xFF for i in ids).decode(errors="replace")
+    elif tokenizer.kind == "wordpiece":
+        assert text.isprintable() and "##" not in text
+    else:
+        assert set(text) <= {*TEXT, "\ufffd"} and bool(text) == bool(ids)
 
 
 @pytest.mark.parametrize("kind", ["seen-bytes", "characters", "wordpiece"])

@@ -4,8 +4,11 @@ import signal
 import socket
 
 import httpx
+import pytest
 
 from tests.rigs.processes import COMMAND, background, free_port
+
+pytestmark = pytest.mark.slow
 
 
 def test_another_address_needs_a_password_and_a_busy_port_is_named(tinygpt):

@@ -17,7 +17,11 @@ from tests.conftest import need
 from tests.rigs.processes import COMMAND, background, free_port, is_alive, wait_for
 from tests.rigs.servers import Api
 from tests.rigs.stores import table
+from tinygpt.store.store import Store
 
+pytestmark = pytest.mark.slow
+
+FLAT = ("string", "integer", "number", "boolean", "array")
 ENDLESS = {"overrides": ["grid.training.steps=[20, 10000000]", "audit.windows=8"], "seeds": "0"}
 
 
@@ -83,7 +87,7 @@ def test_it_says_where_it_is_and_what_runs_next(service):
         deployment = service.api.deployment(name)
         assert deployment["parameters"] == {"store": str(service.store)}
         fields = deployment["parameter_openapi_schema"]["properties"].values()
-        assert all(field["description"] and field["type"] in ("string", "integer", "array") for field in fields)
+        assert all(field["description"] and field["type"] in FLAT for field in fields)
     assert service.api.deployment("nightly/default")["global_concurrency_limit"]["limit"] == 1
 
 
@@ -100,12 +104,17 @@ def test_fill_in_the_form_and_see_the_results(service, page):
         page.get_by_role("button", name="Add item").nth(1).click()
         page.get_by_role("spinbutton").nth(row).fill(context)
     page.get_by_role("spinbutton", name="steps").fill("500")
+    page.get_by_role("switch").or_(page.get_by_role("checkbox")).first.click()
+    page.get_by_role("spinbutton", name="max_seeds").fill("4")
+    page.get_by_role("textbox", name="baseline").fill("context=8")
     page.wait_for_timeout(1000)  # The form takes a field's value after a pause.
     screenshot(page, "form")
     flow_run = click(page, "Submit", "**/create_flow_run")["id"]
 
     assert service.api.final_state(flow_run)["type"] == "COMPLETED"
     assert table(service.store).filter(sweep="contexts", corpus="my text", steps=500).height == 8
+    [rule] = [plan.rule for plan in Store(service.store).plans() if plan.sweep == "contexts"]
+    assert (rule["max_seeds"], rule["baseline"]) == (4, ["context=8"])
     page.goto(f"/v2/runs/flow-run/{flow_run}")
     expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
     expect(page.get_by_text("my text context=4 seed=0 (run").first).to_contain_text("validation loss")
@@ -189,7 +198,11 @@ def test_registering_again_undoes_nothing(service, tinygpt, tmp_path):
         for kept in ("paused", "parameters", "schedules", "tags", "global_concurrency_limit"):
             assert after[kept] == before[kept]
         assert api.deployment("nightly/other")["work_pool_name"] == "elsewhere"
-    finally:
+    finally:  # The other tests share this server.
+        api.call("PATCH", path, paused=False, parameters={"store": str(service.store)})
+        for schedule in api.deployment("nightly/default")["schedules"]:
+            is_ours = schedule["slug"] == "tinygpt"
+            api.call("PATCH" if is_ours else "DELETE", f"{path}/schedules/{schedule['id']}", active=True)
         tinygpt("deploy", env={"PREFECT_API_URL": api.url})
     assert "PREFECT_API_URL" in tinygpt("deploy", status=2).stderr
 
@@ -197,18 +210,24 @@ def test_registering_again_undoes_nothing(service, tinygpt, tmp_path):
     assert "other" not in [it["name"] for it in api.call("POST", "/deployments/filter")]
 
 
-def test_a_run_whose_worker_died_becomes_crashed_and_sigterm_stops_everything(service):
-    flow_run = midway(service, "crash")
-    [server] = service.process.descendants("uvicorn")
-    for process in service.process.descendants():
-        if process != server:
-            process.kill()
-    wait_for(lambda: service.api.state(flow_run)["type"] == "CRASHED", seconds=300, pause=1)
-    assert "the Prefect worker ended; starting it again" in service.process.err
+def test_a_run_whose_worker_died_becomes_crashed_and_sigterm_stops_everything(tmp_path):
+    with serving(tmp_path, TINYGPT_HEARTBEAT_SECONDS="5") as service:
+        flow_run = midway(service, "crash")
+        # It outlasts the 15 s that the automation waits, on heartbeats that Prefect alone would not send.
+        wait_for(lambda: len(service.api.events("prefect.flow-run.heartbeat")) >= 5, pause=1)
+        assert service.api.state(flow_run)["type"] == "RUNNING"
 
-    midway(service, "stopped")
-    everything = service.process.descendants()
-    service.process.send_signal(signal.SIGTERM)
-    assert service.process.wait(60) == 0
-    assert not any(map(is_alive, everything))
-    assert table(service.store, "members").filter(sweep="stopped")["status"].to_list() == ["completed", "cancelled"]
+        [server] = service.process.descendants("uvicorn")
+        for process in service.process.descendants():
+            if process != server:
+                process.kill()
+        wait_for(lambda: service.api.state(flow_run)["type"] == "CRASHED", seconds=300, pause=1)
+        assert "the Prefect worker ended; starting it again" in service.process.err
+
+        midway(service, "stopped")
+        everything = service.process.descendants()
+        service.process.send_signal(signal.SIGTERM)
+        assert service.process.wait(60) == 0
+        assert not any(map(is_alive, everything))
+        statuses = table(service.store, "members").filter(sweep="stopped")["status"]
+        assert statuses.to_list() == ["completed", "cancelled"]

@@ -12,6 +12,8 @@ from tests.rigs.processes import COMMAND, background, is_alive, wait_for
 from tests.rigs.stores import bits, fill, table
 from tinygpt.store.store import Store
 
+pytestmark = pytest.mark.slow
+
 STEPS = 9_000
 UNSEEDED = ("sweep", "--corpus", "builtin:prose", "--steps", STEPS, "--set", "audit.windows=8")
 UNSEEDED += ("--set", "checkpoint.save_seconds=0.1", "--workers", 1, "--json")
@@ -75,7 +77,7 @@ def test_a_killed_sweep_leaves_no_process_and_loses_no_run(tinygpt, s3_store, un
 
 
 def test_a_sweep_outlives_its_prefect_server(tmp_path, undisturbed):
-    with midway(tmp_path) as sweep:
+    with midway(tmp_path, env={"PREFECT_CLIENT_MAX_RETRIES": "1"}) as sweep:
         sweep.descendants("uvicorn")[0].kill()
         assert sweep.wait(400) == 0, sweep.err
         assert "Traceback" not in sweep.err and json.loads(sweep.out)["trained"] == 3

@@ -13,6 +13,8 @@ from tests.rigs.proxy import FAULTS, proxy_to
 from tests.rigs.stores import bits, fill, table
 from tinygpt.store.store import Store
 
+pytestmark = pytest.mark.slow
+
 SEEDS, STEPS = "0-11", 3000
 SWEEP = ("sweep", "--corpus", "builtin:prose", "--seeds", SEEDS, "--steps", STEPS, "--set", "audit.windows=8")
 SWEEP += ("--workers", 1)

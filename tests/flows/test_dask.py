@@ -5,10 +5,14 @@ import signal
 import socket
 import sys
 
+import pytest
+
 from tests.rigs.processes import COMMAND, background, free_port, wait_for
 from tests.rigs.servers import dask_cluster
 from tests.rigs.stores import bits, fill, table
 from tinygpt.store.store import Store
+
+pytestmark = pytest.mark.slow
 
 LONG = ("--corpus", "builtin:prose", "--set", "audit.windows=8", "--set", "checkpoint.save_seconds=0.2", "--json")
 
@@ -46,7 +50,8 @@ def test_an_unfit_cluster_is_refused_before_training(tinygpt, tmp_path):
         other = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         assert f"cannot use the Dask cluster at {other}" in tinygpt("sweep", "--dask", other, status=2).stderr
 
-    newer = "import tinygpt.engines.fused as f; f.NUMERICS_VERSION = 99; import dask.cli; dask.cli.run_cli()"
+    newer = "import dask.cli, tinygpt.engines.registry as r; r.ENGINES['fused'].numerics_version = lambda _: 99"
+    newer += "; dask.cli.run_cli()"
     with dask_cluster(1, worker_command=(sys.executable, "-c", newer)) as (address, _):
         assert "has numerics version 99" in tinygpt("sweep", "--dask", address, status=2).stderr
 

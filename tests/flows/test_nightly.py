@@ -77,3 +77,11 @@ def test_drift_fails_the_night_unless_the_numerics_have_changed(night, api, tmp_
     assert "was skipped: the numerics version was 0" in comparison_of(api, night(2, return_state=True))
     rewrite_records(tmp_path / "store", numerics_version=lambda version: 1, environment=lambda _: {"torch": "1.0"})
     assert "was skipped: its environment has changed (torch)" in comparison_of(api, night(2, return_state=True))
+
+
+def test_a_night_adds_seeds_only_while_the_pooled_verdict_is_open(night, tmp_path):
+    [path] = tmp_path.glob("*.toml")
+    path.write_text("until_decided = true\nmax_seeds = 12\n" + SWEEP.replace('"0-2"', "0"))
+    first, second = night(1), night(2)
+    assert first["planned"] > 2 and second["planned"] == 2
+    assert tinygpt.results(tmp_path / "store").compare()["verdict"].to_list() == [None, "better"]

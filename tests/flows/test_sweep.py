@@ -3,13 +3,20 @@
 import json
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 from prefect import Flow
 
 import tinygpt
+from tests.rigs.processes import wait_for
 from tests.rigs.stores import QUICK, table
 from tinygpt.store.store import Store
+from tinygpt.sweeps.planning import prepare
+from tinygpt.sweeps.request import SweepRequest
+from tinygpt.sweeps.state import start_sweep
+from tinygpt.sweeps.strategy import Extension, Variant
 from tinygpt.system.errors import InputError
 
 
@@ -56,6 +63,7 @@ def test_recipes_are_an_axis_and_a_corpus_is_tokenized_once(api, store):
     assert Store(store).files.list_under(["tokens"]) == tokens
 
 
+@pytest.mark.slow
 def test_a_plain_script_needs_no_server_and_no_main_guard(tmp_path):
     (tmp_path / "tasks.py").write_text("raise SystemExit('the script\\'s own tasks.py was imported')")
     (tmp_path / "script.py").write_text(
@@ -66,3 +74,53 @@ def test_a_plain_script_needs_no_server_and_no_main_guard(tmp_path):
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.stdout == "2 []\n1\n", done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_the_flow_trains_until_decided_and_shows_its_planning_and_comparing(api, tmp_path):
+    alike = QUICK | {"grid.training.batch_size": [16, 17]}
+    rule = {"until_decided": True, "max_seeds": 6, "margin": 0, "metric": "training_loss", "baseline": "batch_size=17"}
+    state = tinygpt.flows.sweep(overrides=alike, store=tmp_path, workers=1, **rule, return_state=True)
+    assert state.result()["trained"] == 12
+    row = tinygpt.results(tmp_path).compare().row(0, named=True)
+    assert (row["metric"], row["baseline"], row["verdict"]) == ("training_loss", "batch_size=17", "undecided")
+
+    def steps():
+        tasks = api.of_flow_run("task_runs", str(state.state_details.flow_run_id))
+        return Counter(task["name"] for task in tasks if "seed=" not in task["name"])
+
+    rounds = {"gather tables": 2, "compare": 2}
+    wait_for(lambda: steps() == {"plan sweep": 1, "stage prose": 1, **rounds, "write report": 1, "publish results": 1})
+
+
+def test_a_strategy_can_add_configurations_and_they_outlast_the_submission(api, tmp_path):
+    class OneMoreContext:
+        def next_round(self, plan, comparison):
+            base = plan.configurations[0].config_id
+            return Extension({base: [2]}, [Variant(base, {"context": 6}, [0, 1])])
+
+    def submit(strategy):
+        request = SweepRequest([], {"seeds": "0-1"}, QUICK, tmp_path, 1)
+        with prepare(request) as submission, start_sweep(replace(submission, strategy=strategy)) as state:
+            resumed = len(state.plan.run_ids())
+            return resumed, tinygpt.flows.sweep.bind("extended", started=state)()
+
+    planned, summary = submit(OneMoreContext())
+    assert (planned, summary["planned"], summary["trained"]) == (2, 5, 5)
+    assert tinygpt.results(tmp_path).compare().select("group", "completed").rows() == [
+        ("context=4", 3),
+        ("context=6", 2),
+    ]
+    assert submit(OneMoreContext()) == (5, summary | {"trained": 0, "reused": 5})
+
+
+def test_the_server_is_shown_no_token_and_no_private_parameter():
+    flow = tinygpt.flows.sweep
+    given = {
+        "corpora": ["https://host/a.txt?token=hunter2"],
+        "overrides": ["data.tokenizer_file=https://h/t?k=hunter2"],
+    }
+    assert flow.serialize_parameters(given) == {
+        "corpora": ["https://host/a.txt"],
+        "overrides": ["data.tokenizer_file=https://h/t"],
+    }
+    assert "until_decided" in flow.parameters.properties and "started" not in flow.parameters.properties

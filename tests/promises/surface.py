@@ -1,4 +1,7 @@
-"""Describes all that programs can depend on. `python -m tests.promises.surface` records it, after an addition."""
+"""Describes all that programs can depend on. After an addition, `python -m tests.promises.surface` records it.
+
+That rewrites `surface.json` only. `surface-v1.json` is what the first release offered, and is never rewritten.
+"""
 
 import inspect
 import json
@@ -30,7 +33,7 @@ def _signature(function):
 
 
 def surface():
-    functions = {name: getattr(tinygpt, name) for name in tinygpt.__all__}
+    functions = {name: getattr(tinygpt, name) for name in tinygpt.__all__ if name != "flows"}
     functions |= {f"flows.{name}": getattr(tinygpt.flows, name).fn for name in tinygpt.flows.__all__}
     for kind in (Results, TrainedModel):
         methods = inspect.getmembers(kind, inspect.isfunction)

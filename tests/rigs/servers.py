@@ -60,7 +60,7 @@ def minio_server(folder):
 @contextmanager
 def prefect_server(folder):
     """Yields the API's URL. The server is tuned as the product's own are, and has a database to itself."""
-    from tinygpt.prefect_server.connection import launch
+    from tinygpt.prefect_server.launch import launch
 
     port = free_port()
     url = f"http://127.0.0.1:{port}/api"

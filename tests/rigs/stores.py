@@ -4,12 +4,13 @@ import json
 
 import polars as pl
 
+from tinygpt.execution.messages import RunFinished, RunsSubmitted
 from tinygpt.execution.pool import pool_for
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus
 from tinygpt.sweeps.planning import prepare
-from tinygpt.sweeps.request import Request
-from tinygpt.sweeps.state import open_tally
+from tinygpt.sweeps.request import SweepRequest
+from tinygpt.sweeps.state import start_sweep
 
 QUICK = {"training.steps": 20, "audit.windows": 8}
 HARMS = ("truncate", "alter", "delete")
@@ -38,16 +39,17 @@ def bits(store):
 
 def fill(store, seeds="0-1", name="sweep", *, stop_after=None, **settings):
     """A sweep's own steps and real trainers, less the flow. `stop_after` leaves it as `kill -9` would."""
-    request = Request([], {"name": name, "seeds": seeds, "corpora": "builtin:prose"}, QUICK | settings, store, 1)
-    with prepare(request) as submission, open_tally(submission) as tally:
-        for group in tally.plan.configurations:
-            put_corpus(tally.store, fetch_corpus(tally.store, group.corpus_sha256, submission.scratch))
-        for order in tally.orders()[:stop_after]:
-            tally.sent([order])
-            tally.receive(order, pool_for(tally.needs).train(order, lambda event: None))
+    request = SweepRequest([], {"name": name, "seeds": seeds, "corpora": "builtin:prose"}, QUICK | settings, store, 1)
+    with prepare(request) as submission, start_sweep(submission) as state:
+        for each in state.plan.configurations:
+            put_corpus(state.store, fetch_corpus(state.store, each.corpus_sha256, submission.corpora.scratch))
+        for run in state.missing_runs()[:stop_after]:
+            state.handle(RunsSubmitted([run]))
+            state.progress.start_round([run], 0)
+            state.handle(RunFinished(run, pool_for(submission.pool_spec).train(run, lambda event: None)))
         if stop_after is None:
-            tally.gather()
-    return tally.summary()
+            state.write_tables()
+    return state.summary()
 
 
 def harm(store, part, how, skip=0):

@@ -75,7 +75,8 @@ def test_damaged_resume_state_falls_back_to_the_one_before(store):
     for state in (b"first", b"second", b"third"):
         states.save(state)
     damaged = harm(store, "resume-", "alter", skip=-1)
-    assert list(ResumeStates(opened, "a" * 20, opened.files.list_under(["runs"])).newest_first()) == [b"second"]
+    usable = ResumeStates(opened, "a" * 20, opened.files.list_under(["runs"])).newest_first()
+    assert [state for _, state in usable] == [b"second"]
     assert damaged in faults(store)
 
 

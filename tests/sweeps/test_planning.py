@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 
 from tinygpt.sweeps.planning import prepare
-from tinygpt.sweeps.request import Request, Rule
+from tinygpt.sweeps.request import SweepRequest
 from tinygpt.system.errors import InputError
 
 CLEAN = """name = "contexts"
@@ -38,8 +38,8 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def plan(*files, overrides=None, night=None, rule=None, **flags):
-    with prepare(Request(files, flags, overrides, night=night, rule=rule)) as submission:
+def plan(*files, overrides=None, night=None, **flags):
+    with prepare(SweepRequest(files, flags, overrides, night=night)) as submission:
         return submission.plan
 
 
@@ -109,11 +109,6 @@ def test_repeats_make_one_run_and_a_warning(caplog):
     assert all(words in caplog.text for words in ("given twice", "repeat another's settings", "the same bytes"))
 
 
-def test_seeds_that_differ_only_above_bit_31_are_pointed_out(caplog):
-    assert len(plan(seeds=[5, 5 + 2**32]).run_ids()) == 2
-    assert "differ only above bit 31" in caplog.text
-
-
 def test_a_runs_id_ignores_names_places_and_what_follows_training(folder):
     (folder / "b.txt").write_bytes((folder / "sweeps/texts/a.txt").read_bytes())
     ids = plan(corpora="sweeps/texts/a.txt").run_ids()
@@ -127,7 +122,7 @@ def test_every_mistake_is_reported_at_once(folder):
     (folder / "file").touch()
     text = 'seed = "3-1"\ncontxts = [4]\ncontexts = [4, 128]\ncorpora = ["texts/a.txt", "texts/aa.txt"]\n'
     path = written(folder, text + "[training]\nstep = 5\nbatch_size = 0\n")
-    with pytest.raises(InputError) as refusal, prepare(Request([path], store="file", workers="many")):
+    with pytest.raises(InputError) as refusal, prepare(SweepRequest([path], store="file", workers="many")):
         pass
     message = str(refusal.value)
     assert len(refusal.value.problems) == 8
@@ -183,12 +178,6 @@ def test_a_night_shifts_the_seeds():
     assert "below 100,000" in mistakes(seeds="100000", night=date(2020, 1, 4))[0]
 
 
-def test_a_rule_is_checked_before_training():
-    assert "Vary something" in mistakes(rule=Rule(8))[0]
-    assert "first round has 9" in mistakes(rule=Rule(8), contexts=[4, 8], seeds="0-8")[0]
-    assert "context=5" in mistakes(rule=Rule(8, baseline=["context=5"]), contexts=[4, 8])[0]
-
-
 def test_the_recorded_command_plans_the_same_sweep(tinygpt):
     made = plan("sweeps/clean.toml", name="it's é/x", contexts=[4, 8, 9], overrides={"grid.training.steps": [3, 4]})
     assert made.sweep_id in tinygpt(*shlex.split(made.command)[1:], "--dry-run").stdout
@@ -224,3 +213,46 @@ def test_flags_override_set_and_a_name_stays_as_typed():
     planned = plan(overrides=["training.steps=20", "name=1.10"], **{"training.steps": 10})
     assert (planned.sweep, planned.configurations[0].settings["training"]["steps"]) == ("1.10", 10)
     assert len(mistakes(overrides=["a", "training.stps=3", "training.steps=-1"])) == 3
+
+
+def test_seeds_that_differ_only_above_bit_31_are_pointed_out_only_for_the_single_stream(caplog):
+    assert len(plan(seeds=[5, 5 + 2**32], overrides=["training.streams=separate"]).run_ids()) == 2
+    assert "bit 31" not in caplog.text
+    assert len(plan(seeds=[5, 5 + 2**32]).run_ids()) == 2
+    assert "differ only above bit 31" in caplog.text
+
+
+def test_a_rule_is_checked_before_training():
+    rule = {"until_decided": True, "max_seeds": 8}
+    assert "Vary something" in mistakes(**rule)[0]
+    assert "first round has 9" in mistakes(**rule, contexts=[4, 8], seeds="0-8")[0]
+    assert "context=5" in mistakes(**rule, baseline=["context=5"], contexts=[4, 8])[0]
+    assert "needs a limit" in mistakes(until_decided=True, contexts=[4, 8])[0]
+    assert "goes with until_decided" in mistakes(max_seeds=8, contexts=[4, 8])[0]
+    assert "up to 99,999" in mistakes(**rule, contexts=[4, 8], seeds="99995", night=date(2020, 1, 4))[0]
+
+
+@pytest.mark.parametrize("baseline", ['"context=8"', '["context=8"]', "{ context = 8 }"])
+def test_a_rule_in_a_file_is_the_rule_of_the_flags(folder, baseline):
+    text = (
+        f'name = "a"\ncontexts = [4, 8]\nuntil_decided = "True"\nmax_seeds = "9"\nmargin = 0\nbaseline = {baseline}\n'
+    )
+    from_file = plan(written(folder, text))
+    from_flags = plan(name="a", contexts=[4, 8], until_decided=True, max_seeds=9, margin=0.0, baseline=["context=8"])
+    assert from_file.sweep_id == from_flags.sweep_id
+    assert from_file.rule == {"max_seeds": 9, "margin": 0, "metric": None, "baseline": ["context=8"]}
+    assert from_file.configurations[0].seeds == [0, 1, 2, 3]
+    assert plan(written(folder, text), until_decided=False).rule["max_seeds"] is None
+
+
+@pytest.mark.parametrize(
+    "line", ["until_decided = 3", "max_seeds = true", "margin = nan", "baseline = 4", "metric = 1"]
+)
+def test_a_rule_of_the_wrong_type_gets_its_line(folder, line):
+    assert f"line 2: {line.split()[0]} is " in mistakes(written(folder, f"contexts = [4, 8]\n{line}\n"))[0]
+
+
+def test_a_night_that_trains_until_decided_starts_in_its_own_block_of_seeds():
+    rule = {"until_decided": True, "max_seeds": 8, "overrides": {"exclude": [{"seed": 1}]}}
+    [first, _] = plan(contexts=[4, 8], night=date(2020, 1, 4), **rule).configurations
+    assert first.seeds == [300_000, 300_002, 300_003, 300_004]

@@ -21,18 +21,18 @@ def text_file(tmp_path_factory):
 
 
 @pytest.fixture
-def settled():
+def resolved():
     """Settings from layers of space-separated KEY=VALUE text."""
     return lambda *layers: resolve_auto(resolve([parse_assignments(layer.split()) for layer in layers]))
 
 
 @pytest.fixture
-def job(settled, text_file, tmp_path):
+def job(resolved, text_file, tmp_path):
     """The settings and dataset of a recipe, shrunk unless `whole`."""
 
     def make(recipe, changes="", corpus=text_file, whole=False):
         shrink = "" if whole else SMALL if recipe == "leanexe" else f"{SMALL} {SMALL_MODEL}"
-        settings = settled(f"recipe={recipe} {shrink}", changes)
+        settings = resolved(f"recipe={recipe} {shrink}", changes)
         return settings, prepare_dataset(read_corpus(str(corpus), tmp_path), settings, tmp_path)
 
     return make

@@ -16,8 +16,8 @@ from tinygpt.training.checks import check_dataset, check_device, check_memory
     "changes",
     ["", "device=auto", "context=1024 optimizer.schedule=cosine", "data.split=interleaved evaluation.every=9"],
 )
-def test_fused_is_taken_where_it_applies(settled, changes):
-    settings = settled(changes)
+def test_fused_is_taken_where_it_applies(resolved, changes):
+    settings = resolved(changes)
     assert (settings.engine, settings.device) == ("fused", "cpu")
     assert resolve_auto(settings) == settings
     assert environment(settings) == {}
@@ -36,30 +36,30 @@ def test_fused_is_taken_where_it_applies(settled, changes):
         ("optimizer.clip=1", "clipping"),
     ],
 )
-def test_elsewhere_auto_takes_torch_and_fused_says_why_not(settled, changes, reason):
-    assert settled(changes).engine == "torch"
+def test_elsewhere_auto_takes_torch_and_fused_says_why_not(resolved, changes, reason):
+    assert resolved(changes).engine == "torch"
     with pytest.raises(InputError, match=f"the fused engine needs .*{reason}"):
-        settled(changes, "engine=fused")
+        resolved(changes, "engine=fused")
 
 
-def test_settling_leaves_no_auto(settled):
-    settings = settled("recipe=speedrun device=auto")
+def test_settling_leaves_no_auto(resolved):
+    settings = resolved("recipe=speedrun device=auto")
     assert "auto" not in (settings.engine, settings.device, settings.precision)
     check_device(settings)
     assert environment(settings)["threads"] == str(torch.get_num_threads())
 
 
-def test_only_the_leanexe_model_stops_at_context_1024(settled):
-    assert settled("recipe=speedrun context=2048").context == 2048
+def test_only_the_leanexe_model_stops_at_context_1024(resolved):
+    assert resolved("recipe=speedrun context=2048").context == 2048
     for engine in ("auto", "torch"):
         with pytest.raises(InputError, match="from 1 to 1,024, not 1025"):
-            settled(f"context=1025 engine={engine}")
+            resolved(f"context=1025 engine={engine}")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")
-def test_an_absent_device_is_an_error(settled):
+def test_an_absent_device_is_an_error(resolved):
     with pytest.raises(InputError, match="device cuda is not available"):
-        check_device(settled("recipe=nanogpt-gpu device=cuda"))
+        check_device(resolved("recipe=nanogpt-gpu device=cuda"))
 
 
 def test_a_split_must_hold_one_window(job, tmp_path):

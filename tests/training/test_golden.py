@@ -42,11 +42,11 @@ def keys(value):
     ("name", "changes", "in_losses", "elsewhere"),
     [
         ("shakespeare-context4-steps4000", "engine=fused", 1e-9, 1e-9),
-        ("shakespeare-context4-steps4000", "engine=torch", 1e-9, 1e-9),
+        pytest.param("shakespeare-context4-steps4000", "engine=torch", 1e-9, 1e-9, marks=pytest.mark.slow),
         ("names-context4-steps300", "engine=fused", 1e-7, 1e-4),
         ("names-context4-steps300", "engine=torch", 1e-7, 1e-4),
         ("shakespeare-context64-steps100", "engine=fused", 1e-7, 1e-4),
-        ("shakespeare-context64-steps100", "engine=torch", 1e-7, 1e-4),
+        pytest.param("shakespeare-context64-steps100", "engine=torch", 1e-7, 1e-4, marks=pytest.mark.slow),
         ("shakespeare-context128-steps100", "engine=fused", 1e-7, 1e-4),
     ],
 )
@@ -70,7 +70,7 @@ def test_loading_reproduces_every_recorded_figure(shared, tmp_path, name):
     assert all(row["matches"] and abs(row["recorded"] - row["recomputed"]) < 1e-9 for row in rows)
 
 
-def test_recheck_notices_altered_weights_and_the_wrong_corpus(shared, tmp_path):
+def test_an_audit_notices_altered_weights_and_the_wrong_corpus(shared, tmp_path):
     golden, corpus = load(shared, "names-context4-steps300")
     with pytest.raises(InputError, match="not what this checkpoint was trained on"):
         audit_checkpoint(golden, read_corpus(str(shared / "corpora" / "alice29.txt"), tmp_path))

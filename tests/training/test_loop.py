@@ -37,7 +37,7 @@ def checkpoint_of(outcome, stem="checkpoint"):
 @pytest.mark.parametrize(
     "recipe", ["leanexe", "gpt2-nano", "flax-tinygpt", "char-gpt-tiny", "nanogpt-cpu", "nanogpt-gpu", "speedrun"]
 )
-def test_every_recipe_learns_and_its_checkpoint_rechecks(job, recipe):
+def test_every_recipe_learns_and_its_checkpoint_passes_its_audit(job, recipe):
     changes = "training.steps=40 optimizer.learning_rate=0.01 optimizer.warmup_steps=0 generation.tokens=5"
     settings, dataset = job(recipe, changes)
     events = []

@@ -31,8 +31,8 @@ def cosine(k, n, low):
         ("schedule=noam", lambda k: RATE * 4**-0.5 * (k + 1) * SPAN**-1.5),
     ],
 )
-def test_rates_follow_their_formula_however_they_are_asked_for(settled, changes, expected):
-    settings = settled(" ".join(f"optimizer.{change}" for change in changes.split()))
+def test_rates_follow_their_formula_however_they_are_asked_for(resolved, changes, expected):
+    settings = resolved(" ".join(f"optimizer.{change}" for change in changes.split()))
     rates = learning_rates(settings, SPAN, 0, SPAN)
     np.testing.assert_allclose(rates, [expected(k) for k in range(SPAN)], rtol=1e-12, atol=1e-18)
     assert learning_rates(settings, SPAN, 613, 2).tolist() == rates[613:615].tolist()
@@ -49,8 +49,8 @@ def test_rates_follow_their_formula_however_they_are_asked_for(settled, changes,
         ("training.tokens=1025", Length(1961, 3, 3)),
     ],
 )
-def test_lengths_on_tiny_shakespeare(settled, changes, expected):
-    assert run_length(settled(changes), 1_003_854) == expected
+def test_lengths_on_tiny_shakespeare(resolved, changes, expected):
+    assert run_length(resolved(changes), 1_003_854) == expected
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,9 @@ def test_lengths_on_tiny_shakespeare(settled, changes, expected):
         ("evaluation.every=0", "positive number of updates"),
     ],
 )
-def test_impossible_settings_are_refused(settled, changes, message):
+def test_impossible_settings_are_refused(resolved, changes, message):
     with pytest.raises(InputError, match=message):
-        settled(changes)
+        resolved(changes)
 
 
 def test_rates_have_these_bits_on_every_cpu():

@@ -3,9 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -15,8 +13,7 @@ from tinygpt.analysis.caveats import caveats
 from tinygpt.analysis.conditions import Condition, Conditions, all_hold, as_text, nothing_matches, read_conditions
 from tinygpt.analysis.groups import METRICS, Group, Grouping, group_runs
 from tinygpt.analysis.intervals import ERROR_RATE, Difference, Sample, radius, win_probability
-from tinygpt.analysis.selection import Selection, find_plans, select_plans
-from tinygpt.store.store import Store
+from tinygpt.analysis.selection import Selection
 from tinygpt.system.errors import InputError, Problems, did_you_mean
 
 DEFAULT_MARGIN = 0.01
@@ -216,34 +213,3 @@ def _seeds_would_help(row: Mapping[str, Any], group: Group, base: Group, metric:
     if row["verdict"] is not None:
         return row["verdict"] == "undecided" and not row["withheld"]
     return not any((each.completed or each.diverged) and not each.scored(metric) for each in (group, base))
-
-
-def select_and_compare(
-    store: Store,
-    sweeps: str | Sequence[str] | None,
-    by: str | Sequence[str] | None = None,
-    where: str | Sequence[str] | None = None,
-    metric: str | None = None,
-    baseline: str | Sequence[str] | None = None,
-    margin: float | None = None,
-) -> tuple[Selection, Comparison]:
-    """A sweep that trained until decided is judged as it was then, unless the options say otherwise."""
-    plans = find_plans(store, _listed(sweeps))
-    selection = select_plans(store, plans)
-    rule = (len({plan.sweep for plan in plans}) == 1 and plans[-1].rule) or {}
-    against = partial(
-        compare,
-        selection,
-        by=by or (),
-        where=where or (),
-        metric=metric or rule.get("metric"),
-        margin=rule.get("margin", DEFAULT_MARGIN) if margin is None else margin,
-    )
-    if not baseline and rule.get("baseline"):
-        with suppress(InputError):  # `where` or `by` may have left no such group.
-            return selection, against(baseline=rule["baseline"])
-    return selection, against(baseline=baseline or ())
-
-
-def _listed(value: str | Sequence[str] | None) -> list[str]:
-    return [value] if isinstance(value, str) else list(value or ())

@@ -19,6 +19,7 @@ from tinygpt.analysis.conditions import (
 )
 from tinygpt.analysis.configurations import ConfigurationFacts, configurations, differing, edited_keys, varied_keys
 from tinygpt.analysis.selection import Selection
+from tinygpt.outcomes import STORED, RunStatus
 from tinygpt.system.errors import InputError
 
 METRICS = ("validation_loss", "bits_per_byte", "best_validation_loss", "training_loss", "seconds")
@@ -46,11 +47,11 @@ class Group:
 
     @cached_property
     def completed(self) -> list[Run]:
-        return [run for run in self.runs if run.status == "completed"]
+        return [run for run in self.runs if run.status == RunStatus.COMPLETED]
 
     @cached_property
     def diverged(self) -> int:
-        return sum(run.status == "diverged" for run in self.runs)
+        return sum(run.status == RunStatus.DIVERGED for run in self.runs)
 
     @cached_property
     def blown_up(self) -> int:
@@ -162,13 +163,13 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
 
 
 def _is_stored(run: Run) -> bool:
-    return run.status in ("completed", "diverged")
+    return run.status in STORED
 
 
 def _runs(selection: Selection, known: Mapping[tuple[str, str], ConfigurationFacts]) -> list[Run]:
     """Every member. A stored run's status wins; a member that says it finished but has no stored run is pending."""
     stored = selection.runs.select("run_id", "tokens_seen", "validation_loss_before", *METRICS, stored="status")
-    planned = pl.col("status").replace(["completed", "diverged"], "pending")
+    planned = pl.col("status").replace(STORED, RunStatus.PENDING)
     rows = (
         selection.members.join(stored, on="run_id", how="left", maintain_order="left")
         .with_columns(status=pl.coalesce("stored", planned))

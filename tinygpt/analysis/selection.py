@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from tinygpt.outcomes import STORED
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
 from tinygpt.store.tables import SCHEMAS, checked_parquet, checkpoint_below
@@ -50,7 +51,7 @@ def select(store: Store, sweeps: Sequence[str]) -> Selection:
 def select_plans(store: Store, plans: Sequence[Plan]) -> Selection:
     members = scan_table(store, "members", [table_key("members", plan.sweep_id) for plan in plans]).collect()
     wanted = pl.col("run_id").is_in(members["run_id"].unique().to_list())
-    stored = set(members.filter(pl.col("status").is_in(["completed", "diverged"]))["run_id"])
+    stored = set(members.filter(pl.col("status").is_in(STORED))["run_id"])
     runs = _runs(store, [table_key("runs", plan.sweep_id) for plan in plans], wanted, stored)
     owners = sorted(set(runs["sweep_id"]))
     losses, audits = (

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from tinygpt.analysis.comparison import select_and_compare
 from tinygpt.analysis.selection import scan_table, select, table_files
+from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.store.store import Store
 
 

@@ -17,7 +17,7 @@ from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.checkpoints.writing import checkpoint_suffix
 from tinygpt.data.corpora import locate, read_corpus
 from tinygpt.data.datasets import Dataset, prepare_dataset
-from tinygpt.outcomes import Outcome
+from tinygpt.outcomes import Event, Outcome, RunStatus
 from tinygpt.settings.layers import Layer, flatten, read_layer
 from tinygpt.settings.resolve import resolve
 from tinygpt.settings.run import Settings
@@ -27,8 +27,9 @@ from tinygpt.training.auto import resolve_auto
 from tinygpt.training.checks import check_dataset, check_device, check_memory
 from tinygpt.training.finished import finished_outcome
 from tinygpt.training.history import DamagedState
-from tinygpt.training.loop import Event, Stopped, run
+from tinygpt.training.loop import Stopped, run
 from tinygpt.training.output import Output
+from tinygpt.training.resuming import resume_newest
 
 Location = str | os.PathLike[str]
 
@@ -109,7 +110,7 @@ def train_layers(
             advice = "" if files.is_stream else " Run the same command with --resume to go on."
             _log.warning("stopped after step %d.%s", stopped.step, advice)
             raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0]) from None
-        if outcome.status == "completed":
+        if outcome.status == RunStatus.COMPLETED:
             files.write(outcome.files[f"checkpoint{checkpoint_suffix(settings)}"])
         files.drop_states()
     return outcome
@@ -175,13 +176,14 @@ def _afresh(attempt: Callable[..., Outcome], files: Output) -> Outcome:
 
 
 def _resumed(attempt: Callable[..., Outcome], files: Output) -> Outcome:
-    for path in files.saved_states():
-        try:
-            return attempt(resume=path.read_bytes())
-        except DamagedState:
-            _log.warning("%s is damaged, and is not used", path)
-        except InputError as error:
+    def skip_if_damaged(path: str, error: InputError) -> None:
+        if not isinstance(error, DamagedState):
             raise InputError(f"cannot resume {files.name}: {error}. To start again, leave out --resume.") from None
+        _log.warning("%s is damaged, and is not used", path)
+
+    states = ((str(path), path.read_bytes()) for path in files.saved_states())
+    if outcome := resume_newest(attempt, states, skip_if_damaged):
+        return outcome
     _log.warning("no state of %s was saved, so it starts from step 0", files.name)
     return attempt()
 

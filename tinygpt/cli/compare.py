@@ -54,7 +54,7 @@ def compare(
 
     Example: tinygpt compare contexts --baseline context=4
     """
-    from tinygpt.analysis.comparison import select_and_compare
+    from tinygpt.analysis.stored_sweeps import select_and_compare
     from tinygpt.reports import comparison_text, text
     from tinygpt.store.store import Store
 

@@ -9,6 +9,7 @@ from typer import Option
 
 from tinygpt.cli.options import DeviceOption, EngineOption, JsonOption, RecipeOption, SetOption, StepsOption
 from tinygpt.cli.train import BatchSizeOption, ConfigOption, ContextOption
+from tinygpt.reports.terminal import print_table
 
 
 def describe(
@@ -58,41 +59,22 @@ def describe(
 
 
 def _print(facts: dict[str, Any], *, with_recipes: bool) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
     from tinygpt.settings.layers import flatten
     from tinygpt.settings.resolve import fields
 
-    console = Console(markup=False, highlight=False, emoji=False)
-
-    def table(*columns: str | Column, rows: list[list[str]]) -> None:
-        drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for row in rows:
-            drawn.add_row(*row)
-        console.print(drawn, "")
-
     settings = flatten(facts["settings"]).items()
-    table(
-        "setting (all others are at their default)",
-        Column("value", overflow="fold"),
-        rows=[[key, json.dumps(value)] for key, value in settings if value != fields()[key].default],
-    )
-    table(
-        "layer",
-        "shape",
-        Column("parameters", justify="right"),
-        Column("FLOPs per step", justify="right"),
-        rows=[
-            [size["name"], str(size["shape"]), f"{size['parameters']:,}", f"{size['flops_per_step']:,}"]
-            for size in [*facts["layers"], facts | {"name": "total", "shape": ""}]
-        ],
-    )
-    console.print(*_summary(facts), sep="\n", soft_wrap=True)
+    changed = [[key, json.dumps(value)] for key, value in settings if value != fields()[key].default]
+    print_table(["setting (all others are at their default)", "value"], changed)
+    print()
+    sizes = [
+        [size["name"], str(size["shape"]), f"{size['parameters']:,}", f"{size['flops_per_step']:,}"]
+        for size in [*facts["layers"], facts | {"name": "total", "shape": ""}]
+    ]
+    print_table(["layer", "shape", "parameters", "FLOPs per step"], sizes, right=["parameters", "FLOPs per step"])
+    print("", *_summary(facts), sep="\n")
     if with_recipes:
-        console.print()
-        table("recipe", "what it is", rows=[list(entry) for entry in facts["recipes"].items()])
+        print()
+        print_table(["recipe", "what it is"], list(facts["recipes"].items()))
 
 
 def _summary(facts: dict[str, Any]) -> list[str]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, confirm
 
-from tinygpt.cli.columns import print_columns
 from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.reports.terminal import print_table
 
 if TYPE_CHECKING:
     from tinygpt.store.pruning import Pruning
@@ -68,4 +68,4 @@ def _print_summary(found: "Pruning") -> None:
     for sweep_id in found.sweeps:
         print(f"sweep {sweep_id}")
     rows = [[_KINDS[kind], str(len(files)), decimal(sum(files.values()))] for kind, files in found.files.items()]
-    print_columns([["what", "files", "size"], *rows])
+    print_table(["what", "files", "size"], rows, right=["files", "size"])

@@ -41,7 +41,7 @@ def report(
 
     Example: tinygpt report contexts --output contexts.html
     """
-    from tinygpt.analysis.comparison import select_and_compare
+    from tinygpt.analysis.stored_sweeps import select_and_compare
     from tinygpt.reports.html_report import render_report
     from tinygpt.store.store import Store
 

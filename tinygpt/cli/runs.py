@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from tinygpt.cli.columns import print_columns
 from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.reports.terminal import print_table
 
 
 def runs(
@@ -37,17 +37,17 @@ def runs(
     if as_json:
         print(json.dumps(rows, default=lambda moment: moment.isoformat()))
     else:
-        _print_table(rows)
+        _print_runs(rows)
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
+def _print_runs(rows: list[dict[str, Any]]) -> None:
     def figure(value: float | None, places: int) -> str:
         return "" if value is None else f"{value:.{places}f}"
 
-    lines = [["run", "corpus", "context", "seed", "status", "val. loss", "seconds", ""]]
+    lines = []
     for row in rows:
         varied = {key: value for key, value in json.loads(row["varied"]).items() if key not in ("corpus", "context")}
         rest = " ".join([*(f"{key}={value}" for key, value in varied.items()), row["error"] or ""])
         facts = (str(row[name]) for name in ("run_id", "corpus", "context", "seed", "status"))
         lines.append([*facts, figure(row["validation_loss"], 4), figure(row["seconds"], 1), rest])
-    print_columns(lines)
+    print_table(["run", "corpus", "context", "seed", "status", "val. loss", "seconds", ""], lines)

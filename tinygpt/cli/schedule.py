@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from tinygpt.cli.columns import print_columns
 from tinygpt.cli.options import JsonOption, StoreOption
 from tinygpt.cli.quiet import quiet_prefect
+from tinygpt.reports.terminal import print_table
 from tinygpt.system.errors import Problems
 
 if TYPE_CHECKING:
@@ -29,10 +29,10 @@ schedule = Typer(
 
 @contextmanager
 def _server() -> Iterator[None]:
-    from tinygpt.prefect_server.connection import check_server, some_server
+    from tinygpt.prefect_server.connection import any_server, check_server
 
     check_server()
-    with some_server(keep_history=True) as temporary:
+    with any_server(keep_history=True) as temporary:
         yield
     if temporary:
         print("No server is running. Schedules run while `tinygpt serve` does.", file=sys.stderr)
@@ -43,7 +43,7 @@ def print_schedules(rows: Sequence["Listed"], *, as_json: bool = False) -> None:
         print(json.dumps([asdict(row) for row in rows]))
     elif rows:
         lines = [[it.name, it.cron or "", it.timezone or "", it.next or "paused", it.sweep_file or ""] for it in rows]
-        print_columns([["schedule", "cron", "time zone", "next run", "sweep file"], *lines])
+        print_table(["schedule", "cron", "time zone", "next run", "sweep file"], lines)
     else:
         print("Nothing is scheduled. Add a sweep file with `tinygpt schedule add FILE`.")
 
@@ -67,9 +67,9 @@ def add(
     with quiet_prefect():
         from tinygpt.deployments import schedules
         from tinygpt.sweeps.planning import prepare
-        from tinygpt.sweeps.request import Request
+        from tinygpt.sweeps.request import SweepRequest
 
-        request, problems = Request([file], store=store, night=date.today()), Problems()
+        request, problems = SweepRequest([file], store=store, night=date.today()), Problems()
         with problems.gather():
             cron = None if cron is None else schedules.check_cron(cron)
         with problems.gather():

@@ -30,13 +30,16 @@ def serve(
     with quiet_prefect(), suppress(KeyboardInterrupt):
         from tinygpt.deployments.registration import DEFAULT_POOL, register_all
         from tinygpt.deployments.supervisor import check_address, running_server
-        from tinygpt.prefect_server.connection import prefect_home
+        from tinygpt.prefect_server.heartbeats import configured_heartbeat
+        from tinygpt.prefect_server.launch import prefect_home
 
         problems = Problems()
         with problems.gather():
             check_address(host, port)
         with problems.gather():
             store = chosen_store(store)
+        with problems.gather():
+            configured_heartbeat()
         problems.check()
         print("Starting the Prefect server…", file=sys.stderr)
         with running_server(host, port) as service:

@@ -1,6 +1,10 @@
 """`tinygpt sweep`."""
 
-from typing import Annotated
+import json
+import logging
+import os
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -13,7 +17,14 @@ from tinygpt.cli.options import (
     StepsOption,
     StoreOption,
 )
-from tinygpt.system.errors import InputError
+from tinygpt.cli.quiet import quiet_prefect
+from tinygpt.system.errors import InputError, RunsFailed, TinyGPTError
+
+if TYPE_CHECKING:
+    from tinygpt.sweeps.request import SweepRequest
+    from tinygpt.sweeps.state import SweepState
+
+_log = logging.getLogger(__name__)
 
 
 def sweep(
@@ -35,11 +46,13 @@ def sweep(
     device: DeviceOption = None,
     dask: Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")] = None,
     until_decided: Annotated[bool, Option("--until-decided", help="Add seeds to undecided groups in rounds.")] = False,
-    max_seeds: Annotated[int | None, Option(metavar="N", help="With --until-decided: seeds per group at most.")] = None,
-    margin: Annotated[float | None, Option(metavar="M", help="With --until-decided: as in compare.")] = None,
-    metric: Annotated[str | None, Option(metavar="M", help="With --until-decided: as in compare.")] = None,
+    max_seeds: Annotated[
+        int | None, Option(metavar="N", help="With --until-decided: the most seeds for a group.")
+    ] = None,
+    margin: Annotated[float | None, Option(metavar="M", help="As in compare, and kept as its default.")] = None,
+    metric: Annotated[str | None, Option(metavar="M", help="As in compare, and kept as its default.")] = None,
     baseline: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="With --until-decided: as in compare.")
+        list[str] | None, Option(metavar="KEY=VALUE", help="As in compare, and kept as its default.")
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show what would be trained and reused. Writes nothing.")
@@ -55,20 +68,92 @@ def sweep(
     Example:
       tinygpt sweep --corpus builtin:prose --context 4 --context 16 --seeds 0-7
     """
-    from tinygpt.cli.sweeping import run_sweep, show_plan
-    from tinygpt.sweeps.request import Request, Rule
+    from tinygpt.sweeps.request import SweepRequest
 
-    rule = None
-    if until_decided and max_seeds is not None:
-        rule = Rule(max_seeds, Rule.margin if margin is None else margin, metric, baseline or ())
-    elif until_decided:
-        raise InputError("--until-decided needs a limit. Add --max-seeds N.")
-    elif (max_seeds, margin, metric, baseline) != (None,) * 4:
-        raise InputError("--max-seeds, --margin, --metric and --baseline go with --until-decided. Add it.")
     if "" in [text.strip() for text in [*(corpus or ()), *(seeds or ())]]:
         raise InputError("--corpus or --seeds was given an empty value. Is a shell variable unset?")
-    contexts = [size for text in context or () for size in text.split(",")]
-    flags = {"name": name, "seeds": seeds, "corpora": corpus, "contexts": contexts, "training.steps": steps}
-    flags |= {"recipe": recipe, "engine": engine, "device": device}
-    request = Request(files or (), flags, assignments, store, workers, dask, rule=rule)
-    (show_plan if dry_run else run_sweep)(request, as_json=as_json)
+    flags = {
+        "name": name,
+        "seeds": seeds,
+        "corpora": corpus,
+        "contexts": [size for text in context or () for size in text.split(",")],
+        "training.steps": steps,
+        "recipe": recipe,
+        "engine": engine,
+        "device": device,
+        "until_decided": until_decided or None,
+        "max_seeds": max_seeds,
+        "margin": margin,
+        "metric": metric,
+        "baseline": baseline,
+    }
+    request = SweepRequest(files or (), flags, assignments, store, workers, dask)
+    (_show_plan if dry_run else _submit)(request, as_json=as_json)
+
+
+def _show_plan(request: "SweepRequest", *, as_json: bool) -> None:
+    from tinygpt.sweeps.planning import prepare
+    from tinygpt.sweeps.scheduling import label
+    from tinygpt.sweeps.seeds import format_seeds
+    from tinygpt.sweeps.state import preview
+    from tinygpt.sweeps.summary import summarize
+
+    with prepare(request) as submission:
+        tables = preview(submission)
+    plan, missing = tables.plan, set(tables.missing())
+    summary = summarize(plan.sweep_id, {name: it.status for name, it in tables.entries.items()})
+    if as_json:
+        print(json.dumps(asdict(summary) | {"failed": 0}))  # A run that failed before is simply one to train.
+        return
+    for each in plan.configurations:
+        runs = list(zip(each.seeds, each.run_ids(), strict=True))
+        fates = {"train": [s for s, name in runs if name in missing], "reuse": [s for s, n in runs if n not in missing]}
+        what = "; ".join(f"{fate} seeds {format_seeds(seeds)}" for fate, seeds in fates.items() if seeds)
+        print(f"{label(each)} ({each.settings['engine']}): {what}")
+    print(f"\n{plan.sweep_id}: {summary.planned} planned, {len(missing)} to train, {summary.reused} to reuse.")
+    if limit := (plan.rule or {}).get("max_seeds"):
+        print(f"Further rounds would add seeds to the groups still undecided, up to {limit} each.")
+    print(f"Nothing was written to {submission.store.url}.")
+
+
+def _submit(request: "SweepRequest", *, as_json: bool) -> None:
+    """Plan the sweep before Prefect is imported, so that a mistake is reported at once, and then run the flow."""
+    from tinygpt.cli.sweep_progress import terminal_progress
+    from tinygpt.sweeps.planning import prepare
+    from tinygpt.sweeps.scheduling import early_trainers
+    from tinygpt.sweeps.state import start_sweep
+
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
+    with prepare(request) as submission, early_trainers(submission), quiet_prefect():
+        from tinygpt import flows
+        from tinygpt.prefect_server.connection import check_server
+
+        check_server()
+        state = None
+        try:
+            with start_sweep(submission, terminal_progress()) as state:
+                flows.sweep.bind(state.plan.sweep_id, started=state)(**request.flow_parameters())
+        except (TinyGPTError, KeyboardInterrupt) as error:
+            if state and isinstance(error, RunsFailed):
+                _print_results(state, as_json=as_json)
+            elif state:
+                if as_json and not isinstance(error, InputError):
+                    _print_results(state, as_json=True)
+                _log.warning("Finished runs are kept. Submit the same sweep again to train the rest.")
+            raise
+        _print_results(state, as_json=as_json)
+
+
+def _print_results(state: "SweepState", *, as_json: bool) -> None:
+    from tinygpt.reports.comparison_text import as_terminal
+    from tinygpt.system.store_paths import report_key
+
+    summary, url = state.summary(), state.store.url
+    if as_json:
+        print(json.dumps(asdict(summary)))
+        return
+    if state.comparison is None:
+        raise TinyGPTError("the Prefect server did not let the flow start. Submit again.")
+    counts = ", ".join(f"{count} {what}" for what, count in asdict(summary).items() if what != "sweep_id")
+    print(f"{as_terminal(state.comparison)}\n\n{summary.sweep_id}: {counts}")
+    print(f"Tables: {url}/tables\nReport: {url}/{report_key(summary.sweep_id)}")

@@ -7,11 +7,12 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from tinygpt.execution.messages import RunRequest, RunResult
+from tinygpt.execution.messages import RunFinished, RunRequest, RunResult, RunWarned, SweepEvent
+from tinygpt.outcomes import RunStatus
 from tinygpt.sweeps.progress import Progress
 
 
-def meter() -> Progress:
+def terminal_progress() -> Progress:
     return _Bar() if sys.stderr.isatty() else _Lines()
 
 
@@ -22,22 +23,23 @@ class _Lines(Progress):
     def time_left(self) -> str:
         return "" if (seconds := self.seconds_left) is None else f"{timedelta(seconds=round(seconds))} left"
 
-    def expect(self, orders: Sequence[RunRequest], stored: int) -> None:
-        super().expect(orders, stored)
-        runs = "1 run" if len(orders) == 1 else f"{len(orders)} runs"
+    def start_round(self, requests: Sequence[RunRequest], stored: int) -> None:
+        super().start_round(requests, stored)
+        runs = "1 run" if len(requests) == 1 else f"{len(requests)} runs"
         self.say(f"Training {runs}" + (f"; {stored} already stored" if stored else ""))
 
-    def finish(self, order: RunRequest, receipt: RunResult) -> None:
-        super().finish(order, receipt)
-        self.report(order, receipt)
+    def handle(self, event: SweepEvent) -> None:
+        super().handle(event)
+        match event:
+            case RunFinished(request, result):
+                self.report(request, result)
+            case RunWarned(request, text) if "\n" not in text:  # A traceback goes only to the flow run's log.
+                self.say(f"{request.label}: {text}")
 
-    def report(self, order: RunRequest, receipt: RunResult) -> None:
-        detail = f"failed: {receipt.detail}" if receipt.status == "failed" else receipt.detail
+    def report(self, request: RunRequest, result: RunResult) -> None:
+        detail = f"failed: {result.detail}" if result.status == RunStatus.FAILED else result.detail
         left = f" ({self.time_left()})" if self.done < self.total else ""
-        self.say(f"[{self.done}/{self.total}] {order.label}: {detail}{left}")
-
-    def note(self, order: RunRequest, text: str) -> None:
-        self.say(f"{order.label}: {text}")
+        self.say(f"[{self.done}/{self.total}] {request.label}: {detail}{left}")
 
 
 class _Bar(_Lines):
@@ -58,14 +60,15 @@ class _Bar(_Lines):
     def say(self, line: str) -> None:
         self._bar.console.print(line, markup=False, highlight=False, emoji=False)
 
-    def report(self, order: RunRequest, receipt: RunResult) -> None:
-        if receipt.status != "completed":
-            super().report(order, receipt)
+    def report(self, request: RunRequest, result: RunResult) -> None:
+        if result.status != RunStatus.COMPLETED:
+            super().report(request, result)
 
-    def show(self) -> None:
+    def handle(self, event: SweepEvent) -> None:
+        super().handle(event)
         description = f"{self.done}/{self.total} runs  {self.time_left()}"
         self._bar.update(self._task, completed=self.share, description=description)
         self._bar.start()
 
-    def close(self) -> None:
+    def end_round(self) -> None:
         self._bar.stop()

@@ -14,6 +14,7 @@ from tinygpt.cli.options import (
     StepsOption,
     StoreOption,
 )
+from tinygpt.outcomes import RunStatus
 from tinygpt.system.errors import TinyGPTError
 
 ConfigOption = Annotated[
@@ -73,7 +74,7 @@ def train(
         outcome = train_layers(
             layers, corpus, output, resume=resume, start_from=start_from, store=store, callback=display.show
         )
-    if outcome.status == "diverged":
+    if outcome.status == RunStatus.DIVERGED:
         raise TinyGPTError(
             f"training diverged: non-finite loss or weights at step {outcome.extra['diverged_at']}. "
             "No checkpoint was written. Try a lower learning rate."

@@ -15,7 +15,7 @@ from tinygpt.training import checks
 CONNECT_SECONDS = 10
 
 
-async def _greet(address: str) -> None:
+async def _check_handshake(address: str) -> None:
     """Dask's own timeout does not cover its handshake, so it would wait for ever for a server of another kind."""
     from distributed import Security
     from distributed.comm.core import connect
@@ -28,15 +28,15 @@ async def _greet(address: str) -> None:
         raise OSError("what listens there does not answer as a scheduler does") from None
 
 
-def _complaints(address: str, question: Callable[..., str | None], *arguments: Any) -> list[str]:
-    """Ask every worker, and gather what those with something to say say."""
+def _ask_workers(address: str, question: Callable[..., str | None], *arguments: Any) -> list[str]:
+    """Run `question` on every worker, and return the problems that they report."""
     try:
         from distributed import Client
     except ImportError:
         raise InputError('a Dask cluster needs the extra: pip install ".[dask]" in the checkout.') from None
     try:
         with ThreadPoolExecutor(1) as thread:  # This one may have an event loop already.
-            thread.submit(asyncio.run, _greet(address)).result()
+            thread.submit(asyncio.run, _check_handshake(address)).result()
         with Client(address, timeout=CONNECT_SECONDS, set_as_default=False) as client:  # type: ignore[no-untyped-call]
             client.wait_for_workers(1, timeout=CONNECT_SECONDS)
             answers = client.run(question, *arguments, on_error="return")
@@ -52,7 +52,7 @@ def _complaints(address: str, question: Callable[..., str | None], *arguments: A
     ]
 
 
-def _suits(needed: list[tuple[str, int]]) -> str | None:
+def _check_engines(needed: list[tuple[str, int]]) -> str | None:
     for text, theirs in needed:
         settings = Settings.model_validate_json(text)
         if (ours := numerics_version(settings)) != theirs:
@@ -64,7 +64,7 @@ def _suits(needed: list[tuple[str, int]]) -> str | None:
     return None
 
 
-def _sees(url: str, key: str) -> str | None:
+def _check_store(url: str, key: str) -> str | None:
     try:
         if Store(url).read(key) is not None:
             return None
@@ -77,11 +77,11 @@ def _sees(url: str, key: str) -> str | None:
 def check_cluster(address: str, settings: Sequence[Settings]) -> None:
     kinds = {(each.engine, each.device, each.precision): each for each in settings}
     needed = [(each.model_dump_json(), numerics_version(each)) for each in kinds.values()]
-    if complaints := _complaints(address, _suits, needed):
+    if complaints := _ask_workers(address, _check_engines, needed):
         raise InputError(*complaints)
 
 
 def check_shared_store(address: str, store: Store) -> None:
     with store.marked() as key:
-        if complaints := _complaints(address, _sees, store.url, key):
+        if complaints := _ask_workers(address, _check_store, store.url, key):
             raise InputError(*complaints)

@@ -1,9 +1,10 @@
-"""The small records that pass between a sweep and its trainers."""
+"""What passes between a sweep and its trainers. These records are small: text and tensors go through the store."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from tinygpt.engines.registry import engine_spec
+from tinygpt.outcomes import RunStatus
 from tinygpt.settings.run import Settings
 
 
@@ -20,29 +21,66 @@ class RunRequest:
     corpus: str
     corpus_sha256: str
     tokens: str | None
+    """The name of the tokenized corpus; None where the tokens are the corpus's bytes."""
     sweep: str
     sweep_id: str
     store: str
     scratch: str | None
-    """The sweep's copies of its corpora, for a trainer on the same machine."""
+    """The folder with the sweep's copies of its corpora, for a trainer on the same machine."""
     replay: bool = False
     """Train a stored run again, store nothing, and say whether the bits are the same."""
+
+    def estimated_seconds(self) -> float:
+        """A guess at the run's time on one core."""
+        settings = Settings.model_validate_json(self.settings)
+        training = settings.training
+        steps = training.steps or 1000 * (training.epochs or 1)  # An epoch's true length depends on the corpus.
+        tokens = training.tokens or steps * training.batch_size * settings.context
+        return engine_spec(settings).estimated_seconds(settings, tokens)
 
 
 @dataclass(frozen=True)
 class RunResult:
     run_id: str
-    status: Literal["completed", "diverged", "failed", "cancelled", "same", "drifted", "skipped"]
+    status: RunStatus
     detail: str = ""
+    """One line for a log: the final loss, or the cause of a failure."""
     trained: bool = False
-    """False where another sweep got there first."""
+    """False where another sweep stored the run first."""
     store_failed: bool = False
+    """Whether the store caused the failure. The trainer has then already waited for it to come back."""
 
 
-def effort(order: RunRequest) -> float:
-    """A guess at a run's seconds on one core."""
-    settings = Settings.model_validate_json(order.settings)
-    training = settings.training
-    steps = training.steps or 1000 * (training.epochs or 1)  # An epoch's length depends on the corpus.
-    tokens = training.tokens or steps * training.batch_size * settings.context
-    return engine_spec(settings).estimated_seconds(settings, tokens)
+@dataclass(frozen=True)
+class RunsSubmitted:
+    requests: Sequence[RunRequest]
+
+
+@dataclass(frozen=True)
+class RunAdvanced:
+    request: RunRequest
+    step: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class RunWarned:
+    """Something happened that the user should hear of, such as a retry."""
+
+    request: RunRequest
+    text: str
+
+
+@dataclass(frozen=True)
+class RunFinished:
+    request: RunRequest
+    result: RunResult
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Nothing has happened for a moment. This lets the consumer of events do its periodic work."""
+
+
+SweepEvent = RunsSubmitted | RunAdvanced | RunWarned | RunFinished | Waiting
+Listener = Callable[[SweepEvent], None]

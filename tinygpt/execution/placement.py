@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import zip_longest
 
 TRAINERS_PER_GPU = 8
-"""A tiny model keeps a GPU busy only in company."""
+"""One small model cannot fill a GPU, so several trainers share each one."""
 CUDA_OVERHEAD = 2**29
 """Roughly what a process's CUDA context takes of a GPU's memory."""
 
@@ -19,8 +19,8 @@ def place(workers: int, needed: int, memory: int, gpus: Mapping[str, int] | None
     if not gpus:
         return [None] * max(1, min(workers, memory // max(needed, 1)))
     room = [[gpu] * min(TRAINERS_PER_GPU, free // (needed + CUDA_OVERHEAD)) for gpu, free in gpus.items()]
-    seats: list[str | None] = [gpu for row in zip_longest(*room) for gpu in row if gpu is not None]
-    return seats[: max(1, min(workers, memory // 2**31))] or [max(gpus, key=gpus.__getitem__)]
+    slots: list[str | None] = [gpu for row in zip_longest(*room) for gpu in row if gpu is not None]
+    return slots[: max(1, min(workers, memory // 2**31))] or [max(gpus, key=gpus.__getitem__)]
 
 
 def visible_gpus() -> dict[str, int]:

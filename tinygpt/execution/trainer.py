@@ -1,6 +1,7 @@
-"""A trainer: a long-lived process that takes orders on its input and answers with events and a receipt.
+"""A trainer: a long-lived process that trains one run after another, and stores each itself.
 
-Each is a line of JSON. It leaves when its input closes, or after a minute without an order.
+It reads requests from its input, and writes events and then a result to its output, each as one line of JSON. It exits
+when its input closes, or after a minute without a request.
 """
 
 import json
@@ -21,7 +22,7 @@ from typing import Any
 from tinygpt.data.datasets import Dataset, open_dataset
 from tinygpt.engines.registry import engine_spec, environment, numerics_version
 from tinygpt.execution.messages import RunRequest, RunResult
-from tinygpt.outcomes import Outcome
+from tinygpt.outcomes import Event, Outcome, RunStatus
 from tinygpt.settings.identity import experiment_id
 from tinygpt.settings.run import Settings
 from tinygpt.store import runs
@@ -33,24 +34,25 @@ from tinygpt.system.paths import scratch_folder
 from tinygpt.system.store_paths import plan_key, record_key
 from tinygpt.training import checks
 from tinygpt.training.loop import run
+from tinygpt.training.resuming import resume_newest
 
 _IDLE_SECONDS = 60
 
-Listener = Callable[[dict[str, Any]], None]
+OnEvent = Callable[[Event], None]
 
 
-def carry_out(order: RunRequest, scratch: Path, on_event: Listener) -> RunResult:
+def handle_request(request: RunRequest, scratch: Path, on_event: OnEvent) -> RunResult:
     try:
-        settings = Settings.model_validate_json(order.settings)
-        store = _store(order.store, order.sweep_id)
-        if order.replay:
-            return _replay(order, settings, store, scratch, on_event)
-        return _train(order, settings, store, scratch, on_event)
+        settings = Settings.model_validate_json(request.settings)
+        store = _store(request.store, request.sweep_id)
+        if request.replay:
+            return _replay(request, settings, store, scratch, on_event)
+        return _train(request, settings, store, scratch, on_event)
     except TinyGPTError as error:
-        return RunResult(order.run_id, "failed", str(error), store_failed=isinstance(error, StoreError))
+        return RunResult(request.run_id, RunStatus.FAILED, str(error), store_failed=isinstance(error, StoreError))
     except Exception as error:  # One run's accident must not end the trainer.
-        on_event({"event": "note", "text": traceback.format_exc()})
-        return RunResult(order.run_id, "failed", f"{type(error).__name__}: {error}")
+        on_event({"event": "warning", "text": traceback.format_exc()})
+        return RunResult(request.run_id, RunStatus.FAILED, f"{type(error).__name__}: {error}")
 
 
 @cache
@@ -61,76 +63,79 @@ def _store(url: str, sweep_id: str) -> Store:
     return store
 
 
-def _dataset(order: RunRequest, settings: Settings, store: Store, scratch: Path) -> Dataset:
-    folder = Path(order.scratch) if order.scratch else scratch
-    corpus = fetch_corpus(store, order.corpus_sha256, folder, order.corpus)
-    return open_dataset(corpus, settings, fetch_tokens(store, order.tokens, folder) if order.tokens else None)
+def _dataset(request: RunRequest, settings: Settings, store: Store, scratch: Path) -> Dataset:
+    folder = Path(request.scratch) if request.scratch else scratch
+    corpus = fetch_corpus(store, request.corpus_sha256, folder, request.corpus)
+    return open_dataset(corpus, settings, fetch_tokens(store, request.tokens, folder) if request.tokens else None)
 
 
-def _train(order: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: Listener) -> RunResult:
-    if (ours := numerics_version(settings)) != order.numerics_version:
+def _train(request: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: OnEvent) -> RunResult:
+    if (ours := numerics_version(settings)) != request.numerics_version:
         raise TinyGPTError(
-            f"the worker on {platform.node()} has numerics version {ours}, not {order.numerics_version}. "
+            f"the worker on {platform.node()} has numerics version {ours}, not {request.numerics_version}. "
             "Install the same tinygpt everywhere."
         )
     checks.check_device(settings)
-    present = store.files.list_under([f"runs/{order.run_id}"])
-    if (key := record_key(order.run_id)) in present:
+    # Another sweep, or an earlier attempt, may have stored the run or a state to resume from.
+    present = store.files.list_under([f"runs/{request.run_id}"])
+    if (key := record_key(request.run_id)) in present:
         try:
-            return _receipt(RunRecord.from_bytes(store.read(key), key), order)
+            return _result(RunRecord.from_bytes(store.read(key), key), request)
         except DamageError:
-            runs.set_aside(store, order.run_id)
-    states = runs.ResumeStates(store, order.run_id, present)
-    outcome = _run_from_newest_state(settings, _dataset(order, settings, store, scratch), states, on_event)
+            runs.set_aside(store, request.run_id)
+    states = runs.ResumeStates(store, request.run_id, present)
+    outcome = _run_from_newest_state(settings, _dataset(request, settings, store, scratch), states, on_event)
     files = {
         **outcome.files,
         "curve.json": Curve(points=outcome.curve).to_bytes(),
         "audit.json": Audit(ranges=outcome.ranges).to_bytes(),
     }
     record = RunRecord(
-        run_id=order.run_id,
-        config_id=order.config_id,
-        sweep=order.sweep,
-        sweep_id=order.sweep_id,
+        run_id=request.run_id,
+        config_id=request.config_id,
+        sweep=request.sweep,
+        sweep_id=request.sweep_id,
         status=outcome.status,
-        corpus=order.corpus,
-        corpus_sha256=order.corpus_sha256,
-        tokens=order.tokens,
-        numerics_version=order.numerics_version,
+        corpus=request.corpus,
+        corpus_sha256=request.corpus_sha256,
+        tokens=request.tokens,
+        numerics_version=request.numerics_version,
         settings=settings.model_dump(mode="json"),
         figures=outcome.figures,
-        extra=outcome.extra | {"experiment_id": experiment_id(settings, order.corpus_sha256)},
+        extra=outcome.extra | {"experiment_id": experiment_id(settings, request.corpus_sha256)},
         environment=environment(settings),
         provenance=_provenance(),
         finished_at=datetime.now(UTC),
-        files=runs.upload(store, order.run_id, files),
+        files=runs.upload(store, request.run_id, files),
     )
-    standing = runs.commit(store, record)
+    committed = runs.commit(store, record)
     states.clear()
-    return _receipt(standing, order)
+    return _result(committed, request)
 
 
 def _run_from_newest_state(
-    settings: Settings, dataset: Dataset, states: runs.ResumeStates, on_event: Listener
+    settings: Settings, dataset: Dataset, states: runs.ResumeStates, on_event: OnEvent
 ) -> Outcome:
-    for state in states.newest_first():
-        try:
-            on_event({"event": "note", "text": "continuing from its last saved state"})
-            return run(settings, dataset, on_event=on_event, resume=state, save_state=states.save)
-        except InputError as error:
-            on_event({"event": "note", "text": f"that state cannot be used: {error}"})
-    return run(settings, dataset, on_event=on_event, save_state=states.save)
+    def train(resume: bytes | None = None) -> Outcome:
+        if resume:
+            on_event({"event": "warning", "text": "continuing from its last saved state"})
+        return run(settings, dataset, on_event=on_event, resume=resume, save_state=states.save)
+
+    def warn(_: str, error: InputError) -> None:
+        on_event({"event": "warning", "text": f"that state cannot be used: {error}"})
+
+    return resume_newest(train, states.newest_first(), warn) or train()
 
 
-def _receipt(record: RunRecord, order: RunRequest) -> RunResult:
+def _result(record: RunRecord, request: RunRequest) -> RunResult:
     figures = record.figures
     detail = f"diverged at step {record.extra.get('diverged_at')}"
-    if record.status == "completed":
+    if record.status == RunStatus.COMPLETED:
         split, loss = "validation", figures.validation_loss
         if loss is None:
             split, loss = "training", figures.training_loss
         detail = f"{split} loss {loss:.4f} in {figures.seconds:.1f} s"
-    return RunResult(order.run_id, record.status, detail, trained=record.sweep_id == order.sweep_id)
+    return RunResult(request.run_id, record.status, detail, trained=record.sweep_id == request.sweep_id)
 
 
 @cache
@@ -139,24 +144,27 @@ def _provenance() -> dict[str, str]:
     return packages | {"python": platform.python_version(), "host": platform.node(), "machine": platform.machine()}
 
 
-def _replay(order: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: Listener) -> RunResult:
-    key = record_key(order.run_id)
+def _replay(request: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: OnEvent) -> RunResult:
+    """Train a stored run again and compare, unless this machine could not be expected to give the same bits."""
+    key = record_key(request.run_id)
     record = RunRecord.from_bytes(store.read(key), key)
     if (now := numerics_version(settings)) != record.numerics_version:
-        return RunResult(order.run_id, "skipped", f"the numerics version was {record.numerics_version} and is {now}")
+        return RunResult(
+            request.run_id, RunStatus.SKIPPED, f"the numerics version was {record.numerics_version} and is {now}"
+        )
     try:
         checks.check_device(settings)
     except InputError as error:
-        return RunResult(order.run_id, "skipped", str(error))
+        return RunResult(request.run_id, RunStatus.SKIPPED, str(error))
     here = environment(settings)
     if changed := sorted(key for key, value in record.environment.items() if here.get(key) != value):
-        return RunResult(order.run_id, "skipped", f"its environment has changed ({', '.join(changed)})")
-    outcome = run(settings, _dataset(order, settings, store, scratch), on_event=on_event)
+        return RunResult(request.run_id, RunStatus.SKIPPED, f"its environment has changed ({', '.join(changed)})")
+    outcome = run(settings, _dataset(request, settings, store, scratch), on_event=on_event)
     then = {"weights": record.extra.get("weights_sha256"), **asdict(record.figures)}
     again = {"weights": outcome.extra.get("weights_sha256"), **asdict(outcome.figures)}
     if differing := [name for name in then if then[name] != again[name] and name != "seconds"]:
-        return RunResult(order.run_id, "drifted", f"these differ from the stored run: {', '.join(differing)}")
-    return RunResult(order.run_id, "same", "the bits match the stored run")
+        return RunResult(request.run_id, RunStatus.DRIFTED, f"these differ from the stored run: {', '.join(differing)}")
+    return RunResult(request.run_id, RunStatus.REPRODUCED, "the bits match the stored run")
 
 
 def _warm_up(store: str | None = None, *settings: str) -> None:
@@ -178,7 +186,7 @@ def main() -> None:
         _warm_up(*sys.argv[1:])
     with scratch_folder() as scratch:
         while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
-            answer({"receipt": asdict(carry_out(RunRequest(**json.loads(line)), scratch, answer))})
+            answer({"result": asdict(handle_request(RunRequest(**json.loads(line)), scratch, answer))})
     os._exit(0)  # Unloading PyTorch or LLVM takes longer than a short run.
 
 

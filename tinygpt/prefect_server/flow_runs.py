@@ -1,38 +1,134 @@
-"""Flows that bring their own server when none is configured, and that fail with a message instead of a traceback."""
+"""The decorator of tinygpt's flows.
 
+A flow that is called directly finds or starts its own server, and keeps its result if that server dies. Any flow ends
+with a message instead of a traceback when the input is wrong or the work fails.
+"""
+
+import copy
+import inspect
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from functools import partial, wraps
+from typing import Any, ParamSpec, Self, TypeVar
 
+import httpx
 from prefect import Flow
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import CancelledRun
 from prefect.logging.handlers import APILogWorker
-from prefect.states import Failed
+from prefect.states import Cancelled, Failed
 
-from tinygpt.prefect_server.connection import some_server
+from tinygpt.prefect_server.connection import any_server
+from tinygpt.prefect_server.heartbeats import extra_heartbeats
 from tinygpt.system.errors import TinyGPTError
+from tinygpt.system.urls import without_secrets
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 4
+_RECORDING_SECONDS = 1.2
+"""The server records tasks in batches, once a second."""
+
+
+def tinygpt_flow(function: Callable[P, R]) -> "TinyGPTFlow[P, R]":
+    """Make a flow. Its keyword-only parameters are private: Prefect never sees them, and `bind` supplies them.
+
+    Prefect does not validate the others, because the flow checks them itself and gives the command's own messages.
+    """
+    flow = TinyGPTFlow[P, R](
+        _as_states(function), name=function.__name__, validate_parameters=False, persist_result=False
+    )
+    flow.body = function
+    return flow
+
+
+class TinyGPTFlow(Flow[P, R]):
+    body: Callable[..., Any]
+
+    def bind(self, run_name: str, **private: Any) -> Self:
+        """This flow, with a name for its run and with values for its keyword-only parameters."""
+        flow = self._with_body(wraps(self.body)(partial(self.body, **private)))
+        flow.flow_run_name = run_name
+        return flow
+
+    def _with_body(self, body: Callable[..., Any]) -> Self:
+        flow = copy.copy(self)
+        flow.body, flow.fn = body, _as_states(body)
+        return flow
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """The parameters as the server stores and shows them."""
+        return {name: without_secrets(value) for name, value in parameters.items()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        ending = Future[Any]()  # How the body ended, whatever Prefect then makes of it.
+
+        @wraps(self.body)
+        def remembered(*args: Any, **kwargs: Any) -> Any:
+            try:
+                ending.set_result(self.body(*args, **kwargs))
+            except BaseException as error:
+                ending.set_exception(error)
+            return ending.result()
+
+        try:
+            with _server_for_flow():
+                returned = Flow.__call__(self._with_body(remembered), *args, **kwargs)
+        except httpx.HTTPError as error:
+            if not ending.done():
+                cause = without_secrets(error)
+                raise TinyGPTError(f"the Prefect server failed before the flow began ({cause}). Try again.") from None
+            _log.warning("the Prefect server was lost, so it may show this flow as running; the store has every result")
+            return ending.result()
+        except CancelledRun:
+            _raise_if_interrupted(ending)
+            raise
+        _raise_if_interrupted(ending)
+        return returned
+
+
+def _raise_if_interrupted(ending: Future[Any]) -> None:
+    if ending.done() and isinstance(ending.exception(), KeyboardInterrupt):
+        raise KeyboardInterrupt from None
+
+
+def _as_states(body: Callable[..., Any]) -> Callable[..., Any]:
+    """The body as Prefect runs it: expected errors and Ctrl-C become states, and private parameters are hidden."""
+
+    @wraps(body)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with extra_heartbeats():
+                return body(*args, **kwargs)
+        except TinyGPTError as error:
+            return Failed(message=str(error), data=error)
+        except KeyboardInterrupt:
+            return Cancelled(message="Stopped from the terminal.")
+
+    signature = inspect.signature(body)
+    public = [each for each in signature.parameters.values() if each.kind != each.KEYWORD_ONLY]
+    run.__signature__ = signature.replace(parameters=public)  # type: ignore[attr-defined]
+    return run
 
 
 @contextmanager
-def server_for_flows() -> Iterator[None]:
+def _server_for_flow() -> Iterator[None]:
     """A temporary server is kept until it has recorded the block's tasks and logs."""
-    with some_server() as temporary:
+    with any_server() as temporary:
         try:
             yield
         finally:
-            if flush() and temporary:
-                _await_records()
+            if _flush() and temporary:
+                time.sleep(_RECORDING_SECONDS)
 
 
-def flush() -> bool:
+def _flush() -> bool:
     """Send the events and logs that are queued; False if the server does not take them in time."""
 
     def drain() -> None:
@@ -43,27 +139,3 @@ def flush() -> bool:
     thread.start()
     thread.join(_FLUSH_SECONDS)
     return not thread.is_alive()
-
-
-def _await_records() -> None:
-    """The server records tasks in batches, once a second."""
-    time.sleep(1.2)
-
-
-class _ServedFlow(Flow[P, R]):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with server_for_flows():
-            return super().__call__(*args, **kwargs)
-
-
-def served_flow(function: Callable[P, R]) -> Flow[P, R]:
-    """Parameters are not coerced by Prefect: the sweep checks them itself, with the command's own messages."""
-
-    @wraps(function)
-    def explained(*args: P.args, **kwargs: P.kwargs) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except TinyGPTError as error:
-            return Failed(message=str(error), data=error)
-
-    return _ServedFlow(explained, name=function.__name__, validate_parameters=False, persist_result=False)

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import WithJsonSchema
 
+from tinygpt.analysis.comparison import DEFAULT_MARGIN
+from tinygpt.analysis.groups import METRICS
 from tinygpt.settings.resolve import recipe_names
 
 
@@ -15,7 +17,9 @@ def _field(kind: str, description: str, **schema: Any) -> WithJsonSchema:
 
 _Path = str | PathLike[str]
 
-SweepFile = Annotated[_Path | None, _field("string", "A sweep file's path. The other fields override it.")]
+_SWEEP_FILE = _field("string", "A sweep file's path. The other fields override it.")
+SweepFile = Annotated[_Path | None, _SWEEP_FILE]
+SweepFiles = Annotated[_Path | list[_Path] | None, _SWEEP_FILE]
 Name = Annotated[str | None, _field("string", "The name to compare by. Default: the file's, or sweep.")]
 Recipe = Annotated[str | None, _field("string", "The model and its training. Default: leanexe.", enum=recipe_names())]
 Seeds = Annotated[str | int | Sequence[int] | None, _field("string", "Such as 0-15, 7 or 1,2,10-12.")]
@@ -37,5 +41,20 @@ Overrides = Annotated[
 StoreLocation = Annotated[_Path | None, _field("string", "A folder or an s3:// URL for the results.")]
 Workers = Annotated[int | None, _field("integer", "Runs at once. Default: one per core.")]
 Dask = Annotated[str | None, _field("string", "A Dask scheduler's address, to train there: tcp://HOST:8786.")]
+UntilDecided = Annotated[
+    bool | None, _field("boolean", "Add seeds to the groups that have no verdict yet, in rounds. Needs max_seeds.")
+]
+MaxSeeds = Annotated[int | None, _field("integer", "With until_decided: the most seeds that a group gets.")]
+Baseline = Annotated[
+    str | Sequence[str] | Mapping[str, Any] | None,
+    _field("string", "The group to compare with, such as context=4. Default: the first value of each axis."),
+]
+Metric = Annotated[
+    str | None,
+    _field(
+        "string", "Default: validation_loss, or bits_per_byte where contexts or tokenizers differ.", enum=[*METRICS]
+    ),
+]
+Margin = Annotated[float | None, _field("number", f"Differences up to this are equivalent. Default: {DEFAULT_MARGIN}.")]
 Night = Annotated[str | None, _field("string", "The night to train, as 2031-05-17. Default: the scheduled date.")]
 Sweep = Annotated[str | None, _field("string", "A sweep's name or id. Default: the newest.")]

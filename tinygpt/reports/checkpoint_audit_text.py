@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinygpt.reports.text import SAMPLED, aligned, bullet
+from tinygpt.reports.terminal import WIDTH, bullet, table
+from tinygpt.reports.text import SAMPLED
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -28,7 +29,7 @@ def _notes(rows: Rows, had_corpus: bool) -> list[str]:
 
 def as_terminal(rows: Rows, *, had_corpus: bool) -> str:
     words = {True: "ok", False: "MISMATCH", None: "unchecked"}
-    table = [
+    body = [
         [
             row["figure"],
             *("-" if row[key] is None else f"{row[key]:.11g}" for key in ("recorded", "recomputed")),
@@ -36,7 +37,8 @@ def as_terminal(rows: Rows, *, had_corpus: bool) -> str:
         ]
         for row in rows
     ]
-    lines = [*aligned(["figure", "recorded", "recomputed", "check"], table, left=["check"]), ""]
+    header = ["figure", "recorded", "recomputed", "check"]
+    lines = [*table(header, body, right=header[1:3], width=WIDTH), ""]
     return "\n".join(lines + [line for note in _notes(rows, had_corpus) for line in bullet(note)])
 
 

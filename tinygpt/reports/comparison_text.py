@@ -9,7 +9,8 @@ from rich.cells import cell_len
 
 from tinygpt.analysis.comparison import Comparison
 from tinygpt.analysis.conditions import as_text, short_names
-from tinygpt.reports.text import aligned, bullet, figure, markdown_text, room_for_names, spreadsheet_text, wrapped
+from tinygpt.reports.terminal import WIDTH, bullet, room_for_names, table, wrapped
+from tinygpt.reports.text import figure, markdown_text, spreadsheet_text
 
 Row = Mapping[str, Any]
 
@@ -76,8 +77,8 @@ def _columns(rows: list[Row], headings: list[str]) -> list[str]:
         values = [", ".join(map(as_text, each.values())) for each in varied]
         if varied[0] and len(set(values)) == len(values):
             title, names = ", ".join(short_names(varied[0]).values()), values
-    table = [[name, *each] for name, each in zip(names, figures, strict=True)]
-    return aligned([title, *headings], table, left=_WORDS)
+    body = [[name, *each] for name, each in zip(names, figures, strict=True)]
+    return table([title, *headings], body, right=set(headings) - set(_WORDS), width=WIDTH)
 
 
 def as_markdown(comparison: Comparison) -> str:

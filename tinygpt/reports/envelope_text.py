@@ -6,7 +6,8 @@ import polars as pl
 
 from tinygpt.analysis.caveats import counted
 from tinygpt.analysis.envelope import FEWEST_RUNS_FOR_OUTLIERS, LARGEST, Envelope
-from tinygpt.reports.text import SAMPLED, aligned, bullet, wrapped
+from tinygpt.reports.terminal import WIDTH, bullet, table, wrapped
+from tinygpt.reports.text import SAMPLED
 
 _MOST_SHOWN = 10
 
@@ -55,7 +56,8 @@ def as_terminal(found: Envelope) -> str:
         ]
         for row in found.activations.iter_rows(named=True)
     ]
-    lines += [*aligned(["activation", "min", "max", "median peak", "float16", "float8"], rows), ""]
+    header = ["activation", "min", "max", "median peak", "float16", "float8"]
+    lines += [*table(header, rows, right=header[1:], width=WIDTH), ""]
     if found.outliers.height:
         lines.append(f"{counted(found.outliers.height, 'outlying run')}:")
         for row in found.outliers.head(_MOST_SHOWN).iter_rows(named=True):

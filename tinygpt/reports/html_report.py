@@ -17,6 +17,7 @@ from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.envelope import envelope
 from tinygpt.analysis.groups import Group
 from tinygpt.analysis.selection import Selection
+from tinygpt.outcomes import RunStatus
 from tinygpt.reports import charts
 from tinygpt.reports.comparison_text import Row, cells, is_baseline, rows_by_corpus
 from tinygpt.reports.envelope_text import findings, times
@@ -179,11 +180,11 @@ def _samples(
 
 def _failures(selection: Selection, groups: Sequence[Group]) -> list[dict[str, Any]]:
     """The runs that did not complete, gathered by group and cause."""
-    lost = [(group, run) for group in groups for run in group.runs if run.status != "completed"]
+    lost = [(group, run) for group in groups for run in group.runs if run.status != RunStatus.COMPLETED]
     extras = _extras(selection, [run.run_id for _, run in lost])
     found: dict[tuple[Group, str, str], dict[str, Any]] = {}
     for group, run in lost:
-        error = (run.figures["error"] or "")[:300] if run.status == "failed" else ""
+        error = (run.figures["error"] or "")[:300] if run.status == RunStatus.FAILED else ""
         blank: dict[str, Any] = {"group": group, "status": run.status, "error": error, "seeds": [], "steps": []}
         entry = found.setdefault((group, run.status, error), blank)
         entry["seeds"].append(run.seed)

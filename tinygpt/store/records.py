@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from tinygpt.outcomes import LossPoint, Metrics
+from tinygpt.outcomes import LossPoint, Metrics, RunStatus
 from tinygpt.settings.identity import run_id
+from tinygpt.settings.layers import flatten
 from tinygpt.system.errors import DamageError, InputError
 
 STORE_VERSION = 1
@@ -66,7 +67,7 @@ class RunRecord(Record):
     parent_run_id: str | None = None
     sweep: str
     sweep_id: str
-    status: Literal["completed", "diverged"]
+    status: RunStatus
     corpus: str
     corpus_sha256: str
     tokens: str | None
@@ -122,13 +123,28 @@ class Plan(Record):
     submitted_at: datetime
     command: str
     rule: dict[str, Any] | None = None
-    """How seeds are added until the comparison is decided."""
+    """How the sweep is judged, and up to how many seeds it adds until every verdict is in."""
     pruned: bool = False
     """The sweep is gone, but runs that it trained are kept for other sweeps."""
     configurations: list[Configuration]
 
     def run_ids(self) -> list[str]:
         return [name for configuration in self.configurations for name in configuration.run_ids()]
+
+    def including(self, more: Iterable[Configuration]) -> Self:
+        """A copy that also has these configurations' runs. If they vary a new setting, every configuration shows it."""
+        merged = {it.config_id: it for it in self.configurations}
+        for new in more:
+            old = merged.get(new.config_id, new)
+            merged[new.config_id] = old.model_copy(update={"seeds": list(dict.fromkeys([*old.seeds, *new.seeds]))})
+        keys = dict.fromkeys(key for it in merged.values() for key in it.varied)
+        configurations = []
+        for each in merged.values():
+            if each.varied.keys() != keys.keys():
+                values = flatten(each.settings) | {"corpus": each.corpus}
+                each = each.model_copy(update={"varied": {key: values[key] for key in keys}})
+            configurations.append(each)
+        return self.model_copy(update={"configurations": configurations})
 
     def with_seeds(self, seeds: Mapping[str, list[int]]) -> Self:
         """A copy in which some configurations, by config_id, have other seeds."""
@@ -137,7 +153,7 @@ class Plan(Record):
 
 
 class RunEntry(Part):
-    status: Literal["completed", "diverged", "pending", "failed", "cancelled"] = "pending"
+    status: RunStatus = RunStatus.PENDING
     error: str | None = None
     owner: str | None = None
     """The sweep that trained it."""

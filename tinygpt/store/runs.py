@@ -117,12 +117,12 @@ class ResumeStates:
         self._store, self._run_id = store, run_id
         self._keys = sorted(key for key in keys if is_resume_state(key))
 
-    def newest_first(self) -> Iterator[bytes]:
-        """The undamaged ones."""
+    def newest_first(self) -> Iterator[tuple[str, bytes]]:
+        """The key and content of each undamaged state."""
         for key in self._keys[::-1]:
             content = self._store.read(key)
             if content is not None and state_is_intact(key, content):
-                yield content
+                yield key, content
 
     def save(self, state: bytes) -> None:
         key = f"runs/{self._run_id}/resume-{time.time_ns()}-{sha256(state)[:_HASH_IN_NAME]}.safetensors"

@@ -4,10 +4,10 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import Literal
 
 import polars as pl
 
+from tinygpt.outcomes import RunStatus
 from tinygpt.settings.identity import digest
 from tinygpt.store.files import Entry
 from tinygpt.store.records import Outcomes, Plan, RunEntry, sha256
@@ -60,9 +60,7 @@ class SweepTables:
     def missing(self) -> list[str]:
         return [name for name, run in self.entries.items() if not run.fingerprint]
 
-    def mark(
-        self, run_ids: Iterable[str], status: Literal["pending", "failed", "cancelled"], error: str | None = None
-    ) -> None:
+    def mark(self, run_ids: Iterable[str], status: RunStatus, error: str | None = None) -> None:
         """Say why runs are not stored. A stored run stays as it is."""
         for name in run_ids:
             if not self.entries[name].fingerprint:

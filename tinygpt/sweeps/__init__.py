@@ -1,1 +1,1 @@
-"""From a sweep file to a plan, and from a plan to trained runs."""
+"""From a sweep file to a plan, the state of a plan while it is trained, and the strategies that extend it."""

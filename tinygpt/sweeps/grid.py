@@ -1,4 +1,4 @@
-"""Expanding a spec's axes into the settings of each configuration."""
+"""Expanding a sweep's axes into the settings of each configuration."""
 
 import logging
 import math
@@ -22,21 +22,25 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Point:
+    """One point of the grid, on one corpus."""
+
     corpus: str
     settings: Settings
     seeds: list[int]
-    excluded_seeds: frozenset[int] = frozenset()
+    excluded_seeds: frozenset[int]
+    layers: Sequence[Layer]
+    """What its settings were resolved from."""
 
 
 def check_size(spec: SweepSpec, seeds: int) -> None:
-    """Counts without expanding."""
+    """Refuse a sweep of too many runs. They are counted without expanding the grid."""
     runs = seeds * len(spec.corpora or [None]) * math.prod(len(axis.values) for axis in spec.axes.values())
     if runs > MOST_RUNS:
         raise InputError(f"the sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. Split it into several.")
 
 
 def expand(spec: SweepSpec, corpora: Sequence[str], problems: Problems) -> Iterator[Point]:
-    """Corpus by corpus, the last axis fastest. An excluded point need not be valid."""
+    """The grid's points, corpus by corpus, with the last axis changing fastest. An excluded point need not be valid."""
     keys = sorted(spec.axes, key=lambda key: (key != "recipe", key != "context"))
     points = [dict(zip(keys, values, strict=True)) for values in product(*(spec.axes[k].values for k in keys))]
     resolved = [_resolve(spec.layers_at(point)) for point in points]
@@ -51,7 +55,7 @@ def expand(spec: SweepSpec, corpora: Sequence[str], problems: Problems) -> Itera
         if settings:
             excluded = frozenset(seed for rule in rules for seed in rule["seed"])
             if seeds := [seed for seed in spec.seeds or [settings.seed] if seed not in excluded]:
-                yield Point(corpus, settings, seeds, excluded)
+                yield Point(corpus, settings, seeds, excluded, spec.layers_at(point))
     for rule in unused:
         values = ", ".join(f"{key} = {reprlib.repr(value)}" for key, value in rule.items())
         names = f"; the corpora are called {', '.join(corpora)}" if "corpus" in rule else ""
@@ -59,7 +63,7 @@ def expand(spec: SweepSpec, corpora: Sequence[str], problems: Problems) -> Itera
 
 
 def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[str]]:
-    """With mistakes, the settings are only good enough to check that the corpus suits the context."""
+    """The settings and their mistakes. With mistakes, only the data settings are kept, to check the corpus with."""
     try:
         return resolve_auto(resolve(layers)), ()
     except InputError as error:

@@ -1,6 +1,6 @@
 """Which night a scheduled run belongs to, and that night's seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -31,9 +31,10 @@ def parse_night(text: object) -> date:
         raise InputError(f"night is {text!r}, but should be a date such as 2031-05-17") from None
 
 
-def seeds_for(night: date, seeds: Sequence[int]) -> list[int]:
+def seeds_for(night: date, seeds: Collection[int]) -> list[int]:
+    """A sweep file's seeds, moved into the block of seeds that belongs to this night alone."""
     if night < FIRST_NIGHT:
         raise InputError(f"nights start at {FIRST_NIGHT}, so there is no night {night}")
-    if max(seeds) >= SEEDS_PER_NIGHT:
+    if max(seeds, default=0) >= SEEDS_PER_NIGHT:
         raise InputError(f"a nightly sweep's seeds must be below {SEEDS_PER_NIGHT:,}, but one is {max(seeds)}")
     return [seed + SEEDS_PER_NIGHT * (night - FIRST_NIGHT).days for seed in seeds]

@@ -3,183 +3,98 @@
 import logging
 import re
 import secrets
-import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from datetime import UTC, date, datetime
+from pathlib import Path
 
-from tinygpt.data.corpora import Corpus, default_name, read_corpus
-from tinygpt.data.datasets import Dataset, dataset_key, open_dataset, write_dataset
-from tinygpt.engines.registry import numerics_version, process_bytes
+from tinygpt.analysis.comparison import check_options
 from tinygpt.execution.cluster import check_cluster
-from tinygpt.settings.identity import config_id, digest
+from tinygpt.execution.pool import PoolSpec
+from tinygpt.settings.identity import digest
 from tinygpt.settings.resolve import value_of
-from tinygpt.settings.run import Settings
+from tinygpt.settings.run import LARGEST_SEED
 from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
-from tinygpt.store.texts import fetch_tokens
+from tinygpt.sweeps.corpora import SweepCorpora
+from tinygpt.sweeps.decision_rule import DecisionRule, decision_rule
 from tinygpt.sweeps.grid import Point, check_size, expand
-from tinygpt.sweeps.nights import seeds_for
-from tinygpt.sweeps.request import Request
-from tinygpt.sweeps.seeds import format_seeds, warn_of_twins
-from tinygpt.sweeps.sweep_file import Source, SweepSpec, merge_layers
-from tinygpt.sweeps.until_decided import check_rule, first_seeds
-from tinygpt.system.errors import DamageError, InputError, Problems
+from tinygpt.sweeps.nights import SEEDS_PER_NIGHT, seeds_for
+from tinygpt.sweeps.request import SweepRequest
+from tinygpt.sweeps.seeds import format_seeds, warn_of_equivalent_seeds
+from tinygpt.sweeps.submission import Submission, check_run, configuration_of
+from tinygpt.sweeps.sweep_file import SweepSpec, merge_layers
+from tinygpt.sweeps.until_decided import UntilDecided, check_until_decided, first_seeds
+from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.paths import scratch_folder
-from tinygpt.system.urls import redacted
-from tinygpt.training import checks
+from tinygpt.system.store_paths import slug
 
-DEFAULT_CORPUS = "builtin:prose"
 MOST_WORKERS = 1024
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class Submission:
-    """A checked plan, with what carrying it out needs."""
-
-    request: Request
-    store: Store
-    plan: Plan
-    scratch: Path
-    """Holds each corpus under its hash, and each tokenized corpus under its name."""
-    workers: int | None
-    stall_seconds: float
-    memory: dict[str, int] = field(default_factory=dict)
-    """The bytes that a worker needs, by config_id."""
-    excluded_seeds: dict[str, frozenset[int]] = field(default_factory=dict)
-    token: str = field(default_factory=lambda: secrets.token_hex(8))
-
-
 @contextmanager
-def prepare(request: Request) -> Iterator[Submission]:
+def prepare(request: SweepRequest) -> Iterator[Submission]:
     """Raises one InputError with every mistake. Writes only to a scratch folder, which lasts as long as the block."""
     with scratch_folder() as scratch:
-        yield _Planner(request, scratch).submission()
+        yield _submission(request, scratch)
 
 
-class _Planner:
-    def __init__(self, request: Request, scratch: Path) -> None:
-        self.request, self.scratch, self.problems = request, scratch, Problems()
-        self.store: Store | None = None
-        self.datasets: dict[tuple[str, str], Dataset | InputError] = {}
+def _submission(request: SweepRequest, scratch: Path) -> Submission:
+    # Each step notes its mistakes and carries on with what is left, so that one attempt reports them all.
+    problems, paths = Problems(), request.paths()
+    default_name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
+    spec = merge_layers(request.layers(problems), default_name, problems)
+    store, rule = None, None
+    with problems.gather():
+        workers = _workers(request.workers)
+    with problems.gather():
+        store = _checked_store(request)
+    with problems.gather():
+        rule = decision_rule(spec.rule)
+    max_seeds = rule.max_seeds if rule else None
+    try:
+        check_size(spec, max(len(spec.seeds or [0]), max_seeds or 0))
+    except InputError as error:  # Too large to expand, so nothing further can be checked.
+        raise InputError(*problems.found, *error.problems) from None
 
-    def submission(self) -> Submission:
-        request, problems = self.request, self.problems
-        paths = request.paths()
-        name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
-        spec = merge_layers(request.layers(problems), name, problems)
+    corpora = SweepCorpora(scratch, store)
+    corpora.read(spec.corpora, problems)
+    points = list(expand(spec, list(corpora.by_name), problems))
+    memory = 0
+    for point in points:
         with problems.gather():
-            workers = _workers(request.workers)
+            needed = check_run(point.settings, corpora.by_name[point.corpus], corpora, here=not request.dask)
+            memory = max(memory, needed)
+    if request.dask:
         with problems.gather():
-            store = Store(request.store)
-            store.check()
-            store.check_place()
-            self.store = store
-            if store.url.startswith("s3://") and not store.url.isascii():
-                _log.warning("Polars cannot glob an S3 prefix that is not ASCII; read this one with tinygpt.results")
-        try:
-            check_size(spec, max(len(spec.seeds or [0]), request.rule.max_seeds if request.rule else 0))
-        except InputError as error:
-            raise InputError(*problems.found, *error.problems) from None
-        corpora = self._read_corpora(spec)
-        points = list(expand(spec, list(corpora), problems))
-        memory = [self._check(point, corpora[point.corpus]) for point in points]
+            check_cluster(request.dask, [point.settings for point in points])
+    if rule:
         with problems.gather():
-            seeds = [seeds_for(request.night, point.seeds) if request.night else point.seeds for point in points]
-        if request.dask:
-            with problems.gather():
-                check_cluster(request.dask, [point.settings for point in points])
-        if request.rule:
-            with problems.gather():
-                check_rule(request.rule, points, list(spec.axes))
-        if not points and not problems.found:
-            problems.add("[[exclude]] leaves no run. Remove an exclusion.")
-        problems.check()
+            planned = [{key: value_of(point.settings, key) for key in ("context", *spec.axes)} for point in points]
+            check_options(planned, rule.baseline if points else (), rule.metric, rule.margin)
+    if max_seeds is not None:
+        with problems.gather():
+            check_until_decided(max_seeds, points, SEEDS_PER_NIGHT - 1 if request.night else LARGEST_SEED)
+            if spec.seeds is None:
+                points = [replace(point, seeds=first_seeds(max_seeds, point)) for point in points]
+    if request.night:
+        with problems.gather():
+            points = [_on_night(point, request.night) for point in points]
+    if not points and not problems.found:
+        problems.add("[[exclude]] leaves no run. Remove an exclusion.")
+    problems.check()
 
-        if request.rule:
-            seeds = [first_seeds(request.rule, point, given=spec.seeds is not None) for point in points]
-        groups = _configurations(spec, points, seeds, corpora)
-        every_seed = list(dict.fromkeys(seed for group in groups.values() for seed in group.seeds))
-        warn_of_twins(every_seed)
-        rule = asdict(request.rule) if request.rule else None
-        identity = [[group.config_id, group.corpus, group.varied, group.seeds] for group in groups.values()]
-        plan = Plan(
-            sweep=spec.name,
-            sweep_id=f"{slug(spec.name)}-{digest([spec.name, str(request.night), rule, identity], 12)}",
-            night=request.night,
-            submitted_at=datetime.now(UTC),
-            command=request.command(spec.name, format_seeds(every_seed)),
-            rule=rule,
-            configurations=list(groups.values()),
-        )
-        return Submission(
-            request,
-            store,
-            plan,
-            self.scratch,
-            workers,
-            spec.stall_seconds,
-            {group.config_id: memory[index] for index, group in groups.items()},
-            {group.config_id: points[index].excluded_seeds for index, group in groups.items()},
-        )
-
-    def _read_corpora(self, spec: SweepSpec) -> dict[str, Corpus | None]:
-        """By name. One that cannot be read is None, so that the settings are still checked."""
-        if spec.corpora is None and not self.problems.found:
-            _log.warning("no corpus is given, so %s is used", DEFAULT_CORPUS)
-        sources = [Source(DEFAULT_CORPUS, None)] if spec.corpora is None else spec.corpora
-        corpora: dict[str, Corpus | None] = {}
-        for source, name in zip(sources, _names(sources), strict=True):
-            corpus = None
-            with self.problems.gather():
-                corpus = read_corpus(source.location, self.scratch, name)
-            if corpus and (twin := next((c for c in corpora.values() if c and c.sha256 == corpus.sha256), None)):
-                _log.warning("corpus %s has the same bytes as %s, so it is trained on once", name, twin.name)
-            elif name in corpora:
-                self.problems.add(f'two corpora are called {name!r}. Name them: {{ name = "…", path = "…" }}.')
-            else:
-                corpora[name] = corpus
-        return corpora or {"": None}
-
-    def _check(self, point: Point, corpus: Corpus | None) -> int:
-        """Returns the memory that the run needs."""
-        settings, here = point.settings, not self.request.dask
-        with self.problems.gather():
-            if here:
-                checks.check_device(settings)
-        with self.problems.gather():
-            if corpus:
-                dataset = self._dataset(corpus, settings)
-                checks.check_dataset(settings, dataset, corpus.name)
-                if here:
-                    checks.check_memory(settings, dataset)
-                return process_bytes(settings, dataset.tokenizer.vocabulary)
-        return 0
-
-    def _dataset(self, corpus: Corpus, settings: Settings) -> Dataset:
-        key = corpus.sha256, settings.data.model_dump_json()
-        if key not in self.datasets:
-            try:
-                self.datasets[key] = open_dataset(corpus, settings, self._tokenized(corpus, settings))
-            except InputError as error:
-                self.datasets[key] = error
-        if isinstance(found := self.datasets[key], InputError):
-            raise found
-        return found
-
-    def _tokenized(self, corpus: Corpus, settings: Settings) -> Path | None:
-        if (name := dataset_key(corpus.sha256, settings)) is None:
-            return None
-        if self.store:
-            with suppress(DamageError):
-                return fetch_tokens(self.store, name, self.scratch)
-        write_dataset(corpus, settings, self.scratch / name)
-        return self.scratch / name
+    assert store
+    distinct, configurations = _configurations(spec, points, corpora)
+    plan = _plan(request, spec.name, rule, configurations)
+    cuda = any(point.settings.device == "cuda" for point in points)
+    pool_spec = PoolSpec(secrets.token_hex(8), workers, memory, cuda, spec.stall_seconds)
+    excluded = {name: point.excluded_seeds for name, point in distinct.items()}
+    strategy = UntilDecided(max_seeds, excluded) if max_seeds else None
+    return Submission(request, store, plan, corpora, pool_spec, strategy, distinct)
 
 
 def _workers(given: int | str | None) -> int | None:
@@ -190,52 +105,53 @@ def _workers(given: int | str | None) -> int | None:
     return int(given)
 
 
-def _names(sources: Sequence[Source]) -> list[str]:
-    """Where two corpora would have the same name by default, each also gets its folder's or its own extension."""
-    names = [source.name or default_name(source.location) for source in sources]
-    for parts in (1, 2, 3):
-        counts = Counter(name for name, _ in set(zip(names, sources, strict=True)))
-        names = [
-            "/".join(PurePosixPath(redacted(source.location)).parts[-parts:])
-            if counts[name] > 1 and not source.name
-            else name
-            for name, source in zip(names, sources, strict=True)
-        ]
-    return names
+def _checked_store(request: SweepRequest) -> Store:
+    store = Store(request.store)
+    store.check()
+    store.check_place()
+    if store.url.startswith("s3://") and not store.url.isascii():
+        _log.warning("Polars cannot glob an S3 prefix that is not ASCII; read this one with tinygpt.results")
+    return store
+
+
+def _on_night(point: Point, night: date) -> Point:
+    excluded = seeds_for(night, [seed for seed in point.excluded_seeds if seed < SEEDS_PER_NIGHT])
+    return replace(point, seeds=seeds_for(night, point.seeds), excluded_seeds=frozenset(excluded))
 
 
 def _configurations(
-    spec: SweepSpec, points: Sequence[Point], seeds: Sequence[list[int]], corpora: dict[str, Corpus | None]
-) -> dict[int, Configuration]:
-    """By the index of their point. Points that come to the same runs make one configuration."""
-    first: dict[str, int] = {}
-    hashes = {name: corpus.sha256 for name, corpus in corpora.items() if corpus}
-    for index, point in enumerate(points):
-        first.setdefault(config_id(point.settings, hashes[point.corpus], numerics_version(point.settings)), index)
-    if len(first) < len(points):
-        _log.warning("%d points of the grid repeat another's settings, and make no runs", len(points) - len(first))
-    values = {
-        index: {"corpus": points[index].corpus} | {key: value_of(points[index].settings, key) for key in spec.axes}
-        for index in first.values()
-    }
+    spec: SweepSpec, points: Sequence[Point], corpora: SweepCorpora
+) -> tuple[dict[str, Point], list[Configuration]]:
+    """The distinct points by config_id, and their configurations. Points that come to the same runs count once."""
+    distinct: dict[str, Point] = {}
+    configurations = []
+    for point in points:
+        corpus = corpora.by_name[point.corpus]
+        assert corpus
+        values = {"corpus": point.corpus} | {key: value_of(point.settings, key) for key in spec.axes}
+        configuration = configuration_of(corpus, point.settings, values, point.seeds)
+        if distinct.setdefault(configuration.config_id, point) is point:
+            configurations.append(configuration)
+    if repeats := len(points) - len(distinct):
+        _log.warning("%d points of the grid repeat another's settings, and make no runs", repeats)
+    # Only the axes that have more than one value count as varied.
     keys = sorted(["corpus", *spec.axes], key=lambda key: (key != "corpus", key != "recipe", key != "context"))
-    varied = [key for key in keys if len({row[key] for row in values.values()}) > 1]
-    return {
-        index: Configuration(
-            config_id=name,
-            corpus=points[index].corpus,
-            corpus_sha256=hashes[points[index].corpus],
-            tokens=dataset_key(hashes[points[index].corpus], points[index].settings),
-            numerics_version=numerics_version(points[index].settings),
-            settings=points[index].settings.model_dump(mode="json", exclude={"seed"}),
-            varied={key: values[index][key] for key in varied},
-            seeds=seeds[index],
-        )
-        for name, index in first.items()
-    }
+    keys = [key for key in keys if len({it.varied[key] for it in configurations}) > 1]
+    return distinct, [it.model_copy(update={"varied": {key: it.varied[key] for key in keys}}) for it in configurations]
 
 
-def slug(name: str) -> str:
-    """A name as it can stand in a path, a URL or a glob."""
-    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    return re.sub(r"[^A-Za-z0-9_]+", "-", plain)[:60].strip("-") or "sweep"
+def _plan(request: SweepRequest, name: str, rule: DecisionRule | None, configurations: list[Configuration]) -> Plan:
+    for seeds in {tuple(it.seeds) for it in configurations if it.settings["training"]["streams"] == "single"}:
+        warn_of_equivalent_seeds(seeds)
+    every_seed = list(dict.fromkeys(seed for it in configurations for seed in it.seeds))
+    recorded_rule = asdict(rule) if rule else None
+    runs = [[it.config_id, it.corpus, it.varied, it.seeds] for it in configurations]
+    return Plan(
+        sweep=name,
+        sweep_id=f"{slug(name)}-{digest([name, str(request.night), recorded_rule, runs], 12)}",
+        night=request.night,
+        submitted_at=datetime.now(UTC),
+        command=request.command(name, format_seeds(every_seed)),
+        rule=recorded_rule,
+        configurations=configurations,
+    )

@@ -1,54 +1,48 @@
 """How far a sweep has come, and how long the rest will take."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 
-from tinygpt.execution.messages import RunRequest, RunResult, effort
+from tinygpt.execution.messages import RunAdvanced, RunFinished, RunRequest, SweepEvent
 
 
 class Progress:
-    """Keeps count. A display builds on it by overriding `show`."""
+    """Counts runs, each weighed by its estimated time. A display extends the three methods that are called on it."""
 
     def __init__(self) -> None:
         self.total = self.done = 0
         self._weights: dict[str, float] = {}
-        self._counts: Counter[str] = Counter()
-        self._finished_weight = 0.0
-        self._partly: dict[str, float] = {}
+        """Of one run, by config_id."""
+        self._total_weight = self._finished_weight = 0.0
+        self._in_progress: dict[str, float] = {}
         self._started: float | None = None
 
-    def expect(self, orders: Sequence[RunRequest], stored: int) -> None:
-        """`stored` runs of the plan need no training."""
-        self.total += len(orders)
+    def start_round(self, requests: Sequence[RunRequest], stored: int) -> None:
+        """These runs are about to be trained. Another `stored` runs of the plan need no training."""
+        self.total += len(requests)
         self._started = self._started or time.monotonic()
-        for order in orders:
-            self._counts[order.config_id] += 1
-            if order.config_id not in self._weights:
-                self._weights[order.config_id] = effort(order)
+        for request in requests:
+            if request.config_id not in self._weights:
+                self._weights[request.config_id] = request.estimated_seconds()
+            self._total_weight += self._weights[request.config_id]
 
-    def advance(self, order: RunRequest, share: float) -> None:
-        """Called from any thread, where the trainers are on this machine."""
-        self._partly[order.run_id] = share * self._weights.get(order.config_id, 0)
+    def handle(self, event: SweepEvent) -> None:
+        match event:
+            case RunAdvanced(request, step, steps):
+                self._in_progress[request.run_id] = self._weights[request.config_id] * step / steps
+            case RunFinished(request):
+                self.done += 1
+                self._in_progress.pop(request.run_id, None)
+                self._finished_weight += self._weights[request.config_id]
 
-    def finish(self, order: RunRequest, receipt: RunResult) -> None:
-        self.done += 1
-        self._partly.pop(order.run_id, None)
-        self._finished_weight += self._weights[order.config_id]
-
-    def note(self, order: RunRequest, text: str) -> None:
-        """Something that the user should hear of, such as a retry."""
-
-    def show(self) -> None:
-        """Called a few times a second while runs train."""
-
-    def close(self) -> None:
-        """Called when training pauses or ends."""
+    def end_round(self) -> None:
+        """Training has paused or ended."""
 
     @property
     def share(self) -> float:
-        whole = sum(count * self._weights[name] for name, count in self._counts.items())
-        return min(1.0, (self._finished_weight + sum(list(self._partly.values()))) / whole) if whole else 1.0
+        """From 0 to 1. Another thread may read it."""
+        done = self._finished_weight + sum(list(self._in_progress.values()))
+        return min(1.0, done / self._total_weight) if self._total_weight else 1.0
 
     @property
     def seconds_left(self) -> float | None:

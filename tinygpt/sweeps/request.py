@@ -11,32 +11,28 @@ from typing import Any
 
 from tinygpt.data.corpora import locate
 from tinygpt.settings.layers import Layer, flatten, parse_assignments, read_layer
+from tinygpt.store.store import locate_store
 from tinygpt.system.errors import Problems
 from tinygpt.system.paths import starting_folder
 from tinygpt.system.urls import redacted
 
-
-@dataclass(frozen=True)
-class Rule:
-    """Add seeds until `compare`, with these options, has a verdict for every group."""
-
-    max_seeds: int
-    margin: float = 0.01
-    metric: str | None = None
-    baseline: Sequence[str] = ()
+_FLAGS = {
+    "contexts": "--context",
+    "training.steps": "--steps",
+    **{key: f"--{key.replace('_', '-')}" for key in ("recipe", "max_seeds", "baseline", "metric", "margin")},
+}
 
 
 @dataclass(frozen=True)
-class Request:
+class SweepRequest:
     files: Sequence[str | os.PathLike[str]] = ()
     flags: Mapping[str, Any] = field(default_factory=dict)
-    """By their keys in a sweep file. An empty one inherits."""
+    """By their keys in a sweep file. An empty one leaves the file's value in force."""
     overrides: Sequence[str] | Mapping[str, Any] | None = None
     store: str | os.PathLike[str] | None = None
     workers: int | str | None = None
     dask: str | None = None
     night: date | None = None
-    rule: Rule | None = None
 
     def paths(self) -> list[Path]:
         return [starting_folder() / os.path.expanduser(os.fspath(file).strip()) for file in self.files]  # noqa: PTH111
@@ -68,6 +64,19 @@ class Request:
         }
         return {key: value for key, value in flags.items() if value not in (None, "", [])}
 
+    def flow_parameters(self) -> dict[str, Any]:
+        """The same request as parameters of the `sweep` flow, which is how a flow run's page shows it."""
+        flags = self._given_flags()
+        overrides = [f"{key}={flags.pop(key)}" for key in ("engine", "device") if key in flags]
+        files = [str(path) for path in self.paths()]
+        return {key.removeprefix("training."): value for key, value in flags.items()} | {
+            "sweep_file": files if len(files) > 1 else next(iter(files), None),
+            "overrides": [*(self.overrides or ()), *overrides] or None,
+            "store": locate_store(self.store),
+            "workers": self.workers,
+            "dask": self.dask,
+        }
+
     def command(self, name: str, seeds: str) -> str:
         """A command that trains the same runs. Call it only once the request has been checked."""
         words = ["tinygpt", "sweep", *map(str, self.paths()), "--name", name, "--seeds", seeds]
@@ -75,10 +84,6 @@ class Request:
         for key, value in {**overrides.values, **flags.values}.items():
             if key not in ("name", "seeds", "seed"):
                 words += _as_flags(key, value, flags.folder)
-        if self.rule:
-            words += ["--until-decided", "--max-seeds", str(self.rule.max_seeds), "--margin", str(self.rule.margin)]
-            words += ["--metric", self.rule.metric] if self.rule.metric else []
-            words += [word for baseline in self.rule.baseline for word in ("--baseline", baseline)]
         return shlex.join(words)
 
 
@@ -87,7 +92,9 @@ def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
     if key == "corpora":
         sources = (str(item["path"] if isinstance(item, Mapping) else item) for item in items)
         return [word for source in sources for word in ("--corpus", redacted(locate(source, folder)))]
-    if flag := {"contexts": "--context", "training.steps": "--steps", "recipe": "--recipe"}.get(key):
+    if key == "until_decided" and value is True:
+        return ["--until-decided"]
+    if (flag := _FLAGS.get(key)) and not isinstance(value, Mapping):
         return [word for item in items for word in (flag, str(item))]
     return ["--set", f"{key}={_as_toml(value)}"]
 

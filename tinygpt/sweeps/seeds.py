@@ -55,10 +55,15 @@ def format_seeds(seeds: Sequence[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
-def warn_of_twins(seeds: Iterable[int]) -> None:
-    """PyTorch's generator takes only a seed's low 32 bits."""
+def warn_of_equivalent_seeds(seeds: Iterable[int]) -> None:
+    """For runs with `training.streams = "single"`, whose one generator reads only the low 32 bits of a seed."""
     first_with: dict[int, int] = {}
     for seed in seeds:
-        if (twin := first_with.setdefault(seed % 2**32, seed)) != seed:
-            _log.warning("seeds %d and %d differ only above bit 31, so their runs can repeat each other", twin, seed)
+        if (other := first_with.setdefault(seed % 2**32, seed)) != seed:
+            _log.warning(
+                "seeds %d and %d differ only above bit 31, so with training.streams=single they draw the same weights "
+                "and batches",
+                other,
+                seed,
+            )
             return

@@ -1,95 +1,48 @@
-"""A sweep while it runs: what is left to train, what has come back, and keeping the store's tables current."""
+"""A sweep while it runs: what is left to train, what has come back, and when its tables are written."""
 
-import json
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import zip_longest
 
+from tinygpt.analysis.comparison import Comparison
 from tinygpt.execution.cluster import check_shared_store
-from tinygpt.execution.messages import RunRequest, RunResult
-from tinygpt.execution.pool import PoolSpec, pool_for, stop_pool
-from tinygpt.settings.identity import run_id
+from tinygpt.execution.messages import RunFinished, RunRequest, RunResult, RunsSubmitted, SweepEvent
+from tinygpt.execution.pool import stop_pool
+from tinygpt.outcomes import RunStatus
 from tinygpt.store.leases import lease, wait_for_pruning
-from tinygpt.store.records import Configuration, Plan
+from tinygpt.store.records import Plan
 from tinygpt.store.sweep_tables import SweepTables
-from tinygpt.sweeps.planning import Submission
-from tinygpt.system.errors import StoreError, TinyGPTError
+from tinygpt.sweeps.early_failure import stop_if_all_fail
+from tinygpt.sweeps.progress import Progress
+from tinygpt.sweeps.scheduling import run_requests, warm_up_trainers
+from tinygpt.sweeps.submission import Submission
+from tinygpt.sweeps.summary import Summary, summarize
+from tinygpt.system.errors import RunsFailed, StoreError
 from tinygpt.system.store_paths import plan_key
 
-REFRESH_SECONDS = 60
-HOPELESS_AFTER = 6
-"""A sweep stops if this many runs have failed, one of every configuration among them, and none has succeeded."""
-
-_SURVEY_SECONDS = 5
-_MOST_FAILURES_FIRST = 50
-
-
-@dataclass(frozen=True)
-class Summary:
-    """`trained`, `reused` and `failed` share out the planned runs. `diverged` counts within the first two."""
-
-    sweep_id: str
-    planned: int
-    trained: int
-    reused: int
-    diverged: int
-    failed: int
-
-
-def label(group: Configuration, seed: int | None = None) -> str:
-    """Such as `prose context=4 learning_rate=0.003 seed=7`."""
-    values = {"context": group.settings["context"], **group.varied, "seed": seed}
-    shown = {key: value for key, value in values.items() if key != "corpus" and (key != "seed" or seed is not None)}
-    return " ".join([group.corpus, *(f"{key.rpartition('.')[2]}={value}" for key, value in shown.items())])
-
-
-def _ledger(submission: Submission, *, read_only: bool) -> SweepTables:
-    plan, store = submission.plan, submission.store
-    for earlier in store.read_intact(Plan, [plan_key(plan.sweep_id)] if plan.rule else []).values():
-        # Go on from the seeds that the rule has come to so far.
-        plan = plan.with_seeds({it.config_id: it.seeds for it in earlier.configurations if not earlier.pruned})
-    return SweepTables(store, plan, read_only=read_only)
+_WRITE_SECONDS = 60
+_SCAN_SECONDS = 5
 
 
 def preview(submission: Submission) -> SweepTables:
-    """What the store has of a plan. Writes nothing."""
-    ledger = _ledger(submission, read_only=True)
-    ledger.scan()
-    return ledger
+    """What the store already has of a sweep. Writes nothing."""
+    tables = SweepTables(submission.store, _resumed_plan(submission), read_only=True)
+    tables.scan()
+    return tables
 
 
-def _needs(submission: Submission) -> PoolSpec:
-    return PoolSpec(
-        token=submission.token,
-        workers=submission.workers,
-        memory=max(submission.memory.values()),
-        cuda=any(group.settings["device"] == "cuda" for group in submission.plan.configurations),
-        stall_seconds=submission.stall_seconds,
-    )
-
-
-def _warm_trainers(submission: Submission, runs: int) -> None:
-    if not submission.request.dask:
-        by_engine = {group.settings["engine"]: json.dumps(group.settings) for group in submission.plan.configurations}
-        pool_for(_needs(submission)).warm(runs, [submission.store.url, *by_engine.values()])
+def _resumed_plan(submission: Submission) -> Plan:
+    """The submitted plan, with what its strategy added in earlier submissions."""
+    plan = submission.plan
+    for earlier in submission.store.read_intact(
+        Plan, [plan_key(plan.sweep_id)] if submission.strategy else []
+    ).values():
+        plan = plan if earlier.pruned else submission.merged(plan, earlier.configurations)
+    return plan
 
 
 @contextmanager
-def head_start(submission: Submission) -> Iterator[None]:
-    """Let the trainers of a new sweep do their imports while this process does its own. Writes nothing."""
-    try:
-        if submission.store.read(plan_key(submission.plan.sweep_id)) is None:
-            _warm_trainers(submission, len(submission.plan.run_ids()))
-        yield
-    finally:
-        stop_pool(_needs(submission))
-
-
-@contextmanager
-def open_tally(submission: Submission) -> Iterator["SweepState"]:
+def start_sweep(submission: Submission, progress: Progress | None = None) -> Iterator["SweepState"]:
     """Record the plan and start the trainers. However the block ends, they are stopped and the tables are written."""
     store = submission.store
     store.check_writable()
@@ -97,135 +50,131 @@ def open_tally(submission: Submission) -> Iterator["SweepState"]:
         check_shared_store(address, store)
     with lease(store, submission.plan.sweep_id):
         wait_for_pruning(store)
-        tally = SweepState(submission, _ledger(submission, read_only=False))
-        store.write_plan(tally.plan)
-        try:
-            tally.begin()
-            yield tally
-        except BaseException:
-            tally.abandon()
-            raise
-        finally:
-            stop_pool(tally.needs)
+        state = SweepState(submission, SweepTables(store, _resumed_plan(submission)), progress or Progress())
+        store.write_plan(state.plan)
+        with state.stopping():
+            state.begin()
+            yield state
 
 
 class SweepState:
-    def __init__(self, submission: Submission, ledger: SweepTables) -> None:
-        self.submission, self.store, self.ledger = submission, submission.store, ledger
-        self.needs = _needs(submission)
-        self.receipts: dict[str, RunResult] = {}
-        self._unsurveyed: set[str] = set()
-        self._failed_groups: Counter[str] = Counter()
-        self._surveyed = self._written = time.monotonic()
+    def __init__(self, submission: Submission, tables: SweepTables, progress: Progress) -> None:
+        self.submission, self.store, self.tables, self.progress = submission, submission.store, tables, progress
+        self.results: dict[str, RunResult] = {}
+        """What this submission's trainers have answered, by run id."""
+        self.comparison: Comparison | None = None
+        """The latest."""
+        self.staged: set[tuple[str, str | None]] = set()
+        """The corpora that are known to be in the store: each one's hash, and the name of its tokenized form."""
+        self._unscanned: set[str] = set()
+        """Runs that were sent to a trainer, and have not been looked for in the store since."""
+        self._scanned_at = self._written_at = time.monotonic()
+        self._abandoned = False
 
     @property
     def plan(self) -> Plan:
-        return self.ledger.plan
+        return self.tables.plan
 
     def begin(self) -> None:
-        self.ledger.scan()
-        if not (missing := self.ledger.missing()):
-            return
-        _warm_trainers(self.submission, len(missing))
-        self.ledger.mark(missing, "pending")
-        self.ledger.sync_related()
-        self.ledger.write()
+        self.tables.scan()
+        if missing := self.tables.missing():
+            warm_up_trainers(self.submission, len(missing))
+            self.tables.mark(missing, RunStatus.PENDING)
+            self.tables.sync_related()
+            self.tables.write()
 
-    def abandon(self) -> None:
-        """Keep what has finished, count the rest as cancelled, and do not wait for a store that is down."""
-        stop_pool(self.needs)
-        self.store.files.patience = 0
+    @contextmanager
+    def stopping(self) -> Iterator[None]:
+        """Stop the trainers after the block. If it raises, also record what finished, and the rest as cancelled."""
+        try:
+            yield
+        except BaseException:
+            self._abandon()
+            raise
+        finally:
+            stop_pool(self.submission.pool_spec)
+
+    def _abandon(self) -> None:
+        if self._abandoned:
+            return
+        self._abandoned = True
+        stop_pool(self.submission.pool_spec)
+        self.store.files.patience = 0  # Do not wait for a store that is down.
         with suppress(StoreError):
-            self.ledger.scan(self._unsurveyed)
-            waiting = [name for name, run in self.ledger.entries.items() if run.status == "pending"]
-            self.ledger.mark(waiting, "cancelled")
-            self.ledger.write()
+            self.tables.scan(self._unscanned)
+            pending = [name for name, entry in self.tables.entries.items() if entry.status == RunStatus.PENDING]
+            self.tables.mark(pending, RunStatus.CANCELLED)
+            self.tables.write()
 
-    def extend(self, plan: Plan) -> None:
-        """Take on more seeds."""
+    def extend_plan(self) -> bool:
+        """Add the strategy's next round to the plan, and say whether there is one. There is none after a failure."""
+        strategy = self.submission.strategy
+        if strategy is None or self.comparison is None or self.summary().failed:
+            return False
+        if (extension := strategy.next_round(self.plan, self.comparison)) is None:
+            return False
+        pool_spec = self.submission.pool_spec
+        plan = self.submission.extended(self.plan, extension)
+        if self.submission.pool_spec != pool_spec:
+            stop_pool(pool_spec)
+        if len(plan.run_ids()) == len(self.plan.run_ids()):
+            return False
         self.store.write_plan(plan)
-        self.ledger.replan(plan)
-        self.ledger.scan(self.ledger.missing())
+        self.tables.replan(plan)
+        self.tables.scan(self.tables.missing())
+        return True
 
-    def orders(self) -> list[RunRequest]:
-        """What is still to train. Each configuration gets a seed before any gets its next, so early results compare."""
-        waiting = set(self.ledger.missing()) - self.receipts.keys()
-        by_group = [
-            [self.order(group, seed) for seed in group.seeds if run_id(group.config_id, seed) in waiting]
-            for group in self.plan.configurations
-        ]
-        return [order for row in zip_longest(*by_group) for order in row if order]
+    def _waiting(self) -> set[str]:
+        return set(self.tables.missing()) - self.results.keys()
 
-    def order(self, group: Configuration, seed: int) -> RunRequest:
-        return RunRequest(
-            run_id=run_id(group.config_id, seed),
-            config_id=group.config_id,
-            label=label(group, seed),
-            settings=json.dumps(group.settings | {"seed": seed}),
-            numerics_version=group.numerics_version,
-            corpus=group.corpus,
-            corpus_sha256=group.corpus_sha256,
-            tokens=group.tokens,
-            sweep=self.plan.sweep,
-            sweep_id=self.plan.sweep_id,
-            store=self.store.url,
-            scratch=None if self.submission.request.dask else str(self.submission.scratch),
-        )
+    def missing_runs(self) -> list[RunRequest]:
+        """The planned runs that are not stored, and that this submission has not tried."""
+        return run_requests(self.submission, self.plan, self._waiting())
 
-    def sent(self, orders: Sequence[RunRequest]) -> None:
-        self._unsurveyed.update(order.run_id for order in orders)
+    def handle(self, event: SweepEvent) -> None:
+        """Take in what the dispatcher reports. Raises where there is no point in going on."""
+        self.progress.handle(event)
+        match event:
+            case RunsSubmitted(requests):
+                self._unscanned.update(request.run_id for request in requests)
+            case RunFinished(request, result):
+                self.results[request.run_id] = result
+                if result.status == RunStatus.FAILED:
+                    self.tables.mark([request.run_id], RunStatus.FAILED, result.detail)
+                    if result.store_failed:
+                        self.store.check_working(result.detail)
+                    stop_if_all_fail(self.plan, self.results, self._waiting())
+        self._keep_tables_current()
 
-    def receive(self, order: RunRequest, receipt: RunResult) -> None:
-        """Raises where there is no point in going on."""
-        self.receipts[order.run_id] = receipt
-        if receipt.status != "failed":
-            return
-        self.ledger.mark([order.run_id], "failed", receipt.detail)
-        if receipt.store_failed:
-            self.store.check_working(receipt.detail)
-        self._failed_groups[order.config_id] += 1
-        failures = self._failed_groups.total()
-        if failures == len(self.receipts) >= HOPELESS_AFTER:
-            waiting = set(self.ledger.missing()) - self.receipts.keys()
-            groups = {group.config_id for group in self.plan.configurations if waiting.intersection(group.run_ids())}
-            if waiting and (groups <= self._failed_groups.keys() or failures >= _MOST_FAILURES_FIRST):
-                raise TinyGPTError(f"the first {failures} runs all failed, so the sweep stopped: {receipt.detail}")
+    def _keep_tables_current(self) -> None:
+        if time.monotonic() - self._scanned_at > _SCAN_SECONDS:
+            finished = self._unscanned & self.results.keys()
+            self.tables.scan(finished)
+            self._unscanned -= finished
+            self._scanned_at = time.monotonic()
+        if time.monotonic() - self._written_at > _WRITE_SECONDS:
+            self.tables.write()
+            self._written_at = time.monotonic()
 
-    def keep_current(self) -> None:
-        """Call this often. It reads finished runs every few seconds, and refreshes the tables every minute."""
-        if time.monotonic() - self._surveyed > _SURVEY_SECONDS:
-            finished = self._unsurveyed & self.receipts.keys()
-            self.ledger.scan(finished)
-            self._unsurveyed -= finished
-            self._surveyed = time.monotonic()
-        if time.monotonic() - self._written > REFRESH_SECONDS:
-            self.ledger.write()
-            self._written = time.monotonic()
-
-    def gather(self) -> None:
+    def write_tables(self) -> None:
         """Bring this sweep's tables up to date, and those of the sweeps that it shares runs with."""
-        self.ledger.scan(self._unsurveyed)
-        self._unsurveyed.clear()
-        for name in self.ledger.missing():
-            if name in self.receipts and self.receipts[name].status != "failed":
-                self.ledger.mark([name], "failed", "it was trained, but is not in the store")
-        self.ledger.sync()
-        self.ledger.sync_related()
+        self.tables.scan(self._unscanned)
+        self._unscanned.clear()
+        for name in self.tables.missing():
+            if name in self.results and self.results[name].status != RunStatus.FAILED:
+                self.tables.mark([name], RunStatus.FAILED, "it was trained, but is not in the store")
+        self.tables.sync()
+        self.tables.sync_related()
 
     def summary(self) -> Summary:
-        entries = self.ledger.entries
-        # In an outage the ledger cannot read the latest runs, which their trainers have stored.
-        unread = {name: self.receipts[name].status for name in self._unsurveyed & self.receipts.keys()}
-        ends = {name: unread.get(name, run.status) for name, run in entries.items()}
-        stored = [name for name, status in ends.items() if status in ("completed", "diverged")]
-        trained = sum(name in self.receipts and self.receipts[name].trained for name in stored)
-        statuses = Counter(ends.values())
-        counts = len(entries), trained, len(stored) - trained, statuses["diverged"], statuses["failed"]
-        return Summary(self.plan.sweep_id, *counts)
+        statuses = {name: entry.status for name, entry in self.tables.entries.items()}
+        # During an outage the latest runs cannot be read back, although their trainers have stored them.
+        statuses |= {name: self.results[name].status for name in self._unscanned & self.results.keys()}
+        return summarize(self.plan.sweep_id, statuses, {name for name, it in self.results.items() if it.trained})
 
-    def refuse_failures(self) -> None:
+    def raise_if_runs_failed(self) -> None:
         """The last step of a sweep: by now the failures are recorded and the tables written."""
-        errors = [run.error for run in self.ledger.entries.values() if run.status == "failed"]
+        errors = [entry.error for entry in self.tables.entries.values() if entry.status == RunStatus.FAILED]
         if errors:
-            count = f"{len(errors)} of {len(self.ledger.entries)} runs failed"
-            raise TinyGPTError(f"{count}; submit again to train them. The first: {errors[0]}")
+            count = f"{len(errors)} of {len(self.tables.entries)} runs failed"
+            raise RunsFailed(f"{count}; submit again to train them. The first: {errors[0]}")

@@ -1,4 +1,4 @@
-"""The layers of a request, merged into one spec of a sweep: its name, axes, exclusions and settings."""
+"""Reading a sweep's files, `--set` and flags into one description: its name, axes, exclusions and settings."""
 
 import logging
 import math
@@ -14,10 +14,11 @@ from tinygpt.data.corpora import locate
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.resolve import LENGTHS, fields, unknown_key
 from tinygpt.settings.section import alternatives
+from tinygpt.sweeps.decision_rule import RULE_KEYS, read_rule_value
 from tinygpt.sweeps.seeds import parse_seeds
 from tinygpt.system.errors import InputError, Problems, did_you_mean
 
-_OWN_KEYS = ("name", "seeds", "contexts", "corpora", "grid", "exclude", "stall_seconds")
+_OWN_KEYS = ("name", "seeds", "contexts", "corpora", "grid", "exclude", "stall_seconds", *RULE_KEYS)
 _SPELLINGS = {
     **dict.fromkeys(["seed", "grid.seed", "grid.seeds"], "seeds"),
     **dict.fromkeys(["context", "contexts", "grid.contexts"], "grid.context"),
@@ -29,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class CorpusSource:
     location: str
     name: str | None
 
@@ -46,10 +47,12 @@ class SweepSpec:
     name: str = "sweep"
     seeds: list[int] | None = None
     """None leaves the seed to the recipe."""
-    corpora: list[Source] | None = None
+    corpora: list[CorpusSource] | None = None
     axes: dict[str, Axis] = field(default_factory=dict)
     exclusions: list[dict[str, Any]] = field(default_factory=list)
     stall_seconds: float = 1800
+    rule: dict[str, Any] = field(default_factory=dict)
+    """The values given for `RULE_KEYS`."""
     layers: list[Layer] = field(default_factory=list)
     """Each layer's plain settings."""
 
@@ -64,7 +67,7 @@ class SweepSpec:
 
 
 def merge_layers(layers: Sequence[Layer], name: str, problems: Problems) -> SweepSpec:
-    """What is wrong is noted and left out, so that the rest can still be checked."""
+    """Later layers override earlier ones. A mistake is noted and left out, so that the rest can still be checked."""
     spec = SweepSpec(name=name)
     for layer in layers:
         settings = {key: value for key, value in layer.values.items() if key in fields() and key not in _SPELLINGS}
@@ -81,7 +84,7 @@ def merge_layers(layers: Sequence[Layer], name: str, problems: Problems) -> Swee
                 if written_as.setdefault(key, written) != written:
                     raise InputError(f"{written_as[key]} and {written} set the same thing. Keep one.")
                 if key not in fields():
-                    _take(spec, key, value, layer)
+                    _read_sweep_key(spec, key, value, layer)
     return spec
 
 
@@ -95,7 +98,7 @@ def _override(spec: SweepSpec, key: str) -> None:
         spec.axes.pop(other, None)
 
 
-def _take(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None:
+def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None:
     if key == "name":
         spec.name = _name(value)
     elif key == "seeds":
@@ -118,6 +121,13 @@ def _take(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None:
         raise InputError('corpora is a list, as in corpora = [{ name = "poems", path = "poems.txt" }]')
     elif key.startswith("exclude."):
         raise InputError("an exclusion starts with [[exclude]], in double brackets")
+    elif key in RULE_KEYS:
+        spec.rule[key] = read_rule_value(key, value)
+    elif key.startswith("baseline."):  # baseline = { context = 4 }
+        table = {
+            name.removeprefix("baseline."): it for name, it in layer.values.items() if name.startswith("baseline.")
+        }
+        spec.rule["baseline"] = read_rule_value("baseline", table)
     elif key == "stall_seconds":
         spec.stall_seconds = _seconds(value)
     elif key.startswith("grid."):
@@ -162,13 +172,15 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _source(item: Any, layer: Layer) -> Source:
+def _source(item: Any, layer: Layer) -> CorpusSource:
     table = item if isinstance(item, Mapping) else {"path": item}
     for key in table.keys() - {"name", "path"}:
         raise InputError(f"a corpus has a name and a path, but no {key!r}.{did_you_mean(key, ['name', 'path'])}")
     if not isinstance(table.get("path"), str | os.PathLike):
         raise InputError('a corpus is a path in quotes, or { name = "poems", path = "poems.txt" }')
-    return Source(locate(os.fspath(table["path"]), layer.folder), _name(table["name"]) if "name" in table else None)
+    return CorpusSource(
+        locate(os.fspath(table["path"]), layer.folder), _name(table["name"]) if "name" in table else None
+    )
 
 
 def _exclusion(rule: Any) -> dict[str, Any]:

@@ -1,52 +1,56 @@
-"""Adding seeds in rounds, to the groups that the comparison has not decided."""
+"""The strategy that adds seeds, in rounds, to the groups that the comparison has not decided."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count, islice
 
-from tinygpt.analysis.comparison import check_options
-from tinygpt.settings.resolve import value_of
-from tinygpt.settings.run import LARGEST_SEED
+from tinygpt.analysis.comparison import Comparison
 from tinygpt.store.records import Plan
 from tinygpt.sweeps.grid import Point
-from tinygpt.sweeps.request import Rule
-from tinygpt.system.errors import InputError, Problems
+from tinygpt.sweeps.strategy import Extension
+from tinygpt.system.errors import Problems
 
 FIRST_ROUND = 4
-"""Seeds to start with where none are given, and the fewest that a round adds."""
+"""The number of seeds to start with where none are given, and the fewest that a round adds."""
 
 
-def check_rule(rule: Rule, points: Sequence[Point], axes: Sequence[str]) -> None:
-    problems = Problems()
-    with problems.gather():
-        planned = [{key: value_of(point.settings, key) for key in ("context", *axes)} for point in points]
-        check_options(planned, rule.baseline if points else (), rule.metric, rule.margin)
-    if rule.max_seeds < (least := max([2, *(len(point.seeds) for point in points)])):
-        problems.add(f"--max-seeds is {rule.max_seeds}, but the first round has {least} seeds. Raise it.")
-    if points and len({point.corpus for point in points}) == len(points):
-        problems.add("--until-decided needs two groups on a corpus to compare. Vary something, such as --context.")
-    if any(max(point.seeds) + rule.max_seeds > LARGEST_SEED for point in points):
-        raise InputError(*problems.found, "--until-decided counts on from the largest seed. Start from smaller ones.")
-    problems.check()
+@dataclass(frozen=True)
+class UntilDecided:
+    max_seeds: int
+    excluded: Mapping[str, Collection[int]]
+    """The seeds that `[[exclude]]` leaves out, by config_id."""
+
+    def next_round(self, plan: Plan, comparison: Comparison) -> Extension | None:
+        """A quarter more seeds for each undecided group and its baseline."""
+        seeds = {}
+        for each in plan.configurations:
+            have = len(each.seeds)
+            if each.config_id in comparison.undecided and have < self.max_seeds:
+                more = min(self.max_seeds - have, max(FIRST_ROUND, have // 4))
+                seeds[each.config_id] = _seeds_after(each.seeds, more, self.excluded.get(each.config_id, ()))
+        return Extension(seeds) if seeds else None
 
 
-def first_seeds(rule: Rule, point: Point, *, given: bool) -> list[int]:
-    return point.seeds if given else _grown([], min(FIRST_ROUND, rule.max_seeds), point.excluded_seeds)
+def first_seeds(max_seeds: int, point: Point) -> list[int]:
+    """For a sweep that names no seeds."""
+    return _seeds_after([], min(FIRST_ROUND, max_seeds), point.excluded_seeds)
 
 
-def _grown(seeds: list[int], size: int, excluded: Collection[int]) -> list[int]:
+def _seeds_after(seeds: Sequence[int], number: int, excluded: Collection[int]) -> list[int]:
     """Every group counts on from its largest seed, so that groups share seeds and can be paired."""
-    further = (seed for seed in count(max(seeds, default=-1) + 1) if seed not in excluded)
-    return [*seeds, *islice(further, size - len(seeds))]
+    return list(islice((seed for seed in count(max(seeds, default=-1) + 1) if seed not in excluded), number))
 
 
-def next_round(
-    plan: Plan, rule: Rule, undecided: Collection[str], excluded: Mapping[str, Collection[int]]
-) -> Plan | None:
-    """The plan with a quarter more seeds for each undecided group; None when there is nothing to add."""
-    seeds = {}
-    for group in plan.configurations:
-        have = len(group.seeds)
-        if group.config_id in undecided and have < rule.max_seeds:
-            size = min(rule.max_seeds, have + max(FIRST_ROUND, have // 4))
-            seeds[group.config_id] = _grown(group.seeds, size, excluded[group.config_id])
-    return plan.with_seeds(seeds) if seeds else None
+def check_until_decided(max_seeds: int, points: Sequence[Point], largest_seed: int) -> None:
+    problems = Problems()
+    if max_seeds < (least := max([2, *(len(point.seeds) for point in points)])):
+        problems.add(f"max_seeds is {max_seeds}, but the first round has {least} seeds. Raise it.")
+    if points and len({point.corpus for point in points}) == len(points):
+        problems.add("until_decided needs two groups on a corpus to compare. Vary something, such as the context.")
+    for point in points:
+        skipped = sum(seed > max(point.seeds) for seed in point.excluded_seeds)
+        if max(point.seeds) + skipped + max_seeds > largest_seed:
+            problems.add(
+                f"until_decided counts on from the largest seed, up to {largest_seed:,}. Start from smaller ones."
+            )
+    problems.check()

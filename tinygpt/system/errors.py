@@ -26,6 +26,10 @@ class InputError(TinyGPTError, ValueError):
         return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
 
 
+class RunsFailed(TinyGPTError):
+    """A sweep went through to its end, and some of its runs failed."""
+
+
 class StoreError(TinyGPTError):
     """The store cannot be read or written."""
 

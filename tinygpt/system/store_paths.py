@@ -4,6 +4,7 @@ tinygpt never checks, moves or deletes a file that is not its own, and never rea
 """
 
 import re
+import unicodedata
 
 _SWEEP = r"[\w-]+-[0-9a-f]{12}"
 _RUN = "[0-9a-f]{20}"
@@ -53,3 +54,9 @@ def record_key(run_id: str) -> str:
 
 def is_resume_state(key: str) -> bool:
     return key.rpartition("/")[2].startswith("resume-")
+
+
+def slug(name: str) -> str:
+    """A name as it can stand in a path, a URL or a glob."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9_]+", "-", plain)[:60].strip("-") or "sweep"

@@ -6,7 +6,7 @@ from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
 from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.checkpoints.writing import checkpoint_suffix
 from tinygpt.data.datasets import Dataset
-from tinygpt.outcomes import Metrics, Outcome
+from tinygpt.outcomes import Metrics, Outcome, RunStatus
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 from tinygpt.training.history import differences
@@ -46,4 +46,4 @@ def finished_outcome(files: Output, settings: Settings, dataset: Dataset, parent
     )
     content = {f"checkpoint{checkpoint_suffix(settings)}": files.path.read_bytes()}
     extra = {"already_finished": True, "weights_sha256": weights_sha256(found.weights)}
-    return Outcome("completed", figures, [], found.ranges, content, extra)
+    return Outcome(RunStatus.COMPLETED, figures, [], found.ranges, content, extra)

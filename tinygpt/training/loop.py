@@ -15,7 +15,7 @@ from tinygpt.data.datasets import Dataset
 from tinygpt.engines.interface import Floats
 from tinygpt.engines.registry import environment, make_engine
 from tinygpt.models.registry import parameter_count
-from tinygpt.outcomes import LossPoint, Metrics, Outcome
+from tinygpt.outcomes import Event, LossPoint, Metrics, Outcome, RunStatus
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
 from tinygpt.training import parents
@@ -25,8 +25,6 @@ from tinygpt.training.history import History, differences, pack_state, unpack_st
 from tinygpt.training.naming import describe_run, name_run
 from tinygpt.training.sample import sample
 from tinygpt.training.schedules import learning_rates, run_length
-
-Event = dict[str, Any]
 
 BATCH_EVENT_STEPS = 500
 
@@ -275,9 +273,9 @@ class _Run:
             seconds=history.seconds,
         )
         if checkpoint is None:
-            return Outcome("diverged", figures, history.curve, {}, history.kept, extra)
+            return Outcome(RunStatus.DIVERGED, figures, history.curve, {}, history.kept, extra)
         files = {f"checkpoint{checkpoint_suffix(self.settings)}": checkpoint_bytes(checkpoint), **history.kept}
-        return Outcome("completed", figures, history.curve, checkpoint.ranges, files, extra)
+        return Outcome(RunStatus.COMPLETED, figures, history.curve, checkpoint.ranges, files, extra)
 
     def heartbeat(self) -> None:
         """Report, save or stop, whichever is due."""

@@ -1,4 +1,4 @@
-"""What the server knows of a scheduled run: its night, and whether a later one has overtaken it."""
+"""Which night a scheduled flow run is for, and whether a later night has made it needless."""
 
 from datetime import UTC, date, datetime
 
@@ -22,7 +22,7 @@ def _this_run() -> FlowRun:
 
 
 def scheduled_night() -> date:
-    """In the time zone of the schedule that made this run, else of the deployment's first, else UTC."""
+    """This flow run's date, in the time zone of the schedule that made it, else of the deployment's first, else UTC."""
     run, schedules = _this_run(), []
     if run.deployment_id:
         with get_client(sync_client=True) as client:
@@ -34,7 +34,10 @@ def scheduled_night() -> date:
 
 
 def is_superseded() -> bool:
-    """After an outage the server releases every missed run. Only the latest is to train; a retry by hand also does."""
+    """Whether to skip this run. After an outage the server releases every missed night, and only the latest trains.
+
+    A run that is retried by hand is never skipped.
+    """
     run = _this_run()
     if not run.deployment_id or not run.expected_start_time or run.run_count > 1:
         return False

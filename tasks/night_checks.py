@@ -1,0 +1,78 @@
+"""What a night checks besides training: that a stored run can be reproduced, and what changed since earlier nights."""
+
+from dataclasses import replace
+
+import polars as pl
+from prefect import get_run_logger
+
+from tinygpt.analysis.selection import find_plans, select_plans
+from tinygpt.analysis.stored_sweeps import compare_plans
+from tinygpt.execution.messages import RunFinished, RunResult
+from tinygpt.outcomes import RunStatus
+from tinygpt.store.records import Plan
+from tinygpt.sweeps.scheduling import run_request
+from tinygpt.sweeps.state import SweepState
+from tinygpt.system.errors import TinyGPTError
+from tinygpt.tasks import events
+from tinygpt.tasks.comparing import Findings
+from tinygpt.tasks.dispatch import Dispatcher
+from tinygpt.tasks.step import step
+
+
+def earlier_nights(state: SweepState) -> list[Plan]:
+    """The other sweeps of this name, in the order of their nights."""
+    plans = [plan for plan in find_plans(state.store, [state.plan.sweep]) if plan.sweep_id != state.plan.sweep_id]
+    return sorted(plans, key=lambda plan: plan.night or plan.submitted_at.date())
+
+
+def replay_stored_run(state: SweepState, dispatcher: Dispatcher) -> RunResult | None:
+    """Train a stored run again. Each night takes another, from the latest night that has one, or else tonight's."""
+    for plan in [*reversed(earlier_nights(state)), state.plan]:
+        members = select_plans(state.store, [plan]).members.filter(status=RunStatus.COMPLETED)
+        if members.height:
+            member = members.row((state.plan.night or plan.submitted_at).toordinal() % members.height, named=True)
+            configuration = next(it for it in plan.configurations if it.config_id == member["config_id"])
+            request = replace(run_request(state.submission, configuration, member["seed"]), replay=True)
+            [result] = [event.result for event in dispatcher.train([request]) if isinstance(event, RunFinished)]
+            if result.status == RunStatus.DRIFTED:
+                events.drift(request, result)
+            elif result.status == RunStatus.FAILED:
+                events.run_failed(request, result)
+            return result
+    return None
+
+
+def describe_replay(result: RunResult | None) -> str:
+    if result is None:
+        return "No run is stored yet, so none was trained again."
+    words = {RunStatus.REPRODUCED: "passed", RunStatus.DRIFTED: "found drift", RunStatus.SKIPPED: "was skipped"}
+    outcome = words.get(result.status, "failed")
+    return f"The check of run {result.run_id} {outcome}: {result.detail}."
+
+
+def raise_if_drifted(result: RunResult | None) -> None:
+    if result and result.status in (RunStatus.DRIFTED, RunStatus.FAILED):
+        raise TinyGPTError(describe_replay(result))
+
+
+@step("announce changes")
+def announce_changes(state: SweepState, pooled: Findings) -> None:
+    """Emit an event for each corpus and each pooled verdict that tonight has changed."""
+    plan, earlier, logger = state.plan, earlier_nights(state), get_run_logger()
+    if not earlier:
+        return
+    known = {it.corpus: it.corpus_sha256 for night in earlier for it in night.configurations}
+    for corpus, after in {it.corpus: it.corpus_sha256 for it in plan.configurations}.items():
+        if known.get(corpus, after) != after:
+            logger.warning("Corpus %s has changed, so its runs start new groups", corpus)
+            events.corpus_changed(plan, corpus, known[corpus], after)
+
+    _, before_tonight = compare_plans(state.store, earlier, rule=plan.rule)
+    verdicts = dict(before_tonight.table.select("config_id", "verdict").iter_rows())
+    tonight = [it.config_id for it in plan.configurations]
+    for row in pooled.comparison.table.filter(pl.col("config_id").is_in(tonight)).iter_rows(named=True):
+        # A group without a verdict yet counts as undecided.
+        before, after = verdicts.get(row["config_id"]) or "undecided", row["verdict"] or "undecided"
+        if before != after:
+            logger.warning("%s on %s was %s and is now %s", row["group"], row["corpus"], before, after)
+            events.verdict_changed(plan, row["corpus"], row["group"], before, after)

@@ -1,0 +1,33 @@
+"""Checking a sweep and recording its plan."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from prefect import get_run_logger
+
+from tinygpt.sweeps.planning import prepare
+from tinygpt.sweeps.request import SweepRequest
+from tinygpt.sweeps.state import SweepState, start_sweep
+from tinygpt.tasks.step import step
+
+
+@contextmanager
+def planned(request: SweepRequest, started: SweepState | None = None) -> Iterator[SweepState]:
+    """The state of the requested sweep. When the block ends, its trainers are stopped and its tables are written.
+
+    `tinygpt sweep` plans before it looks for a server, so that a mistake is reported at once. It passes `started`.
+    """
+    with ExitStack() as cleanup:
+        yield plan_sweep(request, started, cleanup)
+
+
+@step("plan sweep")
+def plan_sweep(request: SweepRequest, state: SweepState | None, cleanup: ExitStack) -> SweepState:
+    if state:
+        cleanup.enter_context(state.stopping())
+    else:
+        state = cleanup.enter_context(start_sweep(cleanup.enter_context(prepare(request))))
+    summary, logger = state.summary(), get_run_logger()
+    logger.info("Sweep %s has %d runs, of which %d are stored", summary.sweep_id, summary.planned, summary.reused)
+    logger.info("%s", state.plan.command)
+    return state

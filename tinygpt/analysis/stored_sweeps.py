@@ -1,0 +1,52 @@
+"""Comparing the sweeps in a store, each by the rule that it was submitted with."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from tinygpt.analysis.comparison import DEFAULT_MARGIN, Comparison, compare
+from tinygpt.analysis.selection import Selection, find_plans, select_plans
+from tinygpt.store.records import Plan
+from tinygpt.store.store import Store
+from tinygpt.system.errors import InputError
+
+
+def select_and_compare(
+    store: Store,
+    sweeps: str | Sequence[str] | None,
+    by: str | Sequence[str] | None = None,
+    where: str | Sequence[str] | None = None,
+    metric: str | None = None,
+    baseline: str | Sequence[str] | None = None,
+    margin: float | None = None,
+) -> tuple[Selection, Comparison]:
+    """Compare the sweeps with these names or ids. An option that is left out comes from the newest one's rule."""
+    plans = find_plans(store, [sweeps] if isinstance(sweeps, str) else list(sweeps or ()))
+    rule = plans[-1].rule if len({plan.sweep for plan in plans}) == 1 else None
+    return compare_plans(store, plans, rule, by, where, metric, baseline, margin)
+
+
+def compare_plans(
+    store: Store,
+    plans: Sequence[Plan],
+    rule: Mapping[str, Any] | None,
+    by: str | Sequence[str] | None = None,
+    where: str | Sequence[str] | None = None,
+    metric: str | None = None,
+    baseline: str | Sequence[str] | None = None,
+    margin: float | None = None,
+) -> tuple[Selection, Comparison]:
+    selection, rule = select_plans(store, plans), rule or {}
+    against = partial(
+        compare,
+        selection,
+        by=by or (),
+        where=where or (),
+        metric=metric or rule.get("metric"),
+        margin=rule.get("margin", DEFAULT_MARGIN) if margin is None else margin,
+    )
+    if not baseline and rule.get("baseline"):
+        with suppress(InputError):  # `where` or `by` may have left no such group.
+            return selection, against(baseline=rule["baseline"])
+    return selection, against(baseline=baseline or ())

@@ -1,0 +1,60 @@
+"""How a sweep is judged: its baseline, metric and margin, and whether it adds seeds until every verdict is in."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from tinygpt.analysis.comparison import DEFAULT_MARGIN
+from tinygpt.analysis.conditions import as_text
+from tinygpt.settings.layers import flatten
+from tinygpt.system.errors import InputError
+
+RULE_KEYS = ("until_decided", "max_seeds", "baseline", "metric", "margin")
+
+_TYPES: dict[str, tuple[Any, str]] = {
+    "until_decided": (bool, "true or false"),
+    "max_seeds": (int, "a whole number, such as 32"),
+    "baseline": (list[str], 'KEY=VALUE in quotes, such as "context=4"'),
+    "metric": (str, 'a name in quotes, such as "bits_per_byte"'),
+    "margin": (Annotated[float, Field(allow_inf_nan=False)], f"a number, such as {DEFAULT_MARGIN}"),
+}
+
+
+@dataclass(frozen=True)
+class DecisionRule:
+    """A sweep's plan records these fields, and its id depends on them."""
+
+    max_seeds: int | None = None
+    """Add seeds to undecided groups, up to this many each. None trains only the seeds that are given."""
+    margin: float = DEFAULT_MARGIN
+    metric: str | None = None
+    baseline: Sequence[str] = ()
+
+
+def read_rule_value(key: str, written: Any) -> Any:
+    """The value of one of `RULE_KEYS`, from a file, a flag or a flow's parameter."""
+    kind, expected = _TYPES[key]
+    value = written.strip() if isinstance(written, str) and key != "metric" else written
+    if key == "baseline" and isinstance(value, Mapping):
+        value = [f"{name}={as_text(wanted)}" for name, wanted in flatten(value).items()]
+    elif key == "baseline" and isinstance(value, str):
+        value = [written]
+    with suppress(ValidationError):
+        if kind is bool or not isinstance(value, bool):  # Pydantic would take true for 1.
+            return TypeAdapter(kind).validate_python(value)
+    raise InputError(f"{key} is {reprlib.repr(written)}, but should be {expected}")
+
+
+def decision_rule(given: Mapping[str, Any]) -> DecisionRule | None:
+    """The rule that the values of `RULE_KEYS` make. None if they leave everything at its default."""
+    if given.get("until_decided") and "max_seeds" not in given:
+        raise InputError("until_decided needs a limit. Give max_seeds (--max-seeds N).")
+    if "max_seeds" in given and "until_decided" not in given:
+        raise InputError("max_seeds goes with until_decided (--until-decided). Add that, or leave max_seeds out.")
+    wanted = RULE_KEYS[1:] if given.get("until_decided") else RULE_KEYS[2:]
+    values = {key: given[key] for key in wanted if key in given}
+    return DecisionRule(**values) if values else None

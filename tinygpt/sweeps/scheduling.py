@@ -1,0 +1,69 @@
+"""Turning a plan's runs into requests for trainers, and starting the trainers ahead of them."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import zip_longest
+
+from tinygpt.execution.messages import RunRequest
+from tinygpt.execution.pool import pool_for, stop_pool
+from tinygpt.execution.trainer_handle import WarmUp
+from tinygpt.settings.identity import run_id
+from tinygpt.store.records import Configuration, Plan
+from tinygpt.sweeps.submission import Submission
+from tinygpt.system.store_paths import plan_key
+
+
+def label(configuration: Configuration, seed: int | None = None) -> str:
+    """Such as `prose context=4 learning_rate=0.003 seed=7`."""
+    values = {"context": configuration.settings["context"], **configuration.varied, "seed": seed}
+    shown = {key: value for key, value in values.items() if key != "corpus" and (key != "seed" or seed is not None)}
+    return " ".join([configuration.corpus, *(f"{key.rpartition('.')[2]}={value}" for key, value in shown.items())])
+
+
+def run_request(submission: Submission, configuration: Configuration, seed: int) -> RunRequest:
+    return RunRequest(
+        run_id=run_id(configuration.config_id, seed),
+        config_id=configuration.config_id,
+        label=label(configuration, seed),
+        settings=json.dumps(configuration.settings | {"seed": seed}),
+        numerics_version=configuration.numerics_version,
+        corpus=configuration.corpus,
+        corpus_sha256=configuration.corpus_sha256,
+        tokens=configuration.tokens,
+        sweep=submission.plan.sweep,
+        sweep_id=submission.plan.sweep_id,
+        store=submission.store.url,
+        scratch=None if submission.request.dask else str(submission.corpora.scratch),
+    )
+
+
+def run_requests(submission: Submission, plan: Plan, wanted: Collection[str]) -> list[RunRequest]:
+    """Requests for these run ids. Each configuration gets a seed before any gets its next, so early results compare."""
+    columns = [
+        [run_request(submission, each, seed) for seed in each.seeds if run_id(each.config_id, seed) in wanted]
+        for each in plan.configurations
+    ]
+    return [request for row in zip_longest(*columns) for request in row if request]
+
+
+def warm_up_trainers(submission: Submission, runs: int) -> None:
+    """Start this machine's trainers, so that they import and compile while the sweep does other work."""
+    if not submission.request.dask:
+        kinds = {
+            (it.settings["engine"], it.settings["precision"]): it.settings for it in submission.plan.configurations
+        }
+        what = WarmUp(submission.store.url, [json.dumps(settings) for settings in kinds.values()])
+        pool_for(submission.pool_spec).warm_up(runs, what)
+
+
+@contextmanager
+def early_trainers(submission: Submission) -> Iterator[None]:
+    """For a sweep that the store has not seen, start the trainers before anything is written."""
+    pool_spec = submission.pool_spec
+    try:
+        if submission.store.read(plan_key(submission.plan.sweep_id)) is None:
+            warm_up_trainers(submission, len(submission.plan.run_ids()))
+        yield
+    finally:
+        stop_pool(pool_spec)

@@ -1,0 +1,104 @@
+"""A checked sweep: its plan, what training it needs, and how a strategy extends it."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tinygpt.data.corpora import Corpus
+from tinygpt.data.datasets import dataset_key
+from tinygpt.engines.registry import numerics_version, process_bytes
+from tinygpt.execution.pool import PoolSpec
+from tinygpt.settings.identity import config_id
+from tinygpt.settings.layers import Layer
+from tinygpt.settings.resolve import resolve, value_of
+from tinygpt.settings.run import Settings
+from tinygpt.store.records import Configuration, Plan
+from tinygpt.store.store import Store
+from tinygpt.sweeps.corpora import SweepCorpora
+from tinygpt.sweeps.grid import Point
+from tinygpt.sweeps.request import SweepRequest
+from tinygpt.sweeps.strategy import Extension, Strategy
+from tinygpt.system.errors import Problems
+from tinygpt.training.auto import resolve_auto
+from tinygpt.training.checks import check_dataset, check_device, check_memory
+
+
+@dataclass
+class Submission:
+    request: SweepRequest
+    store: Store
+    plan: Plan
+    """As the sweep file gives it, before any strategy has added to it."""
+    corpora: SweepCorpora
+    pool_spec: PoolSpec
+    strategy: Strategy | None
+    points: Mapping[str, Point]
+    """By config_id."""
+
+    def extended(self, plan: Plan, extension: Extension) -> Plan:
+        """The plan with more seeds and configurations. A new configuration is checked like one from the sweep file."""
+        grown = [
+            it.model_copy(update={"seeds": list(extension.seeds.get(it.config_id, ()))}) for it in plan.configurations
+        ]
+        for variant in extension.variants:
+            base = self.points[variant.base]
+            settings = resolve_auto(resolve([*base.layers, Layer(variant.values)]))
+            varied = {key: value_of(settings, key) for key in variant.values}
+            grown.append(configuration_of(self._corpus(base.corpus), settings, varied, list(variant.seeds)))
+        return self.merged(plan, grown)
+
+    def merged(self, plan: Plan, configurations: Sequence[Configuration]) -> Plan:
+        """The plan with these configurations' seeds added, and with any of them that it lacks."""
+        known = {it.config_id for it in plan.configurations}
+        for new in (it for it in configurations if it.config_id not in known):
+            settings = Settings.model_validate(new.settings)
+            needed = check_run(settings, self._corpus(new.corpus), self.corpora, here=not self.request.dask)
+            if needed > self.pool_spec.memory or (settings.device == "cuda" and not self.pool_spec.cuda):
+                # A pool's size and devices are fixed, so a more demanding run needs a new one.
+                self.pool_spec = replace(
+                    self.pool_spec,
+                    pool_id=secrets.token_hex(8),
+                    memory=max(needed, self.pool_spec.memory),
+                    cuda=self.pool_spec.cuda or settings.device == "cuda",
+                )
+        return plan.including(configurations)
+
+    def _corpus(self, name: str) -> Corpus:
+        corpus = self.corpora.by_name[name]
+        assert corpus
+        return corpus
+
+
+def check_run(settings: Settings, corpus: Corpus | None, corpora: SweepCorpora, *, here: bool) -> int:
+    """Check that a run can be trained, and return the bytes of memory that it needs.
+
+    With `here`, it must also suit this machine's devices and memory.
+    """
+    problems, needed = Problems(), 0
+    with problems.gather():
+        if here:
+            check_device(settings)
+    with problems.gather():
+        if corpus:
+            dataset = corpora.dataset(corpus, settings)
+            check_dataset(settings, dataset, corpus.name)
+            if here:
+                check_memory(settings, dataset)
+            needed = process_bytes(settings, dataset.tokenizer.vocabulary)
+    problems.check()
+    return needed
+
+
+def configuration_of(corpus: Corpus, settings: Settings, varied: dict[str, Any], seeds: list[int]) -> Configuration:
+    version = numerics_version(settings)
+    return Configuration(
+        config_id=config_id(settings, corpus.sha256, version),
+        corpus=corpus.name,
+        corpus_sha256=corpus.sha256,
+        tokens=dataset_key(corpus.sha256, settings),
+        numerics_version=version,
+        settings=settings.model_dump(mode="json", exclude={"seed"}),
+        varied=varied,
+        seeds=seeds,
+    )
