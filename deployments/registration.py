@@ -27,6 +27,8 @@ DEFAULT_CRON = "0 2 * * *"
 
 @dataclass(frozen=True)
 class DeploymentSpec:
+    """A deployment to register: a flow, a name, and any schedule and default parameters."""
+
     flow: Flow[..., Any]
     name: str
     schedule: Schedule | None = None
@@ -57,9 +59,10 @@ def find(client: SyncPrefectClient, full_name: str) -> DeploymentResponse | None
 
 
 def register_all(pool: str, store: str | None) -> list[DeploymentResponse]:
-    """A `store` that is given replaces the recorded one; otherwise only new deployments get the default.
+    """Create or update the standard deployments.
 
-    Users' schedules that shared the pool or the store of these deployments go on sharing it.
+    A `store` that is given replaces the recorded one; otherwise only new deployments get the default. Users' schedules
+    that shared the pool or the store of these deployments go on sharing it.
     """
     with get_client(sync_client=True) as client:
         prepare_server(client, pool)
@@ -82,14 +85,16 @@ def nightly_deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
 
 def _move(client: SyncPrefectClient, deployment: DeploymentResponse, pool: str | None, store: str | None) -> None:
     parameters = deployment.parameters | ({"store": locate_store(store)} if store else {})
-    client.update_deployment(deployment.id, DeploymentUpdate(parameters=parameters, **_placed(deployment, pool)))
+    client.update_deployment(deployment.id, DeploymentUpdate(parameters=parameters, **_pool_change(deployment, pool)))
 
 
-def _placed(deployment: DeploymentResponse, pool: str | None) -> dict[str, Any]:
+def _pool_change(deployment: DeploymentResponse, pool: str | None) -> dict[str, Any]:
+    """The fields of an update that moves a deployment to `pool`; none if it is there already."""
     return {} if deployment.work_pool_name == pool else {"work_pool_name": pool, "work_queue_name": "default"}
 
 
 def prepare_server(client: SyncPrefectClient, pool: str) -> None:
+    """Create the work pool if it is absent, and the automation that marks dead flow runs as Crashed."""
     try:
         client.read_work_pool(pool)
     except ObjectNotFound:
@@ -100,7 +105,10 @@ def prepare_server(client: SyncPrefectClient, pool: str) -> None:
 
 
 def register(client: SyncPrefectClient, spec: DeploymentSpec, pool: str, store: str | None) -> DeploymentResponse:
-    """An existing deployment keeps its schedules, pauses, tags, limits and default parameters."""
+    """Create or update one deployment.
+
+    An existing deployment keeps its schedules, pauses, tags, limits and default parameters.
+    """
     environment = {
         "TINYGPT_FOLDER": str(starting_folder()),
         "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(PREFECT_HEARTBEAT_SECONDS),
@@ -125,7 +133,7 @@ def register(client: SyncPrefectClient, spec: DeploymentSpec, pool: str, store: 
         parameter_openapi_schema=spec.flow.parameters.model_dump(exclude_unset=True),
         parameters=ours.parameters | theirs.parameters | chosen,
         job_variables=theirs.job_variables | {"env": (theirs.job_variables.get("env") or {}) | environment},
-        **_placed(theirs, pool),
+        **_pool_change(theirs, pool),
     )
     client.update_deployment(theirs.id, update)
     return client.read_deployment(theirs.id)

@@ -1,4 +1,4 @@
-"""Nightly sweeps of the user's own. Each is a deployment of the `nightly` flow."""
+"""Adding, listing and removing users' nightly sweeps. Each is a deployment of the `nightly` flow."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,6 +31,8 @@ from tinygpt.system.store_paths import slug
 
 @dataclass(frozen=True)
 class Listed:
+    """One row of `tinygpt schedule list`."""
+
     name: str
     cron: str | None
     timezone: str | None
@@ -41,6 +43,7 @@ class Listed:
 
 
 def check_cron(cron: str) -> str:
+    """Return a cron line with its spacing tidied, or raise InputError if it is invalid or never fires."""
     line = " ".join(cron.split())
     try:
         if len(line.split()) != 5:
@@ -54,10 +57,11 @@ def check_cron(cron: str) -> str:
 
 
 def check_timezone(timezone: str) -> str:
+    """Return a time zone's standard name, or raise InputError with a suggestion."""
     zones = {zone.lower(): zone for zone in sorted(available_timezones())}
     if zone := zones.get(timezone.strip().lower()):
         return zone
-    places = {name: zone for name, zone in zones.items() if "/" in zone}  # One abbreviation says nothing of another.
+    places = {name: zone for name, zone in zones.items() if "/" in zone}  # Never suggest an abbreviation.
     cities = {zone.rpartition("/")[2].lower(): zone for zone in places.values()}
     near = get_close_matches(timezone.strip().lower(), [*places, *cities], n=1, cutoff=0.8)
     hint = f"Did you mean {(cities | zones)[near[0]]!r}?" if near else "Give a name such as Europe/Paris or UTC."
@@ -65,7 +69,10 @@ def check_timezone(timezone: str) -> str:
 
 
 def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, store: str | None) -> list[Listed]:
-    """Goes to the pool and, by default, the store of the standard deployments. Adding again changes what is given."""
+    """Schedule a sweep file, in the work pool and, by default, the store of the standard deployments.
+
+    Adding it again changes only the arguments that are given.
+    """
     with get_client(sync_client=True) as client:
         _check_free(client, slug(name), sweep_file)
         standard, earlier = find(client, STANDARD[0].full_name), find(client, f"nightly/{slug(name)}")
@@ -93,6 +100,7 @@ def _is_standard(name: str) -> bool:
 
 
 def _check_free(client: SyncPrefectClient, name: str, sweep_file: str) -> None:
+    """Raise InputError if the name is built in or another file's, or if the file is scheduled under another name."""
     if _is_standard(name):
         raise InputError(f"the schedule {name} is built in. Give this sweep another name.")
     for deployment in nightly_deployments(client):
@@ -123,7 +131,10 @@ def _listed(deployment: DeploymentResponse) -> list[Listed]:
 
 
 def remove(name: str) -> None:
-    """The results stay. `default` loses only its schedule, so that registering again does not bring that back."""
+    """Delete a nightly deployment, but not its results.
+
+    The built-in `default` loses only its schedule: if it were deleted, registering again would bring both back.
+    """
     with get_client(sync_client=True) as client:
         deployments = {it.name: it for it in nightly_deployments(client) if it.schedules or not _is_standard(it.name)}
         deployment = deployments.get(name.removeprefix("nightly/")) or deployments.get(slug(name))

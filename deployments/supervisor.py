@@ -25,6 +25,7 @@ _MOST_QUICK_DEATHS = 3
 
 
 def check_address(host: str, port: int) -> None:
+    """Raise InputError if the address is unusable or open to others without a password, or tinygpt already serves."""
     try:
         address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
@@ -44,6 +45,8 @@ def check_address(host: str, port: int) -> None:
 
 
 class Supervisor:
+    """Starts a Prefect server and a worker as child processes, restarts them if they die, and stops them."""
+
     def __init__(self, host: str, port: int, log: IO[bytes]) -> None:
         self._host, self._port, self._log = host, port, log
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
@@ -67,7 +70,7 @@ class Supervisor:
         self._worker = ChildProcess(command, environment | CHILD_ENVIRONMENT, stdout=self._log, stderr=self._log)
 
     def keep_running(self) -> None:
-        """Restart whichever of the two dies, unless that keeps happening at once. Never returns."""
+        """Restart the server or the worker whenever it dies. Never returns, but raises if they keep dying quickly."""
         deaths: list[float] = []
         while True:
             assert self._server and self._worker
@@ -88,14 +91,17 @@ class Supervisor:
                 self.start_worker()
 
     def _note_flows(self) -> None:
-        """A dead worker's children cannot be found through it any more."""
+        """Remember the worker's child processes, which could not be found through it once it is dead."""
         assert self._worker
         with suppress(psutil.Error):
             living = {process for process in self._flows if process.is_running()}
             self._flows = living | set(psutil.Process(self._worker.pid).children(recursive=True))
 
     def _stop_worker(self) -> None:
-        """Flows are asked first, so that they stop their trainers, write their tables and report their state."""
+        """Stop the worker and its flow runs.
+
+        The flow runs get SIGTERM first, so that they stop their trainers, write their tables and report their state.
+        """
         if not self._worker:
             return
         if self._worker.poll() is None:
@@ -103,6 +109,7 @@ class Supervisor:
             self._worker.send_signal(signal.SIGSTOP)  # It must take no new run meanwhile.
         for process in self._flows:
             with suppress(psutil.Error):
+                # Trainers are left for their flow run to stop.
                 if "tinygpt.system.child_process" not in process.cmdline():
                     process.terminate()
         deadline = time.monotonic() + _FLOW_GRACE
@@ -127,15 +134,15 @@ def _is_alive(process: psutil.Process) -> bool:
 
 @contextmanager
 def running_server(host: str, port: int) -> Iterator[Supervisor]:
-    """Within the block, Prefect's clients talk to this server."""
+    """Run a Prefect server for the duration of the block, and point Prefect's clients at it."""
     password = get_current_settings().server.api.auth_string
     with (prefect_home() / "tinygpt-serve.log").open("ab") as log:
-        service = Supervisor(host, port, log)
+        supervisor = Supervisor(host, port, log)
         try:
-            with temporary_settings({PREFECT_API_URL: f"{service.url}/api", PREFECT_API_AUTH_STRING: password}):
-                service.start_server()
-                address_file().write_text(f"{service.url}/api\n")
-                yield service
+            with temporary_settings({PREFECT_API_URL: f"{supervisor.url}/api", PREFECT_API_AUTH_STRING: password}):
+                supervisor.start_server()
+                address_file().write_text(f"{supervisor.url}/api\n")
+                yield supervisor
         finally:
             address_file().unlink(missing_ok=True)
-            service.stop()
+            supervisor.stop()

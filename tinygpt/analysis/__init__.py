@@ -1,1 +1,1 @@
-"""Queries, statistics, charts and the report."""
+"""Selecting stored runs, grouping them, and the statistics that compare the groups."""

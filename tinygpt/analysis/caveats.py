@@ -1,4 +1,4 @@
-"""The notes under a comparison: every way in which it is less simple, or less fair, than it looks."""
+"""The notes under a comparison, which warn of whatever makes it incomplete or unfair."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
@@ -11,7 +11,7 @@ _MOST_NAMED = 4
 
 
 def listed(names: Iterable[str]) -> str:
-    """A few names for a sentence, and a count of the rest."""
+    """Join the first few names for use in a sentence, and count the rest."""
     every = list(names)
     rest = f"; and {len(every) - _MOST_NAMED:,} more" if every[_MOST_NAMED:] else ""
     return "; ".join(every[:_MOST_NAMED]) + rest
@@ -24,7 +24,10 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 def caveats(
     grouping: Grouping, baselines: Mapping[str, Group], rows: Sequence[Mapping[str, Any]], metric: str, *, asked: bool
 ) -> tuple[str, ...]:
-    """`rows` are the groups' rows of the comparison, and `asked` says whether the user chose the metric."""
+    """Write the notes for a comparison.
+
+    `rows` has one row per group, and `asked` says whether the user chose the metric.
+    """
     if not grouping.groups:
         return ("There are no runs to compare.",)
     several = len(grouping.by_corpus()) > 1
@@ -132,5 +135,6 @@ def _on_pooling(grouping: Grouping, rows: Sequence[Mapping[str, Any]], names: Ma
 
 
 def _is_uneven(group: Group) -> bool:
+    """Whether some seed of a pooled group lacks a completed run of one of its configurations."""
     experiments = {run.configuration.experiment for run in group.runs}
     return len(group.completed) < len(experiments) * len({run.seed for run in group.completed})

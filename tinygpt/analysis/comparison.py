@@ -57,11 +57,16 @@ def compare(
     baseline: Conditions = (),
     margin: float = DEFAULT_MARGIN,
 ) -> Comparison:
-    """Group the runs and judge each group against its baseline, with 5% of error over all verdicts and all looks."""
+    """Group the runs, and judge each group against its corpus's baseline.
+
+    The chance that any interval of a difference misses is at most 5%, however often the comparison is repeated as seeds
+    are added.
+    """
     check_options([], metric=metric, margin=margin)
     grouping = group_runs(selection, by, where)
     chosen = _metric_name(metric) if metric else _fair_metric(grouping)
     baselines = _baselines(grouping, baseline) if grouping.groups else {}
+    # The error rate is divided among all the groups that get a verdict (Bonferroni's correction).
     family = sum(baselines.get(group.corpus, group) is not group for group in grouping.groups)
     values = {group: group.by_seed(chosen) for group in grouping.groups}
 
@@ -71,6 +76,7 @@ def compare(
         if base := baselines.get(group.corpus):
             row["baseline"] = base.label
         if base and base is not group:
+            # If the two sides average over different values of a pooled key, that could explain any difference.
             mine, theirs = (each.mix(grouping.pooled, chosen) for each in (group, base))
             if mine and theirs and mine != theirs:
                 row["confounded"] = True
@@ -117,7 +123,10 @@ def _metric_name(word: str) -> str:
 
 
 def _fair_metric(grouping: Grouping) -> str:
-    """Losses per token compare only where the tokens and the windows scored are the same."""
+    """Choose the default metric: `validation_loss`, or `bits_per_byte` where tokenizers or contexts differ.
+
+    Losses per token are comparable only if the same tokens are scored in the same windows.
+    """
     completed = [group for group in grouping.groups if group.completed]
     scorable = not completed or any(group.scored("bits_per_byte") for group in completed)
     if grouping.tokenizers_differ or (grouping.differences("context") and scorable):
@@ -138,9 +147,9 @@ def _baseline_conditions(baseline: Conditions, keys: Sequence[str]) -> list[Cond
 
 
 def _baselines(grouping: Grouping, baseline: Conditions) -> dict[str, Group]:
-    """By corpus: among the groups that meet the conditions, the one with the earliest value of each axis.
+    """Choose each corpus's baseline: of the groups that meet the conditions, that with the earliest value of each axis.
 
-    Of nights, the latest one's groups go first, since the others get no more seeds.
+    In a nightly sweep the latest night's groups are preferred, since the others get no more seeds.
     """
     conditions = _baseline_conditions(baseline, grouping.keys)
     if pooled := [condition for condition in conditions if condition.key in grouping.pooled]:
@@ -165,6 +174,7 @@ def _baselines(grouping: Grouping, baseline: Conditions) -> dict[str, Group]:
 
 
 def _summary(group: Group, values: Mapping[int, float], metric: str) -> dict[str, Any]:
+    """The columns that describe one group alone: its counts, mean, spread and best run."""
     row: dict[str, Any] = dict.fromkeys(COLUMNS) | {
         "group": group.label,
         "corpus": group.corpus,
@@ -191,6 +201,7 @@ def _interval(name: str, centre: float, reach: float) -> dict[str, float]:
 def _judgement(
     group: Group, base: Group, values: Mapping[Group, Mapping[int, float]], margin: float, error_rate: float
 ) -> dict[str, Any]:
+    """The columns that compare a group with its baseline: the difference, its interval and the verdict."""
     mine, theirs = values[group], values[base]
     if not mine or not theirs:
         return {}
@@ -198,6 +209,7 @@ def _judgement(
         return {"difference": fmean(mine.values()) - fmean(theirs.values())}
     difference = Difference.between(mine, theirs, pairable=group.shares_draws_with(base), error_rate=error_rate)
     verdict = difference.verdict(margin)
+    # The mean leaves out diverged runs, so a group that diverges more often is not called better.
     withheld = verdict == "better" and group.divergence_rate > base.divergence_rate
     return _interval("difference", difference.estimate, difference.radius) | {
         "paired": difference.paired,
@@ -210,6 +222,7 @@ def _judgement(
 
 
 def _seeds_would_help(row: Mapping[str, Any], group: Group, base: Group, metric: str) -> bool:
+    """Whether more seeds could decide this row. They cannot if a side's finished runs all lack the metric."""
     if row["verdict"] is not None:
         return row["verdict"] == "undecided" and not row["withheld"]
     return not any((each.completed or each.diverged) and not each.scored(metric) for each in (group, base))

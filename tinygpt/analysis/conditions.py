@@ -29,6 +29,8 @@ def as_text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Condition:
+    """One test of a key's value, such as `context>=16`."""
+
     key: str
     relation: str
     text: str
@@ -52,7 +54,7 @@ class Condition:
         return bool(equal) == (self.relation == "=")
 
     def _covers(self, text: str, value: float) -> bool:
-        """A number, or a range of whole numbers with both ends included."""
+        """Whether `value` is the number in `text`, or lies in a range such as `0-7`, both ends included."""
         if ends := _RANGE.fullmatch(text):
             return int(ends[1]) <= value <= int(ends[2])
         if _number(text) is None and text.strip().lower() not in _WORDS_FOR_NUMBERS:
@@ -70,7 +72,10 @@ def _number(text: str) -> float | None:
 
 
 def all_hold(conditions: Sequence[Condition], facts: Mapping[str, Any]) -> bool:
-    """Several `=` conditions on one key are alternatives; every other condition must hold."""
+    """Whether `facts` meet the conditions.
+
+    Several `=` conditions on one key are alternatives; every other condition must hold.
+    """
     wanted: dict[str, bool] = {}
     for condition in conditions:
         holds = condition.holds(facts.get(condition.key))
@@ -95,13 +100,13 @@ def full_key(word: str, keys: Collection[str], option: str) -> str:
 
 
 def short_names(keys: Collection[str]) -> dict[str, str]:
-    """Each dotted key's last part, or the whole key where two end alike."""
+    """Shorten each dotted key to its last part, unless another key ends the same way."""
     endings = [key.rpartition(".")[2] for key in keys]
     return {key: key if endings.count(ending) > 1 else ending for key, ending in zip(keys, endings, strict=True)}
 
 
 def _split(text: str, keys: Collection[str]) -> list[str]:
-    """At each comma that a key follows, so that a group's label is a list of conditions."""
+    """Split text into conditions at each comma that a key follows, so that a group's label works as conditions."""
     words = {*keys, *(key.rpartition(".")[2] for key in keys)}
     cuts = [it.start() for it in _FURTHER.finditer(text) if it[1].strip().lower().replace("-", "_") in words]
     return [text[start + 1 : end] for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
@@ -115,6 +120,7 @@ def _date(text: str, option: str) -> str:
 
 
 def read_conditions(given: Conditions, keys: Collection[str], option: str) -> list[Condition]:
+    """Parse conditions on these `keys`. `option` is the flag that error messages name."""
     if isinstance(given, Mapping):
         given = [f"{key}={as_text(value)}" for key, value in given.items()]
     conditions, problems = [], Problems()

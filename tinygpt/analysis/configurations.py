@@ -25,34 +25,36 @@ _LEAVES_DRAWS_ALONE = (
 
 @dataclass(frozen=True, eq=False)
 class ConfigurationFacts:
-    """A config_id as one sweep planned it."""
+    """One configuration as one sweep planned it. A configuration's runs differ only in their seed."""
 
     config_id: str
     experiment: str
-    """The same on both engines."""
+    """An id like `config_id`, but the same whichever engine trained the runs."""
     corpus: str
-    """A name that only these bytes have in the selection."""
+    """The corpus's name, with its hash added if an earlier text in the selection has the same name."""
     varied: Mapping[str, Any]
     facts: Mapping[str, Any]
     """By dotted key: its settings (until a run is stored, only those that were varied), corpus, sweep and night."""
     stored: bool
+    """Whether any of its runs is in the store."""
 
     def effective_seed(self, seed: int) -> int:
-        """The single random stream ignores a seed's bits above 31, so such seeds repeat each other."""
+        """The part of a seed that affects the run: only its low 32 bits where `training.streams` is `single`."""
         return seed % 2**32 if self.facts.get("training.streams") == "single" else seed
 
     @cached_property
     def draws(self) -> str:
-        """Equal for configurations whose runs of one seed share their initial weights and batches."""
+        """A key that is equal for configurations whose runs of one seed share their initial weights and batches."""
         drawn = {key: value for key, value in self.facts.items() if key.startswith(_DRAWS)}
         return repr(sorted(item for item in drawn.items() if not item[0].startswith(_LEAVES_DRAWS_ALONE)))
 
 
 def configurations(selection: Selection) -> dict[tuple[str, str], ConfigurationFacts]:
-    """By sweep_id and config_id, in planned order."""
+    """Describe every configuration in a selection, keyed by (sweep_id, config_id), in planned order."""
     examples = selection.runs.unique("config_id", keep="first").select(
         "config_id", "corpus_sha256", "settings", "extra"
     )
+    # A configuration with no stored run takes its corpus's hash from another of the same sweep and corpus.
     planned = (
         selection.members.unique(["sweep_id", "config_id"], keep="first", maintain_order=True)
         .join(examples, on="config_id", how="left", maintain_order="left")
@@ -79,7 +81,7 @@ def configurations(selection: Selection) -> dict[tuple[str, str], ConfigurationF
 
 
 def _corpus_names(planned: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """By hash. A corpus that was edited keeps its name for its first text; later texts get their hash added."""
+    """Map each corpus's hash to a unique name. If a corpus was edited, its later texts are named `NAME@HASH`."""
     names: dict[str, str] = {}
     for row in planned:
         if (sha256 := row["corpus_sha256"]) and sha256 not in names:
@@ -88,19 +90,25 @@ def _corpus_names(planned: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def differing(group: Iterable[ConfigurationFacts], keys: Iterable[str]) -> list[str]:
-    """The keys with more than one value. An unknown value, as of a setting added in a later release, is not one."""
+    """Those of `keys` that have more than one value in `group`.
+
+    A missing value, as of a setting added in a later release, does not count.
+    """
     facts = [configuration.facts for configuration in group]
     return [key for key in keys if len({repr(row[key]) for row in facts if key in row}) > 1]
 
 
 def varied_keys(every: Iterable[ConfigurationFacts]) -> list[str]:
-    """What any of the sweeps varied, other than the corpus."""
+    """The keys that any of the sweeps varied, other than the corpus and those that cannot change a result."""
     keys = dict.fromkeys(key for configuration in every for key in configuration.varied)
     return [key for key in keys if key != "corpus" and not key.startswith(("checkpoint.", "generation."))]
 
 
 def edited_keys(every: Iterable[ConfigurationFacts], varied: Iterable[str]) -> list[str]:
-    """What no sweep varied but differs between them, leaving out what merely follows from the recipe."""
+    """The keys that differ between sweeps although none varied them, as when a sweep file was edited.
+
+    Differences that merely follow from another recipe are left out.
+    """
     stored = {configuration.config_id: configuration for configuration in every if configuration.stored}.values()
     by_recipe: dict[str, list[ConfigurationFacts]] = {}
     for configuration in stored:

@@ -10,6 +10,7 @@ from tinygpt.analysis.groups import Group
 from tinygpt.analysis.selection import Selection
 
 LARGEST = {"float16": 65504.0, "float8_e4m3": 448.0, "float8_e5m2": 57344.0}
+"""The largest finite value of each narrow floating-point format."""
 
 # An outlier's peak is at least twice its group's median, and this many robust standard deviations above it in log.
 _OUTLYING = 4
@@ -19,6 +20,8 @@ FEWEST_RUNS_FOR_OUTLIERS = 5
 
 @dataclass(frozen=True)
 class Envelope:
+    """The range of each activation over many runs."""
+
     title: str
     runs: int
     activations: pl.DataFrame
@@ -31,15 +34,18 @@ class Envelope:
 
 
 def envelope(selection: Selection, groups: Sequence[Group]) -> Envelope:
-    """Over the groups' completed runs. A run is an outlier only against its own group."""
-    homes = pl.DataFrame(
+    """Combine the activation ranges of the groups' completed runs.
+
+    Over the groups' completed runs. A run is an outlier only against its own group.
+    """
+    run_groups = pl.DataFrame(
         [(run.run_id, group.corpus, group.label, run.seed) for group in groups for run in group.completed],
         schema={"run_id": pl.String, "corpus": pl.String, "group": pl.String, "seed": pl.Int64},
         orient="row",
     ).unique("run_id", keep="first")
     peak = pl.col("peak")
     ranges = (
-        selection.audits.join(homes.lazy(), on="run_id", maintain_order="left")
+        selection.audits.join(run_groups.lazy(), on="run_id", maintain_order="left")
         .with_columns(peak=pl.max_horizontal(pl.col("min").abs(), pl.col("max").abs()))
         .collect()
     )
@@ -56,7 +62,7 @@ def envelope(selection: Selection, groups: Sequence[Group]) -> Envelope:
         .with_columns(_headrooms(peak))
     )
     weights = (
-        selection.runs.join(homes, on="run_id", how="semi")
+        selection.runs.join(run_groups, on="run_id", how="semi")
         .select(pl.col("extra").str.json_path_match("$.largest_weight").cast(pl.Float64).alias("value"), "run_id")
         .drop_nulls()
         .top_k(1, by="value")

@@ -33,11 +33,13 @@ class Run(NamedTuple):
     status: str
     configuration: ConfigurationFacts
     figures: Mapping[str, Any]
-    """Its metrics, `validation_loss_before`, `tokens_seen` and `error`."""
+    """Its row of results: the metrics, `validation_loss_before`, `tokens_seen` and `error`."""
 
 
 @dataclass(eq=False)
 class Group:
+    """The runs behind one row of a comparison: usually the seeds of one configuration."""
+
     corpus: str
     values: dict[str, Any]
     """Its value on each axis."""
@@ -64,44 +66,47 @@ class Group:
 
     @property
     def pools(self) -> bool:
-        """Whether `by` has put different experiments into it."""
+        """Whether it mixes different configurations, because `by` left out a key on which they differ."""
         return len({configuration.experiment for configuration in self.configurations}) > 1
 
     def scored(self, metric: str) -> list[Run]:
         return [run for run in self.completed if run.figures[metric] is not None]
 
     def by_seed(self, metric: str) -> dict[int, float]:
-        """One value a seed. Runs of one seed are not independent, so pooled configurations are averaged."""
+        """The metric's value for each seed. Runs of one seed are not independent, so pooled ones are averaged."""
         values: dict[int, list[float]] = {}
         for run in self.scored(metric):
             values.setdefault(run.configuration.effective_seed(run.seed), []).append(run.figures[metric])
         return {seed: fmean(each) for seed, each in values.items()}
 
     def mix(self, keys: Sequence[str], metric: str) -> set[tuple[str, ...]]:
-        """The values of these keys that its mean is over."""
+        """The combinations of these keys' values that the group's mean averages over."""
         scored = {run.configuration for run in self.scored(metric)}
         return {tuple(as_text(each.facts.get(key)) for key in keys) for each in scored}
 
     def shares_draws_with(self, other: "Group") -> bool:
+        """Whether a seed gives both groups the same initial weights and batches, so that runs can be paired."""
         mine, theirs = ({each.draws for each in group.configurations if each.stored} for group in (self, other))
         return mine == theirs
 
 
 @dataclass(frozen=True)
 class Grouping:
+    """A selection's groups, and the keys (`axes`) that tell them apart."""
+
     groups: list[Group]
     """Corpus by corpus, in planned order."""
     axes: list[str]
     edited: list[str]
     """The axes that no sweep varied, but on which the sweeps differ."""
     keys: list[str]
-    """All that a condition may name."""
+    """Every key that a condition may name."""
     repeats: int
-    """Stored runs left out because another has their configuration and seed."""
+    """How many stored runs were left out because another has their configuration and seed."""
     pooled: Sequence[str] = ()
-    """What differs between the runs, but `by` left out."""
+    """The keys that differ between runs but that `by` left out, so that groups average over them."""
     latest_night: str | None = None
-    """The id of the sweep submitted last, if all are nights."""
+    """The id of the sweep submitted last, if all the sweeps are nightly ones."""
 
     def by_corpus(self) -> dict[str, list[Group]]:
         corpora: dict[str, list[Group]] = {}
@@ -133,19 +138,20 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
     axes = [key for key in dict.fromkeys(asked or [*varied, *edited]) if key != "corpus"]
 
     groups: dict[tuple[str, ...], Group] = {}
-    homes: dict[ConfigurationFacts, Group] = {}
+    group_of: dict[ConfigurationFacts, Group] = {}
     chosen: dict[tuple[Group, str, int], Run] = {}
     left_out = set()
     for run in _matching(_runs(selection, known), where, keys):
         configuration = run.configuration
-        if configuration not in homes:
+        if configuration not in group_of:
             values = {key: configuration.facts.get(key) for key in axes}
             identity = map(as_text, values.values() if asked else [configuration.experiment, values.get("engine")])
-            homes[configuration] = groups.setdefault(
+            group_of[configuration] = groups.setdefault(
                 (configuration.corpus, *identity), Group(configuration.corpus, values)
             )
-            homes[configuration].configurations[configuration] = None
-        slot = (homes[configuration], configuration.experiment, configuration.effective_seed(run.seed))
+            group_of[configuration].configurations[configuration] = None
+        # Keep one run for each configuration and seed of a group, and prefer a stored run to a planned one.
+        slot = (group_of[configuration], configuration.experiment, configuration.effective_seed(run.seed))
         if slot not in chosen or not _is_stored(chosen[slot]):
             chosen[slot] = run
         elif _is_stored(run) and run.run_id != chosen[slot].run_id:
@@ -167,7 +173,10 @@ def _is_stored(run: Run) -> bool:
 
 
 def _runs(selection: Selection, known: Mapping[tuple[str, str], ConfigurationFacts]) -> list[Run]:
-    """Every member. A stored run's status wins; a member that says it finished but has no stored run is pending."""
+    """Every planned run, with its stored status if it has one.
+
+    One that is listed as finished but is not stored is pending.
+    """
     stored = selection.runs.select("run_id", "tokens_seen", "validation_loss_before", *METRICS, stored="status")
     planned = pl.col("status").replace(STORED, RunStatus.PENDING)
     rows = (

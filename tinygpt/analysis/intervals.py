@@ -17,7 +17,7 @@ Verdict = Literal["better", "worse", "equivalent", "undecided"]
 
 ERROR_RATE = 0.05
 FEWEST_SEEDS = 3
-"""With fewer, the interval is the whole line."""
+"""The fewest seeds that give a finite interval."""
 
 # The alternatives that evidence is averaged over: (weight, typical effect in standard deviations). Any fixed choice is
 # valid. This one is tightest at 5 to 50 seeds, and its tail lets three seeds show a gross difference.
@@ -71,7 +71,10 @@ def radius(samples: Sequence[Sample], error_rate: float = ERROR_RATE) -> float:
 
 
 def _rounded_down(freedom: float) -> float:
-    """To two figures, which widens an interval very slightly and lets most calls share a critical value."""
+    """Round down to two digits.
+
+    That widens an interval very slightly, and lets most calls share a cached critical value.
+    """
     unit = 10.0 ** (math.floor(math.log10(freedom)) - 1)
     return math.floor(freedom / unit + 1e-6) * unit
 
@@ -96,7 +99,10 @@ class Difference:
     def between(
         cls, group: Mapping[int, float], baseline: Mapping[int, float], *, pairable: bool, error_rate: float
     ) -> "Difference":
-        """From two or more values by seed on each side. Pairs them where allowed, unless most have no partner."""
+        """Compare two sides' values by seed, two or more each.
+
+        They are paired if `pairable`, unless most have no partner.
+        """
         shared = group.keys() & baseline.keys()
         enough = min(len(group), len(baseline))
         if pairable and len(shared) >= max(enough / 2, min(enough, FEWEST_SEEDS)):

@@ -1,4 +1,4 @@
-"""`tinygpt.load`: a trained model that is ready to write."""
+"""`tinygpt.load`: loading a trained model to generate text with."""
 
 import os
 import reprlib
@@ -15,7 +15,10 @@ from tinygpt.system.errors import InputError
 
 
 class TrainedModel:
-    """`model` is the PyTorch module, from token ids [B,T] to logits [B,T,V]; `tokenizer` encodes and decodes."""
+    """A loaded model that generates text.
+
+    `model` is the PyTorch module, from token ids [B,T] to logits [B,T,V]; `tokenizer` encodes and decodes.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.settings = settings = checkpoint.settings
@@ -32,7 +35,7 @@ class TrainedModel:
         seed: int | None = None,
         window: int | None = None,
     ) -> str:
-        """The prompt followed by `tokens` more tokens. What is not given comes from the run's `[generation]`.
+        """Return the prompt followed by `tokens` generated tokens. Defaults come from the run's `[generation]`.
 
         Temperature 0 is greedy, and `top_k` 0 draws among all tokens. `window` limits how many tokens the model
         sees at once; by default a GPT sees its context, and BDH the whole text.

@@ -1,4 +1,4 @@
-"""From what a user typed (a file, a folder, a URL or a run id) to a checkpoint."""
+"""Finding and reading the checkpoint that a user names: a file, a folder, a URL or a run id."""
 
 import json
 import os
@@ -23,7 +23,7 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 
 def fetch(source: str, store: str | None = None, given: Mapping[str, Any] | None = None) -> Checkpoint:
-    """A path that exists wins over a run id.
+    """Read the checkpoint at a path or URL, or of a run id in `store`. A path that exists wins over a run id.
 
     `given` holds the user's settings by dotted key. Bare GPT-2 weights take from it what they do not say
     themselves: `model.heads` and `data.tokenizer_file`.
@@ -85,6 +85,7 @@ def _from_path(path: Path, given: Mapping[str, Any]) -> Checkpoint:
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    """Find the weights in a folder: `model.safetensors`, its shards, or the only checkpoint there."""
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if index := _companion(folder, _SHARD_INDEX):
@@ -103,5 +104,6 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _companion(folder: Path, name: str) -> bytes | None:
+    """Read a file that goes with the weights, such as `config.json`. None if it is absent or too large."""
     path = folder / name
     return path.read_bytes() if path.is_file() and path.stat().st_size <= _LARGEST_COMPANION else None

@@ -89,6 +89,7 @@ def train_layers(
     store: str | None,
     callback: Callable[[Event], None] | None,
 ) -> Outcome:
+    """Like `train`, with the settings already read into layers. The command calls this."""
     parent = _fetch(os.fspath(start_from), store, layers) if start_from is not None else None
     settings, dataset, files = _prepare(layers, os.fspath(corpus), output, parent)
     if resume and (done := finished_outcome(files, settings, dataset, parent)):
@@ -117,6 +118,7 @@ def train_layers(
 
 
 def _fetch(source: str, store: str | None, layers: Sequence[Layer]) -> Checkpoint:
+    """Load the checkpoint that `--from` names. Bare GPT-2 weights may need some of the user's settings."""
     from tinygpt.api.sources import fetch
 
     given = {key: value for layer in layers for key, value in layer.values.items()}
@@ -131,7 +133,7 @@ def _fetch(source: str, store: str | None, layers: Sequence[Layer]) -> Checkpoin
 def _prepare(
     layers: Sequence[Layer], source: str, output: Location, parent: Checkpoint | None
 ) -> tuple[Settings, Dataset, Output]:
-    """Check everything, and report all problems at once."""
+    """Resolve the settings, tokenize the corpus and check the output. All problems are reported at once."""
     problems = Problems()
     with problems.gather():
         settings = resolve_auto(parents.inherit(parent, layers) if parent else resolve(layers))
@@ -146,7 +148,7 @@ def _prepare(
             raise InputError(f"--output {files.name} is the corpus. Choose another file.")
         if files.path.suffix.lower() == ".toml" and files.path.exists():
             raise InputError(f"--output {files.name} would overwrite a file of settings. Choose another file.")
-    # A mapped file outlives its name, so that even a killed run leaves nothing behind here.
+    # A memory-mapped file stays readable once deleted, so the folder goes now, and a killed run leaves nothing behind.
     with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
         with problems.gather():
             corpus = read_corpus(locate(source, Path.cwd()), Path(scratch))
@@ -168,6 +170,7 @@ def _prepare(
 
 
 def _afresh(attempt: Callable[..., Outcome], files: Output) -> Outcome:
+    """Train from step 0, after warning of any files that an earlier run left."""
     if files.saved_states():
         _log.warning("starting again, although %s is unfinished; --resume would continue it", files.name)
     if earlier := files.kept_beside():
@@ -176,6 +179,8 @@ def _afresh(attempt: Callable[..., Outcome], files: Output) -> Outcome:
 
 
 def _resumed(attempt: Callable[..., Outcome], files: Output) -> Outcome:
+    """Train from the newest undamaged resume state, or from step 0 if there is none."""
+
     def skip_if_damaged(path: str, error: InputError) -> None:
         if not isinstance(error, DamagedState):
             raise InputError(f"cannot resume {files.name}: {error}. To start again, leave out --resume.") from None

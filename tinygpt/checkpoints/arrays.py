@@ -16,17 +16,19 @@ _KEY = "tinygpt"
 
 
 def pack(arrays: Arrays, description: dict[str, Any]) -> bytes:
+    """Serialize arrays as safetensors, with `description` as JSON in the metadata."""
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     return safetensors.numpy.save(contiguous, {_KEY: json.dumps(description, allow_nan=False)})
 
 
 def header_size(start: bytes) -> int | None:
-    """From a file's first nine bytes; None if it is not safetensors."""
+    """The size of a safetensors header, read from the file's first nine bytes. None if it is not safetensors."""
     size = int.from_bytes(start[:8], "little")
     return size if start[8:9] == b"{" and size <= LARGEST_HEADER else None
 
 
 def unpack(content: bytes) -> tuple[Arrays, Any]:
+    """Read back the arrays and the description that `pack` wrote."""
     size = header_size(content[:9]) or 0
     try:
         description = json.loads(content[8 : 8 + size]).get("__metadata__", {}).get(_KEY)

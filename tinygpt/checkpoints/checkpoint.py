@@ -28,7 +28,7 @@ class Parent:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Imported weights have only the first three fields."""
+    """A model's settings, tokenizer and weights, and how it was trained. Imported weights have only the first three."""
 
     settings: Settings
     tokenizer: Tokenizer
@@ -47,7 +47,8 @@ class Checkpoint:
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     """Each activation's least and greatest sampled value. Empty in a checkpoint from the middle of a run."""
     state: Arrays = field(default_factory=dict)
-    """The `optimizer/…` and `random/…` arrays, where `checkpoint.keep_state` kept them."""
+    """The optimizer's and the random generators' state (`optimizer/…`, `random/…`), if `checkpoint.keep_state` is on.
+    """
 
 
 def weights_sha256(weights: Arrays) -> str:

@@ -1,6 +1,6 @@
-"""The JSON checkpoint of jsmorph/leanexe, key for key.
+"""Reading and writing the JSON checkpoint format of jsmorph/leanexe, "the original trainer", key for key.
 
-A run that the original's own keys do not describe adds one more, `training.tinygpt`.
+If the original's keys cannot describe a run, one more is added: `training.tinygpt`.
 """
 
 import base64
@@ -131,6 +131,7 @@ def decode(content: bytes) -> Checkpoint:
     if not applies(settings) or settings.context != context:
         raise InputError("its settings are not those of its architecture")
 
+    # Convert placeholder weights, to learn the names and shapes that this format should have.
     blank = {name: np.empty(shape) for name, shape in weight_shapes(settings.model, 256, context).items()}
     tensors = {name: _tensor(name, entry) for name, entry in _table(document, "weights").items()}
     check_weights(tensors, {name: tensor.shape for name, tensor in to_leanexe(blank).items()})
@@ -178,6 +179,7 @@ def _architecture(context: int) -> dict[str, Any]:
 
 
 def _context(architecture: object) -> int:
+    """Check a file's `architecture` against the only one that the format allows, and return its context."""
     if not isinstance(architecture, dict):
         raise InputError("it has no architecture")
     context = architecture.get("context")
@@ -200,6 +202,7 @@ def _table(document: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _tensor(name: str, entry: object) -> NDArray[np.float64]:
+    """Decode a tensor that is stored as a shape and a list of big-endian float64 values in hex."""
     match entry:
         case {"shape": [_] | [_, _] as shape, "bits": list(bits)} if (
             all(type(side) is int and side > 0 for side in shape)
@@ -211,6 +214,7 @@ def _tensor(name: str, entry: object) -> NDArray[np.float64]:
 
 
 def _implied_settings(context: int, training: dict[str, Any]) -> Settings:
+    """The settings of a file without `training.tinygpt`: the `leanexe` recipe, with the values that it records."""
     values = {
         "context": context,
         "seed": training["seed"],
@@ -221,7 +225,8 @@ def _implied_settings(context: int, training: dict[str, Any]) -> Settings:
 
 
 def _is_implied(settings: Settings, training: dict[str, Any]) -> bool:
-    if settings.optimizer.schedule != "constant":  # whose rate the original might not allow
+    """Whether the original's own keys describe these settings in full."""
+    if settings.optimizer.schedule != "constant":  # Its rate might be one that the original refuses.
         return False
     implied = _implied_settings(settings.context, training).model_copy(update={"engine": settings.engine})
     return recorded_settings(implied) == recorded_settings(settings)

@@ -1,4 +1,4 @@
-"""Reading a checkpoint of either format, told apart by its first bytes. Any input gives a value or an InputError."""
+"""Reading a checkpoint of either format. The first bytes tell which it is."""
 
 import io
 import os
@@ -14,7 +14,7 @@ LARGEST_CHECKPOINT = 16 * 2**30
 
 
 def read_checkpoint(source: Path | bytes, name: str) -> Checkpoint:
-    """`name` is how messages refer to the source."""
+    """Read a checkpoint from a file or from bytes. Any bad input raises InputError, which calls the source `name`."""
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             return _read(file)

@@ -1,4 +1,4 @@
-"""What both formats record about a run, and the checks on what is read."""
+"""The checks that both checkpoint formats apply to what they read."""
 
 from typing import Annotated, TypeVar
 
@@ -13,7 +13,7 @@ Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Schema(BaseModel):
-    """Keys that a later version adds are ignored."""
+    """The base of the models that validate a checkpoint's JSON. Keys that a later version adds are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
@@ -22,6 +22,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def validated(model: type[Model], value: object, place: str = "") -> Model:
+    """Validate `value` with a pydantic model, or raise InputError for its first mistake. `place` is its key."""
     try:
         return model.model_validate(value)
     except ValidationError as error:
@@ -38,6 +39,7 @@ def check_version(found: object, newest: int) -> None:
 
 
 def check_weights(weights: Arrays, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Raise InputError unless the weights have exactly these names and shapes, and only finite floats."""
     if missing := sorted(shapes.keys() - weights.keys()):
         raise InputError(f"it lacks the tensor {missing[0]!r}")
     if unknown := sorted(weights.keys() - shapes.keys()):

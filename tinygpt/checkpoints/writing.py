@@ -1,4 +1,4 @@
-"""Which format a run's checkpoints take, and their bytes."""
+"""Choosing a checkpoint's format, and serializing it."""
 
 from tinygpt.checkpoints import leanexe_json, self_contained
 from tinygpt.checkpoints.checkpoint import Checkpoint
@@ -10,5 +10,8 @@ def checkpoint_suffix(settings: Settings) -> str:
 
 
 def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
-    """The same checkpoint always gives the same bytes."""
+    """Serialize a checkpoint in the format that its settings call for.
+
+    The same checkpoint always gives the same bytes.
+    """
     return (leanexe_json.encode if leanexe_json.applies(checkpoint.settings) else self_contained.encode)(checkpoint)

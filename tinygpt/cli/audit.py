@@ -1,4 +1,4 @@
-"""`tinygpt audit`: one checkpoint checked against itself, or a sweep's ranges taken together."""
+"""`tinygpt audit`: checking a checkpoint against its own weights, or summarizing a sweep's activation ranges."""
 
 import os
 import re
@@ -45,7 +45,11 @@ def audit(
 
 
 def _names_a_sweep(target: str, store: str | None) -> bool:
-    """A file wins over a sweep, and a sweep over a folder or a run id. What is none of them goes by its looks."""
+    """Whether `target` means a sweep and not a checkpoint.
+
+    A file wins over a sweep, and a sweep over a folder or a run id. Anything else is taken for a sweep unless it looks
+    like a path or a run id.
+    """
     if "://" in target or os.path.isfile(target):  # noqa: PTH113 - pathlib's raises for a long name
         return False
     from tinygpt.store.store import Store

@@ -1,4 +1,4 @@
-"""`tinygpt deploy`."""
+"""`tinygpt deploy`: registering the deployments with an existing Prefect server."""
 
 import json
 import os
@@ -56,7 +56,10 @@ def deploy(
 
 
 def chosen_store(store: str | None, *, must_work: bool = True) -> str | None:
-    """The store that the user has named, if any. One for workers elsewhere need not work from here."""
+    """The URL of the store that `--store` or TINYGPT_STORE names, or None if neither does.
+
+    `must_work=False` skips its checks, since a store for workers elsewhere need not be reachable from here.
+    """
     from tinygpt.store.store import Store
 
     opened = Store(store)

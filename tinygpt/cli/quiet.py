@@ -1,4 +1,4 @@
-"""Keeping Prefect's own talk out of a command's output."""
+"""Keeping Prefect's logs and warnings out of a command's output."""
 
 import logging
 import os
@@ -9,7 +9,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def quiet_prefect() -> Iterator[None]:
-    """Enter it before Prefect is imported. Logs still reach the server, and so the UI."""
+    """Silence Prefect and Dask on the console.
+
+    Enter it before Prefect is imported. Logs still reach the server, and so the UI.
+    """
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
     os.environ.setdefault("DO_NOT_TRACK", "1")

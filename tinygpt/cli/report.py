@@ -1,4 +1,4 @@
-"""`tinygpt report`."""
+"""`tinygpt report`: writing a sweep's results as one HTML file."""
 
 import json
 import shlex
@@ -23,7 +23,7 @@ from tinygpt.system.errors import InputError, TinyGPTError
 from tinygpt.system.paths import write_whole
 
 _LARGEST_SAMPLED = 5_000_000
-"""Parameters. A larger model would take long to fetch and to sample on a CPU."""
+"""The most parameters of a model that the report samples from. A larger one would take too long on a CPU."""
 
 
 def report(

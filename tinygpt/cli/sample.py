@@ -74,7 +74,7 @@ def _show(pieces: Iterable[str]) -> None:
 
 
 def _converse(stream: Callable[[str], Iterator[str]]) -> None:
-    """Each line is a fresh prompt. A bad one, or Ctrl-C during its reply, ends only that reply."""
+    """Continue each line of standard input as a fresh prompt. A bad prompt, or Ctrl-C, ends only that reply."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
     at_terminal = sys.stdin.isatty()

@@ -29,6 +29,10 @@ schedule = Typer(
 
 @contextmanager
 def _server() -> Iterator[None]:
+    """Connect to a Prefect server for the block.
+
+    If only a temporary one could be had, say that schedules need `serve`.
+    """
     from tinygpt.prefect_server.connection import any_server, check_server
 
     check_server()

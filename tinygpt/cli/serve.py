@@ -1,4 +1,4 @@
-"""`tinygpt serve`."""
+"""`tinygpt serve`: running a Prefect server, its UI and a worker on this machine."""
 
 import sys
 from contextlib import suppress
@@ -42,10 +42,10 @@ def serve(
             configured_heartbeat()
         problems.check()
         print("Starting the Prefect server…", file=sys.stderr)
-        with running_server(host, port) as service:
+        with running_server(host, port) as supervisor:
             deployments = register_all(DEFAULT_POOL, store)
-            service.start_worker()
+            supervisor.start_worker()
             print_deployments(deployments)
             print(f"\nLog: {prefect_home() / 'tinygpt-serve.log'}")
-            print(f"The UI is at {service.url}. Ctrl-C stops it.", flush=True)
-            service.keep_running()
+            print(f"The UI is at {supervisor.url}. Ctrl-C stops it.", flush=True)
+            supervisor.keep_running()

@@ -17,6 +17,8 @@ def terminal_progress() -> Progress:
 
 
 class _Lines(Progress):
+    """Prints a line for each finished run."""
+
     def say(self, line: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
@@ -43,6 +45,8 @@ class _Lines(Progress):
 
 
 class _Bar(_Lines):
+    """Shows a live bar, and prints a line only for warnings and for runs that did not complete."""
+
     def __init__(self) -> None:
         super().__init__()
         self._bar = bars.Progress(

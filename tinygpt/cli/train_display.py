@@ -16,7 +16,7 @@ _LOG_SECONDS = 30
 
 class TrainDisplay:
     def __init__(self, *, as_json: bool = False) -> None:
-        """With `as_json`, standard output gets only the last line, with the run's figures added."""
+        """With `as_json`, standard output gets only the last line, with the run's metrics added."""
         self._as_json = as_json
         self._panel: TrainPanel | None = None
         self._logged_at = time.monotonic()
@@ -63,11 +63,11 @@ class TrainDisplay:
                 "sample:\n"
                 + "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in outcome.extra["sample"])
             )
-        figures = outcome.figures
-        if figures.bits_per_byte is not None:
-            self._note(f"{figures.bits_per_byte:.4f} bits per byte on the validation text")
-        losses = {"training": figures.training_loss, "validation": figures.validation_loss}
-        self._print({"loss_after": losses, "output": output} | (asdict(figures) if self._as_json else {}))
+        metrics = outcome.figures
+        if metrics.bits_per_byte is not None:
+            self._note(f"{metrics.bits_per_byte:.4f} bits per byte on the validation text")
+        losses = {"training": metrics.training_loss, "validation": metrics.validation_loss}
+        self._print({"loss_after": losses, "output": output} | (asdict(metrics) if self._as_json else {}))
 
     def _print(self, line: dict[str, Any]) -> None:
         try:

@@ -56,7 +56,10 @@ class TrainPanel:
 
 
 def curve(losses: list[float], width: int, eighths: str) -> list[str]:
-    """Rows of a column chart, each column the mean of a stretch of the run."""
+    """Draw losses as the text rows of a column chart. Each column is the mean of a part of the run.
+
+    `eighths` holds the nine characters for a cell that is from empty to full.
+    """
     means = np.array([part.mean() for part in np.array_split(losses, min(width, len(losses)))])
     low, high = means.min(), means.max()
     heights = 1 + np.round((means - low) / (high - low or 1) * (8 * _ROWS - 1)).astype(int)

@@ -1,4 +1,4 @@
-"""Corpora that go by a name: text that every Python has, and Tiny Shakespeare."""
+"""The corpora that can be given by name: two that ship with Python, and Tiny Shakespeare."""
 
 import hashlib
 import sysconfig
@@ -16,7 +16,7 @@ _MODULES = ("argparse", "calendar", "configparser", "dataclasses", "difflib", "i
 
 
 def _prose() -> bytes:
-    """The language reference, which ships for `help()`."""
+    """The text of Python's language reference, which ships with Python for `help()`."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics)).encode()

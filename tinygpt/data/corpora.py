@@ -1,4 +1,4 @@
-"""Reading a corpus (a file, folder, glob, URL or name) into one private file, which later edits cannot reach."""
+"""Reading a corpus (a file, folder, glob, URL or name) into a private copy, which later edits cannot affect."""
 
 import codecs
 import glob
@@ -35,17 +35,19 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
+    """A corpus that has been copied to one local file. Its hash identifies it; its name is only a label."""
+
     name: str
     path: Path
     """The private copy."""
     sha256: str
     size: int
     parts: tuple[Part, ...] = ()
-    """Empty for a single file."""
+    """The files that were joined to make it. Empty for a single file."""
 
 
 def locate(source: str, folder: Path) -> str:
-    """A corpus's source made absolute, with a relative path starting at `folder`."""
+    """Make a corpus's path absolute, starting a relative one at `folder`. URLs and built-in names stay as such."""
     source = source.strip()
     if "://" in source or source.lower().startswith("builtin:"):
         return source if "://" in source else source.lower()
@@ -58,7 +60,7 @@ def locate(source: str, folder: Path) -> str:
 
 
 def default_name(source: str) -> str:
-    """A file's stem, a folder's name, or the folder in which a glob starts."""
+    """A corpus's default name: a file's stem, a folder's name, or the folder in which a glob starts."""
     if source in NAMED:
         return source.removeprefix("builtin:")
     path = PurePosixPath(redacted(source))
@@ -71,12 +73,12 @@ def default_name(source: str) -> str:
 
 
 def _glob_root(pattern: PurePosixPath) -> PurePosixPath:
-    """A folder that exists is taken by its name, even if that has brackets."""
+    """The folder in which a glob starts. An existing folder is taken literally, even if its name has brackets."""
     return next(parent for parent in pattern.parents if not glob.has_magic(str(parent)) or os.path.lexists(parent))
 
 
 def read_corpus(source: str, scratch: Path, name: str | None = None) -> Corpus:
-    """Copy a located corpus into the folder `scratch`, under its hash."""
+    """Copy a corpus into the folder `scratch`, as one file named by its hash. `source` comes from `locate`."""
     try:
         return _copy(source, scratch, name or default_name(source))
     except OSError as error:
@@ -101,7 +103,7 @@ def _copy(source: str, scratch: Path, name: str) -> Corpus:
 
 
 def _chunks(source: str) -> Iterator[tuple[str | None, bytes]]:
-    """Each with the member of a folder or glob that it comes from, if any."""
+    """Yield a corpus's bytes in chunks, each with the name of its file if the corpus is a folder or a glob."""
     if source in NAMED:
         yield None, NAMED[source]()
         return
@@ -123,7 +125,7 @@ def _chunks(source: str) -> Iterator[tuple[str | None, bytes]]:
         try:
             first = next(chunks, b"")
         except Archive:
-            first = b"\0"
+            first = b"\0"  # so that it is skipped below, like a binary file
         if first.startswith(_STORE_MARKER):
             _log.warning("corpus %s: skipped the store of %s", source, relative)
             continue
@@ -142,6 +144,7 @@ def _chunks(source: str) -> Iterator[tuple[str | None, bytes]]:
 
 
 def _is_in_a_store(relative: str) -> bool:
+    """Whether a path ends like one of a store's own files, which must not become training text."""
     parts = relative.split("/")
     return any(is_own("/".join(parts[-depth:])) for depth in (2, 3))
 

@@ -1,4 +1,4 @@
-"""A corpus as tokens: written once to a file, and mapped by every run that trains on it.
+"""A corpus as tokens: written once to a file, and memory-mapped by every run that trains on it.
 
 The file is the training tokens, the validation tokens, a JSON description, its length in 8 bytes, and `MAGIC`.
 """
@@ -34,14 +34,17 @@ _OF_BYTES = ("bytes", "seen-bytes")
 
 @dataclass(frozen=True)
 class Dataset:
+    """A tokenized corpus, split into training and validation tokens."""
+
     corpus: Corpus
     tokenizer: Tokenizer
     tokens: NDArray[Any]
     """The training split and then the validation split, mapped read-only."""
     training_tokens: int
     stretch_tokens: int
-    """The first validation tokens, which `bits_per_byte` scores. 0 where the tokenizer loses text."""
+    """How many of the first validation tokens `bits_per_byte` scores. 0 if the tokenizer loses text."""
     stretch_bytes: int
+    """The length in bytes of the text that those tokens encode."""
 
     @property
     def training(self) -> NDArray[Any]:
@@ -53,7 +56,7 @@ class Dataset:
 
 
 def dataset_key(corpus_sha256: str, settings: Settings) -> str | None:
-    """Names the tokenized form of a corpus. None where the tokens are the corpus's own bytes."""
+    """A hash that names this tokenization of a corpus. None if the corpus's own bytes are the tokens."""
     data = settings.data
     if data.tokenizer == "bytes" and data.split == "tail":
         return None
@@ -61,7 +64,10 @@ def dataset_key(corpus_sha256: str, settings: Settings) -> str | None:
 
 
 def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: Tokenizer | None = None) -> None:
-    """Tokenize a corpus, in little memory. A checkpoint's `tokenizer` takes the place of fitting one."""
+    """Tokenize a corpus piece by piece into the file `target`.
+
+    A tokenizer is fitted unless one is given, as from a checkpoint.
+    """
     data = settings.data
     target.parent.mkdir(parents=True, exist_ok=True)
     if _is_npy(corpus):
@@ -85,6 +91,7 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
 
 
 def _keeps_text(tokenizer: Tokenizer, text: NDArray[Any], spans: list[Span]) -> bool:
+    """Whether these spans survive encoding and decoding unchanged, as `bits_per_byte` requires."""
     encode = Encoder(tokenizer)
     return tokenizer.kind != "wordpiece" and all(
         tokenizer.decode(encode(piece).tolist()) == piece.tobytes().decode()
@@ -93,7 +100,7 @@ def _keeps_text(tokenizer: Tokenizer, text: NDArray[Any], spans: list[Span]) -> 
 
 
 def open_dataset(corpus: Corpus, settings: Settings, prepared: Path | None) -> Dataset:
-    """Map what `write_dataset` wrote or, where there is no key, the corpus itself."""
+    """Memory-map the file that `write_dataset` wrote, or the corpus itself if `dataset_key` is None."""
     if prepared is None:
         assert dataset_key(corpus.sha256, settings) is None
         if _is_npy(corpus):
@@ -170,6 +177,7 @@ def _map(path: Path | IO[bytes], dtype: np.dtype[Any], count: int) -> NDArray[An
 
 @contextmanager
 def _mapped_text(corpus: Corpus, encoding: str | None, folder: Path) -> Iterator[NDArray[np.uint8]]:
+    """Decode a corpus to clean UTF-8 in a temporary file, and memory-map that."""
     with tempfile.TemporaryFile(dir=folder) as file:
         size = sum(file.write(chunk) for chunk in clean_text(corpus, encoding))
         if size == 0:
@@ -188,6 +196,7 @@ def _needs_tokenizer(corpus: Corpus) -> InputError:
 
 
 def _map_ids(corpus: Corpus, tokenizer: Tokenizer) -> NDArray[Any]:
+    """Memory-map a `.npy` corpus of token ids, and check that they are in the tokenizer's vocabulary."""
     try:
         ids: NDArray[Any] = np.load(corpus.path, mmap_mode="r", allow_pickle=False)
     except Exception as error:  # NumPy parses the header as Python, and lets the parser's own errors through

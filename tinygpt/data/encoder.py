@@ -1,4 +1,4 @@
-"""Tokenizing large pieces of a corpus, and accounting for what the tokenizer has no token for."""
+"""Tokenizing a corpus piece by piece, and counting the text that the tokenizer has no token for."""
 
 import logging
 import reprlib
@@ -13,7 +13,10 @@ from tinygpt.system.errors import InputError
 
 CODE_POINTS = 0x110000
 MOST_LOST = 0.1
-"""Unknown tokens are easy to predict, so beyond this share of a corpus its loss would mean nothing."""
+"""The largest share of a corpus that may lack tokens.
+
+Unknown tokens are easy to predict, so beyond this share the loss would mean nothing.
+"""
 
 _log = logging.getLogger(__name__)
 
@@ -23,12 +26,13 @@ def code_points(piece: NDArray[Any]) -> NDArray[Any]:
 
 
 class Encoder:
-    """From a piece of the source (bytes, or clean text as bytes) to its ids."""
+    """Turns pieces of a corpus (raw bytes, or clean UTF-8 text) into token ids, and counts what it cannot encode."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._size, self._lost = tokenizer, 0, Counter[str | bytes]()
         if isinstance(tokenizer, ByteTokenizer | CharacterTokenizer):
             symbols = [symbol if isinstance(symbol, int) else ord(symbol) for symbol in tokenizer.symbols]
+            # A lookup table from byte or code point to token id, with -1 for those outside the vocabulary.
             self._ids = np.full(CODE_POINTS, -1, np.int32)
             self._ids[symbols] = np.arange(len(symbols))
 
@@ -46,7 +50,11 @@ class Encoder:
         return ids
 
     def check_losses(self, corpus_name: str) -> None:
-        """Call this last. Only a tokenizer of the library may lose anything, and only a little."""
+        """Report the text that had no token. Call it after the whole corpus has been encoded.
+
+        With a tokenizer of the `tokenizers` library, up to `MOST_LOST` of the corpus gets a warning. Any more, or any
+        at all with another tokenizer, raises InputError.
+        """
         if not self._lost:
             return
         examples = ", ".join(reprlib.repr(text) for text, _ in self._lost.most_common(8))

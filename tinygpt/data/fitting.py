@@ -1,4 +1,4 @@
-"""Making a corpus's tokenizer, the same way every time."""
+"""Fitting a tokenizer to a corpus, deterministically, or loading one from a file."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -25,7 +25,10 @@ _SPECIAL = ["[UNK]", "[SEP]", "[PAD]"]
 
 
 def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
-    """`source` is the corpus's own bytes for a tokenizer of bytes, and otherwise its clean text."""
+    """Make the tokenizer that `data` asks for.
+
+    `source` is the corpus's own bytes for a tokenizer of bytes, and otherwise its clean text.
+    """
 
     def whole(*, is_text: bool) -> Iterator[NDArray[np.uint8]]:
         return pieces(source, [(0, len(source))], is_text=is_text)
@@ -51,7 +54,7 @@ def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
 
 
 def read_tokenizer_file(location: str) -> tuple[bytes, str]:
-    """The file's bytes and their hash."""
+    """Read a tokenizer file from a path or URL, and return its bytes and their SHA-256."""
     try:
         with download(location) if "://" in location else Path(location).open("rb") as file:
             content = file.read(LARGEST_TOKENIZER_FILE + 1)

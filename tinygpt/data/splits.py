@@ -1,4 +1,4 @@
-"""Which parts of a corpus train and which validate. Bytes are split before they are tokenized."""
+"""Splitting a corpus into training and validation text. The split is made on bytes, before tokenizing."""
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 from tinygpt.settings.run import DataSettings
 
 STRETCH_BYTES = 128 * 2**10
+"""How much of the validation text `bits_per_byte` scores."""
 
 Span = tuple[int, int]
 
 
 class Split(NamedTuple):
+    """The (start, end) offsets of each part of a corpus. `stretch` and `rest` together are the validation text."""
+
     training: list[Span]
     stretch: list[Span]
     """The start of the validation text, which `bits_per_byte` scores."""
@@ -21,7 +24,10 @@ class Split(NamedTuple):
 
 
 def split(size: int, data: DataSettings, boundary: Callable[[int], int] = int) -> Split:
-    """`boundary` moves an offset back to where the text can be cut."""
+    """Divide `size` bytes or token ids into training and validation spans, one of each per stripe.
+
+    `boundary` moves an offset back to where the text can be cut, such as the start of a character.
+    """
     share = Fraction(str(data.training_share))
     stripes = data.stripes if data.split == "interleaved" else 1
     trained = int(share * size / stripes)
@@ -30,6 +36,7 @@ def split(size: int, data: DataSettings, boundary: Callable[[int], int] = int) -
     wanted = STRETCH_BYTES
     for offset in range(0, size, max(1, size // stripes)):
         start, middle, end = (boundary(min(size, offset + part)) for part in (0, trained, trained + validated))
+        # The scored stretch takes each stripe's validation text in turn, until it has STRETCH_BYTES.
         cut = boundary(min(end, middle + wanted))
         wanted = wanted - (cut - middle) if cut == end else 0
         spans.training.append((start, middle))
@@ -46,7 +53,7 @@ def character_start(text: NDArray[Any], offset: int) -> int:
 
 
 def pieces(source: NDArray[Any], spans: list[Span], *, is_text: bool, size: int = 2**18) -> Iterator[NDArray[Any]]:
-    """The spans in pieces of bounded size. Text is cut before a line end or a space where it has one."""
+    """Yield the spans' contents in pieces of at most `size`. Text is cut before a line end or a space if possible."""
     for start, end in spans:
         while start < end:
             cut = min(end, start + size)

@@ -19,14 +19,17 @@ _MARKS = {
 
 
 def evident_encodings(corpus: Corpus) -> set[str]:
-    """What the corpus's files show by their byte-order marks or, for UTF-16, by a zero beside most other bytes."""
+    """Detect the encodings of a corpus's files from byte-order marks or, for UTF-16, from alternating zero bytes."""
     with corpus.path.open("rb") as file:
         found = (_marked_encoding(file, part) or _unmarked_utf16(file, part) for part in _parts(corpus))
         return {name for name in found if name}
 
 
 def clean_text(corpus: Corpus, encoding: str | None) -> Iterator[bytes]:
-    """Each file is decoded on its own: as its mark says, else in `encoding`, else as UTF-8."""
+    """Yield a corpus as chunks of clean UTF-8.
+
+    Each file is decoded on its own: as its byte-order mark says, else in `encoding`, else as UTF-8.
+    """
     with corpus.path.open("rb") as file:
         for index, part in enumerate(_parts(corpus)):
             if index:

@@ -1,4 +1,4 @@
-"""Text to token ids and back. Every tokenizer saves as JSON, and travels inside datasets and checkpoints."""
+"""Text to token ids and back. Every tokenizer saves as JSON, and is stored inside datasets and checkpoints."""
 
 import json
 import re
@@ -22,11 +22,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Raises InputError for a character outside the vocabulary."""
+        """Turn text into token ids. Raises InputError for a character outside the vocabulary."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """Never fails: what is not text becomes U+FFFD."""
+        """Turn token ids into text. It never fails: invalid ids and bytes become U+FFFD."""
 
     @abstractmethod
     def _definition(self) -> Any: ...
@@ -40,7 +40,7 @@ def outside_vocabulary(character: str) -> InputError:
 
 
 class ByteTokenizer(Tokenizer):
-    """Token i is the byte `symbols[i]`. With no symbols given, that is byte i."""
+    """One token per byte: token i is `symbols[i]`, which by default is byte i."""
 
     def __init__(self, symbols: bytes | None = None) -> None:
         self.kind = "bytes" if symbols is None else "seen-bytes"
@@ -65,7 +65,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class CharacterTokenizer(Tokenizer):
-    """Token i is the code point `symbols[i]`."""
+    """One token per Unicode code point: token i is `symbols[i]`."""
 
     def __init__(self, symbols: str) -> None:
         self.kind = "characters"
@@ -117,7 +117,7 @@ class LibraryTokenizer(Tokenizer):
         return ids
 
     def encode_with_losses(self, text: str) -> tuple[list[int], Counter[str]]:
-        """Also counts the words that became the unknown token, and the characters that were silently left out."""
+        """Return the token ids, and counts of the words that became the unknown token and the characters dropped."""
         try:
             encoding = self.library.encode(text, add_special_tokens=False)
         except Exception as error:
@@ -130,7 +130,10 @@ class LibraryTokenizer(Tokenizer):
         return ids, lost
 
     def _drops(self, character: str) -> bool:
-        """In whole or, byte by byte, in part. Spacing does not count: many tokenizers are made to lose it."""
+        """Whether encoding loses this character or some of its bytes.
+
+        Whitespace does not count: many tokenizers drop it by design.
+        """
         if character not in self._dropped:
             try:
                 ids = self.library.encode(character, add_special_tokens=False).ids
@@ -143,7 +146,8 @@ class LibraryTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         known = [int(i) for i in ids if 0 <= i < self.vocabulary]
         text: str = self.library.decode(known, skip_special_tokens=False)
-        if self.kind == "wordpiece":  # which keeps no spacing, and leaves the mark on a piece that comes first
+        if self.kind == "wordpiece":
+            # WordPiece keeps no spacing, so rejoin punctuation and contractions. It also leaves a leading "##".
             text = re.sub(r" (?=[.,!?:;)])|(?<=\w) (') (?=(?:s|t|d|m|ll|re|ve)\b)", r"\1", text.removeprefix("##"))
         return text
 

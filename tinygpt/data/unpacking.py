@@ -22,10 +22,11 @@ _CHUNK = 2**20
 
 
 class Archive(InputError):
-    """Refused as a corpus, and skipped in a folder."""
+    """An archive that cannot be read as one file. It is an error as a corpus, and is skipped inside a folder."""
 
 
 def file_chunks(location: str) -> Iterator[bytes]:
+    """Yield the bytes of a file or URL in chunks, decompressed if its name ends in one of `COMPRESSIONS`."""
     suffixes = [suffix.lower() for suffix in PurePosixPath(redacted(location)).suffixes] or [""]
     try:
         if re.search(r"\.(tar|tar\.gz|tar\.bz2|tar\.xz|tgz|zst|7z)$", "".join(suffixes)):
@@ -53,7 +54,7 @@ def _unpacked(file: IO[bytes], compression: str) -> IO[bytes]:
 
 
 def _only_member(file: IO[bytes]) -> str:
-    """fsspec would read the first file of a zip archive, and ignore the others."""
+    """The name of a zip archive's only file. Several are refused, because fsspec would silently read just the first."""
     with zipfile.ZipFile(file) as archive:
         members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
     if len(members) != 1:

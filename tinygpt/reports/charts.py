@@ -44,7 +44,10 @@ _STYLE = {
 
 
 def to_svg(chart: alt.TopLevelMixin, data: Rows) -> str:
-    """Draw a chart. Its rows go in last, past Altair, which would check and copy each one."""
+    """Render a chart as SVG.
+
+    The rows are added after Altair has built its JSON, since Altair would check and copy each one.
+    """
     spec = chart.to_dict(validate=False) | {"datasets": {"rows": list(data)}, "config": _STYLE}
     return str(vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]))
 
@@ -65,17 +68,17 @@ def _colours(groups: Sequence[Group]) -> alt.Color:
     return alt.Color("label:N", title=None, scale=alt.Scale(domain=_labels(groups), range=list(PALETTE)))
 
 
-def _wash(groups: Sequence[Group]) -> float:
+def _band_opacity(groups: Sequence[Group]) -> float:
     """The opacity of each group's band, so that overlapping bands stay light."""
     return min(0.16, 0.36 / len(groups))
 
 
-def _free() -> alt.Scale:
+def _fitted_scale() -> alt.Scale:
     return alt.Scale(zero=False, padding=8, nice=False)
 
 
 def differences_svg(rows: Rows, metric: str, margin: float) -> str:
-    """Each difference with its interval, over the band that counts as equivalent."""
+    """Chart each group's difference from the baseline with its interval, over the band that counts as equivalent."""
     data = [
         {key: row[key] for key in ("difference", "difference_low", "difference_high", "verdict")}
         | {"label": visible(row["group"])}
@@ -87,7 +90,7 @@ def differences_svg(rows: Rows, metric: str, margin: float) -> str:
     colour = alt.Color("verdict:N", legend=None, scale=alt.Scale(domain=[*_VERDICTS], range=[*_VERDICTS.values()]))
     base = _chart().encode(y=_rows_axis([row["label"] for row in data]), color=colour)
     title = f"difference in {metric}: better to the left, worse to the right"
-    x = alt.X("difference_low:Q", title=title, scale=_free(), axis=alt.Axis(tickCount=7))
+    x = alt.X("difference_low:Q", title=title, scale=_fitted_scale(), axis=alt.Axis(tickCount=7))
     interval = base.mark_rule(strokeWidth=2.5, strokeCap="round").encode(x=x, x2="difference_high:Q")
     point = base.mark_circle(size=80, opacity=1).encode(x="difference:Q")
     word = base.mark_text(align="left", dx=10, fontSize=12).encode(x=alt.value(_WIDTH - 70), text="verdict:N")
@@ -110,7 +113,7 @@ def seeds_svg(groups: Sequence[Group], rows: Rows, metric: str) -> str:
     dots = base.mark_circle(
         size=46 if crowd < 50 else 16, opacity=0.65 if crowd < 50 else 0.4, color=PALETTE[0]
     ).encode(
-        x=alt.X("value:Q", title=metric, scale=_free(), axis=alt.Axis(tickCount=7)),
+        x=alt.X("value:Q", title=metric, scale=_fitted_scale(), axis=alt.Axis(tickCount=7)),
         yOffset=alt.YOffset("shift:Q", scale=alt.Scale(domain=[-0.4, 1.4])),
     )
     height = _ROW + (18 if len(groups) <= 12 else 0)
@@ -119,15 +122,18 @@ def seeds_svg(groups: Sequence[Group], rows: Rows, metric: str) -> str:
 
 
 def _curves(selection: Selection, groups: Sequence[Group]) -> pl.DataFrame:
-    """By split, group and step. A long curve is first averaged over stretches of steps, which calms the batches."""
-    homes = pl.LazyFrame(
+    """The mean loss and its 10th and 90th percentiles, by split, group and step.
+
+    A long curve is first averaged over bins of steps, which smooths the noise of single batches.
+    """
+    labels = pl.LazyFrame(
         [(run.run_id, visible(group.label)) for group in groups for run in group.completed],
         schema={"run_id": pl.String, "label": pl.String},
         orient="row",
     )
     loss, step = pl.col("loss"), pl.col("step")
     return (
-        selection.losses.join(homes, on="run_id")
+        selection.losses.join(labels, on="run_id")
         .with_columns(stretch=(step / step.max() * _MOST_STEPS).ceil().over("split", "label"))
         .group_by("split", "label", "stretch", "run_id")
         .agg(step.mean(), loss.mean())
@@ -152,21 +158,21 @@ def curves_svg(selection: Selection, groups: Sequence[Group], title: str = "") -
     def panel(base: alt.Chart, axis_title: str | None) -> alt.LayerChart:
         x = alt.X("step:Q", scale=alt.Scale(nice=False, zero=False), axis=alt.Axis(tickCount=5, tickMinStep=1))
         base = base.encode(x=x, color=_colours(groups))
-        y = alt.Y("low:Q", title=axis_title, scale=_free(), axis=alt.Axis(tickCount=6))
-        band = base.mark_area(opacity=_wash(groups)).encode(y=y, y2="high:Q")
+        y = alt.Y("low:Q", title=axis_title, scale=_fitted_scale(), axis=alt.Axis(tickCount=6))
+        band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
         line = base.mark_line(strokeWidth=2, point=points[split] <= 12).encode(y="mean:Q")
         return alt.LayerChart(layer=[band, line], height=240, width=_WIDTH // 2 + 20)
 
     whole = panel(_chart(), f"{'training-batch' if split == 'batch' else split} loss (nats per token)")
     if points[split] <= 4:
         return to_svg(whole.properties(width=_WIDTH, title=visible(title)), rows)
-    # The first steps' fall flattens the rest, where groups differ.
+    # The steep fall of the first steps hides the later differences, so a second panel magnifies those.
     end = panel(_chart().transform_filter("datum.late"), None).properties(title="The second half, magnified")
     return to_svg(alt.hconcat(whole.properties(title="All of training"), end, title=visible(title)), rows)
 
 
 def loss_curves_svg(selection: Selection) -> str:
-    """The curves of the first corpus's first groups: a picture of bounded size for any sweep."""
+    """Chart the loss curves of the first corpus's first groups, so that the image is small for any sweep."""
     finished = [group for group in group_runs(selection).groups if group.completed and not group.blown_up]
     groups = [group for group in finished if group.corpus == finished[0].corpus][: len(PALETTE)]
     part = f" ({len(groups)} of {len(finished):,} groups)" if len(groups) < len(finished) else ""
@@ -177,7 +183,7 @@ def loss_curves_svg(selection: Selection) -> str:
 
 
 def nights_svg(groups: Sequence[Group], metric: str) -> str | None:
-    """Each night's mean, with its runs' range. None with fewer than two nights."""
+    """Chart each night's mean, with the range of its runs. None with fewer than two nights."""
     runs = pl.DataFrame(
         [
             (visible(group.label), run.configuration.facts["night"], run.figures[metric])
@@ -196,14 +202,14 @@ def nights_svg(groups: Sequence[Group], metric: str) -> str | None:
     )
     x = alt.X("night:T", title="night", scale=alt.Scale(type="utc", padding=8), axis=days)
     base = _chart().encode(x=x, color=_colours(groups))
-    y = alt.Y("low:Q", title=metric, scale=_free(), axis=alt.Axis(tickCount=6))
-    band = base.mark_area(opacity=_wash(groups)).encode(y=y, y2="high:Q")
+    y = alt.Y("low:Q", title=metric, scale=_fitted_scale(), axis=alt.Axis(tickCount=6))
+    band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
     line = base.mark_line(strokeWidth=2, point=runs["night"].n_unique() <= 40).encode(y="mean:Q")
     return to_svg(alt.layer(band, line).properties(width=_WIDTH, height=220), nights.to_dicts())
 
 
 def ranges_svg(found: Envelope, most: int) -> str | None:
-    """From the median run's peak to the greatest, for the `most` largest activations, against the formats' limits."""
+    """Chart the `most` largest activations, from the median run's peak to the greatest, against the formats' limits."""
     peaks = found.activations.filter(pl.col("median_peak") > 0, pl.col("peak").rank("ordinal", descending=True) <= most)
     if peaks.is_empty():
         return None

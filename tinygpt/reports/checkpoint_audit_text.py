@@ -1,4 +1,4 @@
-"""Showing a checkpoint's recorded figures beside those recomputed from its weights."""
+"""Showing a checkpoint's recorded losses and ranges beside those recomputed from its weights."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def mismatched(rows: Rows) -> list[str]:
+    """The names of the recorded values that the audit refuted."""
     return [row["figure"] for row in rows if row["matches"] is False]
 
 
@@ -43,7 +44,7 @@ def as_terminal(rows: Rows, *, had_corpus: bool) -> str:
 
 
 def as_json(rows: Rows, *, had_corpus: bool) -> str:
-    """`matches` is null where nothing could be confirmed or refuted."""
+    """The audit as JSON. `matches` is null where nothing could be confirmed or refuted."""
     checked = [row["matches"] for row in rows if row["matches"] is not None]
     facts = {"matches": all(checked) if checked else None, "figures": rows, "notes": _notes(rows, had_corpus)}
     return json.dumps(facts, indent=2, allow_nan=False)

@@ -29,7 +29,7 @@ def is_baseline(row: Row) -> bool:
 
 
 def cells(row: Row) -> dict[str, str]:
-    """A row's figures as text, by the headings that the tables share."""
+    """A row's values as text, keyed by column heading."""
     signed = {key: figure(row[key], signed=True) for key in ("difference", "difference_low", "difference_high")}
     bounded = row["mean_low"] is not None
     verdict = "baseline" if is_baseline(row) else row["verdict"] or "-"
@@ -49,7 +49,9 @@ def cells(row: Row) -> dict[str, str]:
 
 
 def _tables(comparison: Comparison) -> Iterator[tuple[str, list[Row], list[str]]]:
-    """For each corpus, its groups and then their verdicts: a caption, rows and headings. One table is too wide."""
+    """Yield (caption, rows, headings) for each corpus's groups, and then for their verdicts: one table would be too
+    wide.
+    """
     for corpus, rows in rows_by_corpus(comparison).items():
         caption = f"{comparison.metric} on {corpus} (lower is better)"
         yield caption, rows, ["completed", "diverged", "mean", "std", "±95%", "best run"]
@@ -69,15 +71,15 @@ def as_terminal(comparison: Comparison) -> str:
 
 
 def _columns(rows: list[Row], headings: list[str]) -> list[str]:
-    figures = [list(map(cells(row).__getitem__, headings)) for row in rows]
+    numbers = [list(map(cells(row).__getitem__, headings)) for row in rows]
     title, names = "group", [row["group"] for row in rows]
-    if max(map(cell_len, names)) > room_for_names(headings, figures):
+    if max(map(cell_len, names)) > room_for_names(headings, numbers):
         # The keys move to the heading, which leaves room for the values.
         varied = [json.loads(row["varied"]) for row in rows]
         values = [", ".join(map(as_text, each.values())) for each in varied]
         if varied[0] and len(set(values)) == len(values):
             title, names = ", ".join(short_names(varied[0]).values()), values
-    body = [[name, *each] for name, each in zip(names, figures, strict=True)]
+    body = [[name, *each] for name, each in zip(names, numbers, strict=True)]
     return table([title, *headings], body, right=set(headings) - set(_WORDS), width=WIDTH)
 
 

@@ -13,7 +13,7 @@ _MOST_SHOWN = 10
 
 
 def times(factor: float | None) -> str:
-    """A headroom as text."""
+    """Format a headroom, the factor by which a value could grow before it overflows, such as "3.5×"."""
     if factor is None:
         return "-"
     return "overflows" if factor < 1 else f"{factor:.1f}×" if factor < 100 else f"{min(factor, 1e6):,.0f}×"

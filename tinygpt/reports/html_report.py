@@ -46,7 +46,10 @@ class _Part:
     groups: dict[str, Group]
 
     def leading(self, most: int) -> list[Row]:
-        """The baseline and the groups with the lowest means, in planned order. One that blew up would flatten all."""
+        """The baseline and the groups with the lowest means, `most` in all, in planned order.
+
+        Groups whose loss blew up are left out, since they would flatten the others in a chart.
+        """
         sound = [row for row in self.rows if not self.groups[row["group"]].blown_up]
         ranked = sorted(sound, key=lambda row: (not is_baseline(row), _or_last(row["mean"])))
         kept = {row["group"] for row in ranked[:most]}
@@ -56,6 +59,7 @@ class _Part:
         return [self.groups[row["group"]] for row in rows]
 
     def figure(self, svg: str | None, shown: int, most: int) -> dict[str, Any]:
+        """What the template needs to show a chart, with a caption if it leaves groups out."""
         cut = f"Showing {shown} of {len(self.rows):,} groups: those with the lowest means, and the baseline."
         return {"corpus": self.corpus, "svg": Markup(svg or ""), "cut": cut if len(self.rows) > most else ""}
 
@@ -67,7 +71,7 @@ def _or_last(value: float | None) -> float:
 def render_report(
     selection: Selection, comparison: Comparison | None = None, write_sample: Callable[[str], str | None] | None = None
 ) -> str:
-    """The whole page. Pass the comparison if it was made with options; the default is `compare(selection)`.
+    """Render the report as HTML. Pass the comparison if it was made with options; the default is `compare(selection)`.
 
     `write_sample` gives text from a run id, for runs that kept none. That takes PyTorch, so it is not the default.
     """
@@ -105,7 +109,7 @@ def _resource(name: str) -> str:
 
 
 def _setup(selection: Selection, groups: Sequence[Group]) -> list[str]:
-    """What was trained, in a few phrases."""
+    """Describe what was trained in a few phrases, such as "4,000 steps"."""
     runs = selection.runs.filter(pl.col("run_id").is_in([run.run_id for group in groups for run in group.completed]))
     phrases = []
     for column, phrase in _SETUP.items():
@@ -130,6 +134,7 @@ def _settings(selection: Selection, groups: Sequence[Group]) -> list[str]:
 
 
 def _verdicts(part: _Part, comparison: Comparison, *, draw: bool) -> dict[str, Any]:
+    """One corpus's verdicts for the template: sentences, table rows and, with `draw`, the chart of differences."""
     others = [row for row in part.rows if not is_baseline(row)]
     if len(others) > _MOST["sentences"]:
         others.sort(key=lambda row: (row["verdict"] != "better", _or_last(row["mean"])))

@@ -57,5 +57,5 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, right: 
 
 
 def room_for_names(headings: Sequence[str], rows: Sequence[Sequence[str]], width: int = WIDTH) -> int:
-    """The cells that these columns leave for a column of names before them."""
+    """The width that these columns leave for a first column of names."""
     return width - sum(2 + max(map(cell_len, column)) for column in zip(headings, *rows, strict=True))

@@ -1,4 +1,4 @@
-"""Names and numbers as text. A user's text must stay text in a terminal, in Markdown and in a spreadsheet."""
+"""Formatting names and numbers, and escaping users' text for terminals, Markdown and spreadsheets."""
 
 import re
 import unicodedata
@@ -10,7 +10,7 @@ _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def visible(text: str) -> str:
-    """With every character that would move a cursor, or reorder a line, written as its escape."""
+    """Escape every character that would move a terminal's cursor or reorder a line."""
     if text.isprintable():
         return text
     return "".join(ascii(character)[1:-1] if _is_control(character) else character for character in text)
@@ -26,12 +26,12 @@ def markdown_text(text: str) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """With a leading apostrophe where a spreadsheet would otherwise take it for a formula."""
+    """Escape text for CSV, with a leading apostrophe if a spreadsheet would take it for a formula."""
     return f"'{visible(text)}" if text.lstrip().startswith(("=", "+", "-", "@")) else visible(text)
 
 
 def figure(value: float | None, *, signed: bool = False, decimals: int = 4) -> str:
-    """A number in at most eight characters; a dash for none."""
+    """Format a number in at most eight characters, or None as a dash."""
     if value is None:
         return "-"
     sign = "+" if signed else ""

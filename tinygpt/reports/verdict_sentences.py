@@ -9,7 +9,7 @@ from tinygpt.reports.text import figure
 
 
 def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
-    """For a group that is no baseline: the finding, and the figures behind it. `base` is what to call its baseline."""
+    """Put a group's verdict into words: the finding, and the numbers behind it. `base` is what to call its baseline."""
     group, metric, verdict = row["group"], row["metric"], row["verdict"]
     if row["mean"] is None:
         why = f"{row['diverged']} of {counted(row['planned'], 'run')} diverged." if row["diverged"] else ""
@@ -35,7 +35,7 @@ def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
 
 
 def overview(rows: Sequence[Row]) -> str:
-    """One corpus's rows in a sentence."""
+    """Sum up one corpus's verdicts in a sentence."""
     if len(rows) == 1:
         row = rows[0]
         if row["mean"] is None:
@@ -47,7 +47,7 @@ def overview(rows: Sequence[Row]) -> str:
         )
     if rows[0]["baseline"] is None:
         return "No group here matches the baseline."
-    tally = Counter(row["verdict"] for row in rows if not is_baseline(row))
+    verdicts = Counter(row["verdict"] for row in rows if not is_baseline(row))
     words = {word: word for word in ("better", "equivalent", "undecided", "worse")} | {None: "without a verdict"}
-    counts = ", ".join(f"{tally[verdict]:,} {word}" for verdict, word in words.items() if tally[verdict])
+    counts = ", ".join(f"{verdicts[verdict]:,} {word}" for verdict, word in words.items() if verdicts[verdict])
     return f"{counted(len(rows) - 1, 'group')} against the baseline, {rows[0]['baseline']}: {counts}."

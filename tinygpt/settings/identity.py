@@ -19,7 +19,7 @@ def is_identifying(key: str) -> bool:
 
 
 def identifying_settings(settings: Settings) -> dict[str, Any]:
-    """The settings that make up a configuration's id. The seed is added to that to make a run's."""
+    """The settings that are hashed into a `config_id`. The seed is not among them: `run_id` adds it."""
     return _non_default(settings, (*_NOT_IDENTIFYING, "seed"))
 
 
@@ -29,7 +29,10 @@ def recorded_settings(settings: Settings) -> dict[str, Any]:
 
 
 def _non_default(settings: Settings, left_out: Sequence[str]) -> dict[str, Any]:
-    """Defaults never change and are left out, so that a setting added in a later release changes no id."""
+    """The settings that differ from their defaults, without the keys in `left_out`.
+
+    Defaults never change. Leaving them out means that a setting added in a later release changes no id.
+    """
     facts = settings.model_dump(mode="json", exclude_defaults=True)
     for table, _, name in (key.rpartition(".") for key in left_out):
         (facts.get(table, {}) if table else facts).pop(name, None)
@@ -37,6 +40,7 @@ def _non_default(settings: Settings, left_out: Sequence[str]) -> dict[str, Any]:
 
 
 def digest(facts: object, length: int = 20) -> str:
+    """The first `length` hex digits of the SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:length]
 
 

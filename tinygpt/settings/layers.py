@@ -1,4 +1,4 @@
-"""Reading layers of settings from TOML files and from KEY=VALUE text."""
+"""Reading settings from TOML files and from KEY=VALUE text. Each source is a layer that overrides earlier ones."""
 
 import codecs
 import re
@@ -16,7 +16,7 @@ DEEPEST_NESTING = 16
 
 @dataclass(frozen=True)
 class Layer:
-    """Values by dotted key, with where they came from."""
+    """The settings from one source, such as a recipe, a file or `--set`, by dotted key."""
 
     values: Mapping[str, Any]
     origin: str = ""
@@ -24,6 +24,7 @@ class Layer:
     folder: Path = field(default_factory=Path.cwd)
     """Where its relative paths start."""
     text: str = ""
+    """The file's text, from which messages get their line numbers."""
 
     def where(self, key: str) -> str:
         """A prefix for a message about a key: the source and, in a file, the line."""
@@ -37,7 +38,7 @@ class Layer:
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as dotted keys."""
+    """Turn nested tables into one mapping with dotted keys, such as `model.width`."""
     if prefix.count(".") > DEEPEST_NESTING:
         raise InputError(f"tables are nested more than {DEEPEST_NESTING} deep; no setting is")
     flat: dict[str, Any] = {}
@@ -51,7 +52,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def read_layer(path: Path) -> Layer:
-    """A TOML file, in UTF-8 or, with a byte-order mark, UTF-16."""
+    """Read a TOML file of settings, in UTF-8 or, with a byte-order mark, UTF-16."""
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
@@ -73,6 +74,7 @@ def read_layer(path: Path) -> Layer:
 
 
 def _likely_fix(path: Path, text: str, error: Exception) -> str:
+    """Guess from the offending line how to mend a TOML syntax error."""
     number = re.search(r"at line (\d+)", str(error))
     line = text.split("\n")[int(number[1]) - 1] if number else ""
     if "\0" in text:
@@ -98,7 +100,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def parse_assignments(assignments: Iterable[str], origin: str = "--set") -> Layer:
-    """`KEY=VALUE` texts. A value is TOML where it reads as that, and otherwise plain text."""
+    """Make a layer from `KEY=VALUE` strings. A value is parsed as TOML if possible, and is otherwise plain text."""
     values: dict[str, Any] = {}
     problems = Problems()
     for assignment in assignments:
@@ -107,7 +109,7 @@ def parse_assignments(assignments: Iterable[str], origin: str = "--set") -> Laye
             problems.add(f"{origin} takes KEY=VALUE, such as model.width=64, not {assignment[:80]!r}")
             continue
         with problems.gather(f"{origin}: "):
-            is_bare_name = key.strip() == "name" and not text.lstrip().startswith(("'", '"'))  # such as 1.10
+            is_bare_name = key.strip() == "name" and not text.lstrip().startswith(("'", '"'))  # 1.10 stays text
             values.update(flatten({key: text if is_bare_name else _value(text)}))
     problems.check()
     return Layer(values, origin)

@@ -24,7 +24,7 @@ LENGTHS = ("training.steps", "training.epochs", "training.tokens")
 
 @cache
 def fields(section: type[Section] = Settings) -> dict[str, FieldInfo]:
-    """Every setting by its dotted key."""
+    """The pydantic field of every setting, by dotted key."""
     found: dict[str, FieldInfo] = {}
     for name, info in section.model_fields.items():
         if isinstance(info.annotation, type) and issubclass(info.annotation, Section):
@@ -47,12 +47,12 @@ def recipe_names() -> list[str]:
 
 @cache
 def builtin_recipe(name: str) -> Layer:
-    """A shipped recipe as its file has it, `description` included."""
+    """Read a built-in recipe's own file, `description` included, without any recipe that it builds on."""
     return replace(read_layer(_RECIPES / f"{name}.toml"), origin=f"recipe {name}", text="")
 
 
 def unknown_key(key: str, others: Sequence[str] = ()) -> str:
-    """The message for a key that is no setting, suggesting one that is, or one of `others`."""
+    """The error message for an unknown key. It suggests the nearest setting, or the nearest of `others`."""
     known = [*others, *fields()]
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key!r} is a table of settings. Set one of them, such as {inside[0]!r}."
@@ -65,12 +65,16 @@ def unknown_key(key: str, others: Sequence[str] = ()) -> str:
 
 
 def resolve(layers: Sequence[Layer]) -> Settings:
-    """Later layers override earlier ones. Raises one InputError with every mistake."""
+    """Merge the recipe and the layers into validated settings.
+
+    Later layers override earlier ones. Raises one InputError with every mistake.
+    """
     problems = Problems()
     name, recipe = DEFAULT_RECIPE, [builtin_recipe(DEFAULT_RECIPE)]
     if chooser := next((layer for layer in reversed(layers) if "recipe" in layer.values), None):
         with problems.gather():
             name, recipe = _recipe(chooser, seen=())
+    # Find the layer that has the last word on each key, then nest those values into tables for pydantic.
     sources: dict[str, Layer] = {}
     for layer in [*recipe, *layers]:
         _apply(layer, sources, problems, is_recipe=any(layer is other for other in recipe))
@@ -106,7 +110,7 @@ def _recipe(chooser: Layer, seen: tuple[Path, ...]) -> tuple[str, list[Layer]]:
 
 
 def _apply(layer: Layer, sources: dict[str, Layer], problems: Problems, *, is_recipe: bool) -> None:
-    """Make a layer the source of the keys that it sets."""
+    """Record `layer` as the source of each key that it sets. A run length replaces an earlier one of any kind."""
     if lengths := [key for key in LENGTHS if key in layer.values]:
         if len(lengths) > 1:
             problems.add(f"{layer.where(lengths[1])}{' and '.join(lengths)} each set the run's length. Keep one.")
@@ -122,6 +126,7 @@ def _apply(layer: Layer, sources: dict[str, Layer], problems: Problems, *, is_re
 
 
 def _typed(key: str, layer: Layer) -> Any:
+    """A layer's value for a key, with a file's path made absolute, and a number made text where text is expected."""
     value = layer.values[key]
     if key.endswith("_file") and isinstance(value, str) and "://" not in value and value.strip().lower() != "none":
         return str(layer.folder / os.path.expanduser(value))  # noqa: PTH111
@@ -131,6 +136,7 @@ def _typed(key: str, layer: Layer) -> Any:
 
 
 def _explain(error: ValidationError, sources: dict[str, Layer]) -> Iterator[str]:
+    """Reword pydantic's errors to name the key, its value, and the file and line that set it."""
     for detail in error.errors():
         place = [str(part) for part in detail["loc"]]
         reason = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")

@@ -16,7 +16,10 @@ def alternatives(annotation: Any) -> list[Any]:
 
 
 class Section(BaseModel):
-    """A run's id leaves out settings that are at their default, so a released default must never change."""
+    """One table of settings.
+
+    A run's id leaves out settings that are at their default, so a released default must never change.
+    """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
@@ -25,6 +28,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_typed(cls, value: object, info: ValidationInfo) -> object:
+        """Accept values as people type them: choices in any letter case, numbers in quotes, and "none" for unset."""
         kinds = alternatives(cls.model_fields[str(info.field_name)].annotation)
         numeric = int in kinds or float in kinds
         if isinstance(value, bool) and numeric:

@@ -17,7 +17,7 @@ Stream = int | IO[bytes] | None
 
 
 class ChildProcess(subprocess.Popen[bytes]):
-    """`python -m MODULE ARGUMENTS`, in a process group of its own so that Ctrl-C reaches only the parent."""
+    """Runs `python -m MODULE ARGUMENTS`, in a process group of its own so that Ctrl-C reaches only the parent."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class ChildProcess(subprocess.Popen[bytes]):
         stderr: Stream = None,
     ) -> None:
         theirs, ours = os.pipe()
-        self._lifeline = os.fdopen(ours, "wb")
+        self._parent_end = os.fdopen(ours, "wb")
         try:
             super().__init__(
                 [sys.executable, "-P", "-m", "tinygpt.system.child_process", str(theirs), *command],
@@ -44,18 +44,18 @@ class ChildProcess(subprocess.Popen[bytes]):
             os.close(theirs)
 
     def end(self, grace: float = 0) -> None:
-        """Ask it to end, and after `grace` seconds make it."""
+        """Stop the process and wait for it. With `grace`, it first gets SIGTERM and that many seconds to exit."""
         if grace:
             self.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.wait(grace)
         self.kill()
         self.wait()
-        self._lifeline.close()
+        self._parent_end.close()
 
 
 def _end_with_parent(pipe: int) -> None:
-    os.read(pipe, 1)
+    os.read(pipe, 1)  # Nothing is ever written, so this returns only when the parent's end closes.
     import psutil
 
     for child in psutil.Process().children(recursive=True):

@@ -63,6 +63,7 @@ class Problems:
             self.found.extend(prefix + problem for problem in error.problems)
 
     def check(self) -> None:
+        """Raise one InputError with all the problems so far, if there are any."""
         if self.found:
             raise InputError(*self.found)
 

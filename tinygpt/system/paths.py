@@ -1,4 +1,4 @@
-"""Where tinygpt keeps files of its own on this machine, and how it writes a file whole."""
+"""Where tinygpt keeps its own files on this machine, and how it locks files and writes them atomically."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Compiled kernels and downloads: all that can be deleted at any time. It may not exist yet."""
+    """The folder of compiled kernels and downloads. It is safe to delete, and may not exist yet."""
     if chosen := os.environ.get("TINYGPT_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tinygpt"
@@ -23,7 +23,7 @@ def starting_folder() -> Path:
 
 
 def private_folder() -> Path:
-    """This user's locks and scratch folders on this machine."""
+    """The folder that holds this user's lock files and scratch folders on this machine."""
     folder = Path(tempfile.gettempdir()) / f"tinygpt-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
@@ -32,7 +32,10 @@ def private_folder() -> Path:
 
 
 def try_lock(path: Path) -> int | None:
-    """Lock a file or folder, unless it is locked. Closing the descriptor frees it, and so does dying."""
+    """Lock a file or folder without waiting, and return the descriptor, or None if it is already locked.
+
+    The lock is released when the descriptor is closed or the process dies.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -44,7 +47,8 @@ def try_lock(path: Path) -> int | None:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A folder that is deleted after the block. If the process is killed, the next one to ask deletes it."""
+    """Make a temporary folder that is deleted after the block or, if this process is killed, by a later call."""
+    # Lock it before naming it "scratch-…": an unlocked folder of that name counts as abandoned.
     unlocked = Path(tempfile.mkdtemp(prefix="new-", dir=private_folder()))
     lock = try_lock(unlocked)
     assert lock is not None
@@ -62,7 +66,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def write_whole(path: Path, content: bytes | Path, *, replace: bool = True) -> None:
-    """Write a file, or a copy of one, so that readers, and a crash, leave either all of it or none.
+    """Write bytes, or a copy of a file, atomically: neither a reader nor a crash ever finds it half written.
 
     With `replace=False` an existing file stays, and FileExistsError is raised.
     """

@@ -1,1 +1,1 @@
-"""One run: the training loop, its engines, evaluation and the range audit."""
+"""One run: its checks, the training loop, evaluation, resuming, and the audit of activation ranges."""

@@ -17,7 +17,7 @@ _TOKENS_AT_ONCE = 2**19
 def audit(
     engine: Engine, settings: Settings, vocabulary: int, training: Tokens | None, heartbeat: Heartbeat = lambda: None
 ) -> Ranges:
-    """Without the training split, only the inputs that need no corpus are used."""
+    """Measure each activation's range. Without the training split, only the inputs that need no corpus are used."""
     parts = []
     for inputs in _inputs(settings, vocabulary, training):
         heartbeat()

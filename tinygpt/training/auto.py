@@ -7,7 +7,10 @@ from tinygpt.training.checks import check_context
 
 
 def resolve_auto(settings: Settings) -> Settings:
-    """Settings that can be named and trained. Raises InputError where the model cannot take the context."""
+    """Replace every `auto` with a choice and hash the tokenizer file, so that the run can get its id and be trained.
+
+    Raises InputError if the model cannot take the context.
+    """
     if settings.data.tokenizer_file is not None:
         _, sha256 = read_tokenizer_file(settings.data.tokenizer_file)
         data = settings.data.model_copy(update={"tokenizer": "file", "tokenizer_sha256": sha256})

@@ -21,7 +21,7 @@ TOLERANCES = {"float64": 1e-9, "float32": 1e-4}
 
 
 def audit_checkpoint(checkpoint: Checkpoint, corpus: Corpus | None) -> list[dict[str, Any]]:
-    """One row per figure, with its `recorded` and `recomputed` values and whether it `matches`.
+    """Check each recorded loss and range. Each row has the `recorded` and `recomputed` value, and whether it `matches`.
 
     Without the corpus, the losses are not recomputed, and the ranges come only from the inputs that need none.
     Those can refute a recorded range, by falling outside it, but cannot confirm it: `matches` is False or None.
@@ -44,12 +44,13 @@ def audit_checkpoint(checkpoint: Checkpoint, corpus: Corpus | None) -> list[dict
     engine.load_weights(checkpoint.weights)
 
     def row(figure: str, recorded: float | None, recomputed: float | None, side: int = 0) -> dict[str, Any]:
-        """`side` is 1 for a maximum and −1 for a minimum."""
+        """Compare one value. `side` is 1 for a maximum and −1 for a minimum."""
         tolerance, matches = TOLERANCES[settings.precision], None
         if recomputed is not None and not math.isfinite(recomputed):
             recomputed, matches = None, False
         elif recorded is not None and recomputed is not None:
             matches = math.isclose(recorded, recomputed, rel_tol=tolerance, abs_tol=tolerance)
+            # Without the corpus, a value inside the recorded range proves nothing.
             if dataset is None and (matches or side * (recorded - recomputed) > 0):
                 recomputed, matches = None, None
         return {"figure": figure, "recorded": recorded, "recomputed": recomputed, "matches": matches}
@@ -67,7 +68,7 @@ def audit_checkpoint(checkpoint: Checkpoint, corpus: Corpus | None) -> list[dict
 
 
 def _scoring_settings(checkpoint: Checkpoint) -> Settings:
-    """On the CPU, in the weights' precision, and without what only training needs."""
+    """The settings to audit with: on the CPU, in the weights' precision, and without what only training needs."""
     settings = checkpoint.settings
     return resolve_auto(
         settings.model_copy(

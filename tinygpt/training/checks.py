@@ -45,6 +45,7 @@ def check_device(settings: Settings) -> None:
 
 
 def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> None:
+    """Raise InputError if a split is too short for the context, and warn of an unsuitable encoding or prompt."""
     context = settings.context
     of_bytes = dataset.tokenizer.kind in ("bytes", "seen-bytes")
     problems = Problems()

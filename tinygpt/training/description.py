@@ -10,11 +10,14 @@ from tinygpt.settings.run import Settings
 from tinygpt.training.schedules import run_length
 
 PASSES = 3
-"""The backward pass costs about twice the forward pass."""
+"""The cost of a training step in forward passes: the backward pass costs about two."""
 
 
 def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
-    """JSON values, for settled settings. What needs a corpus is None without one."""
+    """Work out a run's sizes, as JSON values. The settings must have been through `resolve_auto`.
+
+    Without a dataset, the values that depend on the corpus are None.
+    """
     vocabulary = dataset.tokenizer.vocabulary if dataset else _assumed_vocabulary(settings)
     per_step = PASSES * settings.training.batch_size
     sizes: list[dict[str, Any]] = [

@@ -18,7 +18,10 @@ _log = logging.getLogger(__name__)
 
 
 def finished_outcome(files: Output, settings: Settings, dataset: Dataset, parent: Checkpoint | None) -> Outcome | None:
-    """What the output records, if it is this run's. None if there is training left to do."""
+    """Rebuild a finished run's outcome from its checkpoint, or return None if there is training left to do.
+
+    Raises InputError if the checkpoint is another run's.
+    """
     if files.saved_states() or not files.path.is_file():
         return None
     advice = "To give it more steps, use --from; to replace it, leave out --resume."
@@ -32,7 +35,7 @@ def finished_outcome(files: Output, settings: Settings, dataset: Dataset, parent
     if changes or not found.loss_before or not found.loss_after:
         raise InputError(f"cannot resume {files.name}, which is another run and is finished: {changes}. {advice}")
     _log.warning("%s is already finished", files.name)
-    figures = Metrics(
+    metrics = Metrics(
         steps=found.steps,
         parameters=sum(array.size for array in found.weights.values()),
         tokens_seen=found.tokens_seen,
@@ -46,4 +49,4 @@ def finished_outcome(files: Output, settings: Settings, dataset: Dataset, parent
     )
     content = {f"checkpoint{checkpoint_suffix(settings)}": files.path.read_bytes()}
     extra = {"already_finished": True, "weights_sha256": weights_sha256(found.weights)}
-    return Outcome(RunStatus.COMPLETED, figures, [], found.ranges, content, extra)
+    return Outcome(RunStatus.COMPLETED, metrics, [], found.ranges, content, extra)

@@ -1,4 +1,4 @@
-"""What a run has done so far, and the resume state: that history with the engine's arrays, under a checksum."""
+"""A run's history so far, and its resume state: that history and the engine's arrays, with a checksum."""
 
 import hashlib
 from dataclasses import dataclass, field, fields
@@ -25,21 +25,24 @@ class DamagedState(InputError):
 
 @dataclass
 class History:
+    """All that the loop has counted and measured so far, and needs in order to resume."""
+
     step: int = 0
     tokens_seen: int = 0
     seconds: float = 0.0
     curve: list[LossPoint] = field(default_factory=list)
     epoch_losses: list[float] = field(default_factory=list)
     epoch_sum: float = 0.0
-    """Of the batch losses in the unfinished epoch."""
+    """The sum of the batch losses in the unfinished epoch."""
     predictions: dict[str, Any] | None = None
-    """The latest."""
+    """The latest decoded predictions, if `evaluation.predictions` is on."""
     optimizer_continued: bool = False
     environment: dict[str, str] = field(default_factory=dict)
     kept: dict[str, bytes] = field(default_factory=dict)
     """The newest and the best checkpoints, by file name."""
 
     def evaluations(self) -> dict[int, Losses]:
+        """The losses at each evaluation, by step."""
         training, validation = ([p for p in self.curve if p.split == split] for split in ("training", "validation"))
         return {t.step: Losses(t.loss, v.loss) for t, v in zip(training, validation, strict=True)}
 
@@ -54,7 +57,7 @@ class History:
 
 
 def pack_state(run: dict[str, Any], history: History, engine_state: Arrays) -> bytes:
-    """`run` is all that determines the run."""
+    """Serialize a resume state. `run` comes from `describe_run`, and lets `unpack_state` refuse another run's state."""
     facts = {f.name: getattr(history, f.name) for f in fields(history) if f.name != "kept"}
     kept = {_KEPT + name: np.frombuffer(content, np.uint8) for name, content in history.kept.items()}
     content = pack(engine_state | kept, {"format": "tinygpt-state", "version": VERSION, "run": run, "history": facts})
@@ -62,6 +65,7 @@ def pack_state(run: dict[str, Any], history: History, engine_state: Arrays) -> b
 
 
 def unpack_state(state: bytes, run: dict[str, Any]) -> tuple[History, Arrays]:
+    """Read a resume state. Raises DamagedState if its checksum fails, and InputError if it is not of `run`."""
     content = state[:-_CHECKSUM_BYTES]
     if hashlib.sha256(content).digest() != state[-_CHECKSUM_BYTES:]:
         raise DamagedState("the resume state is cut short or damaged")

@@ -58,10 +58,11 @@ def run(
     on_kept: Callable[[dict[str, bytes]], None] | None = None,
     parent: Checkpoint | None = None,
 ) -> Outcome:
-    """Train with settled, checked settings. Divergence is an outcome, not an error.
+    """Train one run. Its settings must be checked, with no `auto` left. Divergence is an outcome, not an error.
 
-    `save_state` is given what `resume` takes. Once `should_stop` is true, the state is saved and Stopped is raised.
+    `save_state` is called now and then with bytes that can be passed back as `resume`.
     `on_kept` is given the newest and best checkpoints whenever they change.
+    Once `should_stop` returns true, the state is saved and Stopped is raised.
     """
     training = _Run(settings, dataset, parent, on_event, save_state, should_stop, on_kept)
     training.begin(resume)
@@ -92,6 +93,7 @@ class _Run:
         self.history = History(environment=environment(settings))
         self.latest: Event = {"loss": None, "learning_rate": None}
 
+        # The run is evaluated at every multiple of any of `evaluation_steps`.
         every, training = settings.evaluation.every, settings.training
         self.evaluation_steps = [self.length.epoch if every == "epoch" else every or self.length.steps]
         self.evaluation_steps += [self.length.epoch] if every and training.epochs else []
@@ -101,6 +103,7 @@ class _Run:
         self.engine = make_engine(settings, dataset.tokenizer.vocabulary, seed, self.heartbeat)
 
     def begin(self, resume: bytes | None) -> None:
+        """Restore the resume state or load the parent's weights, if there is either, and emit the `start` event."""
         if resume is not None:
             now = self.history.environment
             self.history, state = unpack_state(resume, self.description)
@@ -121,6 +124,7 @@ class _Run:
         )
 
     def train(self) -> None:
+        """Train to the last step, and evaluate wherever that is due."""
         history, last = self.history, self.length.steps
         per_call = 1
         while True:
@@ -129,15 +133,18 @@ class _Run:
                 self.evaluate()
             if history.step == last:
                 return
+            # One call to the engine makes many updates, but never passes an evaluation or the end of an epoch.
             pauses = [*self.evaluation_steps, *([self.length.epoch] if self.has_epochs else [])]
             count = min(per_call, last - history.step, *(pause - history.step % pause for pause in pauses))
             started = time.monotonic()
             self.advance(count)
+            # Size the next call to take about _CALL_SECONDS, so that the run can report, save and stop in time.
             affordable = int(count * _CALL_SECONDS / max(time.monotonic() - started, 1e-6))
             per_call = max(1, min(affordable, 8 * per_call, _MOST_STEPS_PER_CALL))
             self.heartbeat()
 
     def advance(self, count: int) -> None:
+        """Make `count` updates. Raises _Diverged at the first loss that is not finite."""
         history = self.history
         rates = learning_rates(self.settings, self.length.schedule, history.step, count)
         losses, windows = self.engine.advance(self.dataset.training, rates)
@@ -149,6 +156,7 @@ class _Run:
             raise _Diverged(history.step + 1)
 
     def record(self, losses: Floats, rates: Floats) -> None:
+        """Add these updates to the history: the curve's points (about 100 a run) and each epoch's mean loss."""
         history, last = self.history, self.length.steps
         steps = history.step + 1 + np.arange(len(losses))
         on_curve = (steps % max(1, last // 100) == 0) | (steps == 1) | (steps == last)
@@ -162,7 +170,7 @@ class _Run:
         history.step = int(steps[-1])
         self.latest = {"loss": float(losses[-1]), "learning_rate": float(rates[len(losses) - 1])}
         if self.has_epochs:
-            # Summed one by one, so that the division into calls leaves no trace.
+            # Summed one by one, so that rounding does not depend on how updates were divided among calls.
             history.epoch_sum = float(np.cumsum(np.append(history.epoch_sum, losses))[-1])
             self.check_finite(history.epoch_sum)
             if history.step % self.length.epoch == 0 or history.step == last:
@@ -223,6 +231,7 @@ class _Run:
         )
 
     def complete(self) -> Outcome:
+        """Finish a trained run: measure bits per byte and activation ranges, take the sample, and build the outcome."""
         settings, dataset = self.settings, self.dataset
         checkpoint = self.checkpoint()
         assert checkpoint.loss_after
@@ -244,7 +253,7 @@ class _Run:
     def outcome(
         self, extra: dict[str, Any], checkpoint: Checkpoint | None = None, bits: float | None = None
     ) -> Outcome:
-        """With no checkpoint, the run diverged, and has no final figures to be ranked by."""
+        """Build the run's outcome. No checkpoint means that it diverged, and it then has no final metrics."""
         history = self.history
         self.count_time()
         before, after = history.evaluations().get(0), checkpoint.loss_after if checkpoint else None
@@ -260,7 +269,7 @@ class _Run:
                 "parent": asdict(parents.name_of(self.parent)),
                 "optimizer_continued": history.optimizer_continued,
             }
-        figures = Metrics(
+        metrics = Metrics(
             steps=history.step,
             parameters=self.parameters,
             tokens_seen=history.tokens_seen,
@@ -273,12 +282,12 @@ class _Run:
             seconds=history.seconds,
         )
         if checkpoint is None:
-            return Outcome(RunStatus.DIVERGED, figures, history.curve, {}, history.kept, extra)
+            return Outcome(RunStatus.DIVERGED, metrics, history.curve, {}, history.kept, extra)
         files = {f"checkpoint{checkpoint_suffix(self.settings)}": checkpoint_bytes(checkpoint), **history.kept}
-        return Outcome(RunStatus.COMPLETED, figures, history.curve, checkpoint.ranges, files, extra)
+        return Outcome(RunStatus.COMPLETED, metrics, history.curve, checkpoint.ranges, files, extra)
 
     def heartbeat(self) -> None:
-        """Report, save or stop, whichever is due."""
+        """Report progress, save the resume state or stop, if any is due. Called often, by the engine too."""
         if time.monotonic() - self.reported_at >= _PROGRESS_SECONDS:
             self.reported_at = time.monotonic()
             self.emit("progress", tokens_seen=self.history.tokens_seen, **self.latest)

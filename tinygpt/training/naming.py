@@ -1,4 +1,4 @@
-"""What determines one run, as facts that can be compared, and the id that they give."""
+"""Describing what determines a run, and deriving its id from that."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from tinygpt.training.parents import fingerprint
 
 
 def describe_run(settings: Settings, corpus_sha256: str | None, parent: Checkpoint | None) -> dict[str, Any]:
+    """All that determines a run's result, as JSON values. Resuming compares these to recognise the same run."""
     return identifying_settings(settings) | {
         "seed": settings.seed,
         "context": settings.context,
@@ -20,6 +21,6 @@ def describe_run(settings: Settings, corpus_sha256: str | None, parent: Checkpoi
 
 
 def name_run(settings: Settings, description: dict[str, Any]) -> str:
-    """The id that a sweep gives the same run. A parent is part of it."""
+    """The run's id, the same that a sweep would give it. A parent checkpoint is part of it."""
     config = config_id(settings, description["corpus"], description["numerics_version"])
     return run_id(digest([config, description["parent"]]) if description["parent"] else config, settings.seed)

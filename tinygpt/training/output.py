@@ -10,7 +10,10 @@ from tinygpt.system.paths import write_whole
 
 
 class Output:
-    """`model.json` has `model.best.json`, `model.step-500.json` and, until it is finished, `model.json.resume`."""
+    """The `--output` file and the files beside it.
+
+    Beside `model.json` these are `model.best.json`, `model.step-500.json` and, until the run ends, `model.json.resume`.
+    """
 
     def __init__(self, given: str | os.PathLike[str]) -> None:
         self.name = os.fspath(given)
@@ -27,7 +30,7 @@ class Output:
         self._kept: dict[str, bytes] = {}
 
     def check_writable(self) -> None:
-        """Create nothing, so that a refused run leaves no trace."""
+        """Raise InputError if the output cannot be written. It leaves no file or folder behind."""
         try:
             if self.path.exists() and not os.access(self.path, os.W_OK):
                 raise PermissionError("the file is read-only")
@@ -41,15 +44,16 @@ class Output:
             raise InputError(f"cannot write {self.name}: {error.strerror or error}. Choose another --output.") from None
 
     def saved_states(self) -> list[Path]:
-        """The newest first."""
+        """The resume state files that exist, newest first."""
         return [path for path in (self.state, self.older_state) if path.is_file()]
 
     def kept_beside(self) -> list[str]:
-        """The names of the kept checkpoints that are there, of whichever run."""
+        """The names of the `best` and `step-N` checkpoints beside the output, whichever run wrote them."""
         kept = re.compile(re.escape(self.path.stem) + r"\.(best|step-\d+)\.(json|safetensors)")
         return sorted(path.name for path in self.path.parent.glob("*") if kept.fullmatch(path.name))
 
     def save_state(self, content: bytes) -> None:
+        """Write a resume state, and keep the previous one in case this one gets damaged."""
         if self.is_stream:
             return
         if self.state.exists():

@@ -15,13 +15,13 @@ from tinygpt.settings.run import Settings
 
 @dataclass(frozen=True)
 class Length:
-    """In updates."""
+    """The lengths of an epoch, of the learning-rate schedule and of the run, in updates."""
 
     epoch: int
     schedule: int
-    """What the schedule spans."""
+    """The updates that the schedule spans."""
     steps: int
-    """What is trained: less than `schedule` under a step limit."""
+    """The updates that are trained: fewer than `schedule` if `training.max_steps` cuts the run short."""
 
 
 def run_length(settings: Settings, training_tokens: int) -> Length:
@@ -79,6 +79,7 @@ def _cos_pi(x: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def _power(base: float, exponents: NDArray[np.int64]) -> NDArray[np.float64]:
+    """`base` to each whole exponent, by repeated squaring."""
     result = np.ones(len(exponents))
     with np.errstate(under="ignore"):
         while exponents.any():
