@@ -49,9 +49,7 @@ def cells(row: Row) -> dict[str, str]:
 
 
 def _tables(comparison: Comparison) -> Iterator[tuple[str, list[Row], list[str]]]:
-    """Yield (caption, rows, headings) for each corpus's groups, and then for their verdicts: one table would be too
-    wide.
-    """
+    """Yield (caption, rows, headings) for two tables per corpus, its groups and its verdicts: one would be too wide."""
     for corpus, rows in rows_by_corpus(comparison).items():
         caption = f"{comparison.metric} on {corpus} (lower is better)"
         yield caption, rows, ["completed", "diverged", "mean", "std", "±95%", "best run"]
