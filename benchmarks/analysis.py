@@ -20,6 +20,7 @@ import polars as pl
 from tinygpt.settings.identity import digest
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
+from tinygpt.store.plans import write_plan
 from tinygpt.store.records import Configuration, Plan, RunEntry
 from tinygpt.store.store import Store
 from tinygpt.store.tables import SCHEMAS, members_frame, to_parquet
@@ -79,8 +80,8 @@ def write_store(folder, groups):
     audits = runs.select("run_id").join(pl.DataFrame({"activation": [f"layer{n}" for n in range(17)]}), how="cross")
     peaks = pl.Series(random.lognormal(2, 0.4, audits.height))
     frames = {"members": members, "runs": runs, "losses": losses, "audits": audits.with_columns(min=-peaks, max=peaks)}
-    store.check_writable()
-    store.write_plan(plan)
+    store.open_for_writing()
+    write_plan(store, plan)
     for table, frame in frames.items():
         whole = pl.concat([pl.DataFrame(schema=SCHEMAS[table]), frame], how="diagonal").select(*SCHEMAS[table])
         store.files.write(table_key(table, plan.sweep_id), to_parquet(whole))

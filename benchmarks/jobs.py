@@ -1,4 +1,4 @@
-"""Whole jobs, from start to exit: `python -m benchmarks.jobs`. Prints Markdown. PoolSpec MinIO and a quiet machine."""
+"""Whole jobs, from start to exit: `python -m benchmarks.jobs`. Prints Markdown. Needs MinIO and a quiet machine."""
 
 import statistics
 import sys

@@ -12,11 +12,15 @@ from tinygpt.prefect_server import form_fields as form
 from tinygpt.prefect_server.flow_runs import tinygpt_flow
 from tinygpt.sweeps.nights import parse_night
 from tinygpt.sweeps.request import SweepRequest
+from tinygpt.system.store_paths import report_key
 from tinygpt.tasks.dispatch import open_dispatcher
 from tinygpt.tasks.night_checks import announce_changes, describe_replay, raise_if_drifted, replay_stored_run
 from tinygpt.tasks.night_schedule import is_superseded, scheduled_night
 from tinygpt.tasks.planning import planned
 from tinygpt.tasks.publishing import publish
+
+RECENT_NIGHTS = 7
+"""A night's verdicts pool all nights, but its loss curves and activation ranges come from this many."""
 
 
 @tinygpt_flow
@@ -39,7 +43,12 @@ def nightly(
             pooled = train_and_compare(state, dispatcher, state.plan.sweep)  # A name stands for all of its nights.
             replay = replay_stored_run(state, dispatcher)
         announce_changes(state, pooled)
-        publish(pooled, state.store, state.plan.sweep_id, [describe_replay(replay)])
+        publish(
+            pooled.with_details_of(RECENT_NIGHTS),
+            state.store,
+            report_key(state.plan.sweep_id),
+            [describe_replay(replay)],
+        )
     raise_if_drifted(replay)
     state.raise_if_runs_failed()
     return asdict(state.summary())

@@ -7,6 +7,7 @@ from tinygpt.prefect_server import form_fields as form
 from tinygpt.prefect_server.flow_runs import tinygpt_flow
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.state import SweepState
+from tinygpt.system.store_paths import report_key
 from tinygpt.tasks.comparing import Findings, compare_groups, gather_tables
 from tinygpt.tasks.dispatch import Dispatcher, open_dispatcher, train_missing
 from tinygpt.tasks.planning import planned
@@ -58,7 +59,8 @@ def run_sweep(request: SweepRequest, started: SweepState | None = None) -> dict[
     with planned(request, started) as state:
         with open_dispatcher(state.submission) as dispatcher:
             findings = train_and_compare(state, dispatcher, state.plan.sweep_id)
-        publish(findings, state.store, state.plan.sweep_id)
+        state.progress.show_results(findings.comparison, state.summary())
+        publish(findings, state.store, report_key(state.plan.sweep_id))
     state.raise_if_runs_failed()
     return asdict(state.summary())
 

@@ -1,6 +1,7 @@
 """Writing a sweep's tables, and comparing its groups."""
 
 from collections import Counter
+from dataclasses import replace
 
 from prefect import get_run_logger
 
@@ -17,6 +18,10 @@ class Findings:
 
     def __init__(self, selection: Selection, comparison: Comparison) -> None:
         self.selection, self.comparison = selection, comparison
+
+    def with_details_of(self, sweeps: int) -> "Findings":
+        """The same, with the loss curves and activation ranges of only this many of the newest sweeps."""
+        return Findings(replace(self.selection, detailed_sweeps=sweeps), self.comparison)
 
 
 @step("gather tables")

@@ -5,10 +5,11 @@ from dataclasses import replace
 import polars as pl
 from prefect import get_run_logger
 
-from tinygpt.analysis.selection import find_plans, select_plans
+from tinygpt.analysis.selection import select_plans
 from tinygpt.analysis.stored_sweeps import compare_plans
 from tinygpt.execution.messages import RunFinished, RunResult
 from tinygpt.outcomes import RunStatus
+from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Plan
 from tinygpt.sweeps.scheduling import run_request
 from tinygpt.sweeps.state import SweepState

@@ -4,7 +4,7 @@ import base64
 import contextvars
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -16,9 +16,10 @@ from prefect.artifacts import (
 )
 
 from tinygpt.reports.comparison_text import as_markdown
+from tinygpt.reports.renderer import Renderer
 from tinygpt.store.store import Store
 from tinygpt.sweeps.progress import Progress
-from tinygpt.system.store_paths import report_key, slug
+from tinygpt.system.store_paths import slug
 from tinygpt.tasks.comparing import Findings
 from tinygpt.tasks.step import step
 
@@ -52,33 +53,35 @@ def progress_artifact(progress: Progress) -> Iterator[None]:
         thread.join(2)
 
 
-def publish(findings: Findings, store: Store, sweep_id: str, remarks: list[str] | None = None) -> str:
-    """Write the report into the store, and show the results on the flow run's page. Returns where the report is."""
-    report = write_report(findings, store, sweep_id)
-    publish_results(findings, store.url, report, remarks)
-    return report
-
-
-@step("write report")
-def write_report(findings: Findings, store: Store, sweep_id: str) -> str:
-    from tinygpt.reports.html_report import render_report
-
-    store.files.write(report_key(sweep_id), render_report(findings.selection, findings.comparison).encode())
-    return f"{store.url}/{report_key(sweep_id)}"
+def publish(findings: Findings, store: Store, key: str, remarks: Sequence[str] = ()) -> str:
+    """Show the results on the flow run's page, and write the report to `key` in the store. Returns its location."""
+    with Renderer() as renderer:
+        publish_results(findings, renderer, f"{store.url}/tables", f"{store.url}/{key}", remarks)
+        write_report(findings, renderer, store, key)
+    return f"{store.url}/{key}"
 
 
 @step("publish results")
-def publish_results(findings: Findings, store: str, report: str, remarks: list[str] | None = None) -> None:
-    """Make three artifacts: the comparison, the loss curves, and where the results are."""
-    from tinygpt.reports.charts import loss_curves_svg
+def publish_results(findings: Findings, renderer: Renderer, tables: str, report: str, remarks: Sequence[str]) -> None:
+    """Make three artifacts: the comparison, where the results are, and the loss curves."""
+    from tinygpt.reports.charts import loss_curves_chart
 
     key = slug(findings.selection.title).lower().replace("_", "-")
-    chart = base64.b64encode(loss_curves_svg(findings.selection).encode()).decode()
-    places = f"Tables:\n\n    {store}/tables\n\nReport:\n\n    {report}\n"
-    verdicts = "\n\n".join([as_markdown(findings.comparison), *(remarks or [])])
+    verdicts = "\n\n".join([as_markdown(findings.comparison), *remarks])
+    places = f"Tables:\n\n    {tables}\n\nReport:\n\n    {report}\n"
     try:
         create_markdown_artifact(verdicts, f"{key}-comparison", "Comparison")
-        create_image_artifact(f"data:image/svg+xml;base64,{chart}", f"{key}-loss-curves", "Loss curves")
         create_markdown_artifact(places, f"{key}-results", "Where the results are")
+        if svg := renderer.draw(loss_curves_chart(findings.selection)):
+            image = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+            create_image_artifact(image, f"{key}-loss-curves", "Loss curves")
     except httpx.HTTPError:
         _log.warning("the Prefect server does not answer, so its page for this flow run lacks the results")
+
+
+@step("write report")
+def write_report(findings: Findings, renderer: Renderer, store: Store, key: str) -> None:
+    from tinygpt.reports.html_report import render_report
+
+    page = render_report(findings.selection, renderer, findings.comparison)
+    store.files.write(key, page.encode(errors="replace"))

@@ -54,8 +54,11 @@ class Sweeps:
 
     def selection(self, title="s"):
         frames = {name: pl.DataFrame(rows, schema=SCHEMAS[name]) for name, rows in self.rows.items()}
-        lazy = [frames[name].lazy() for name in ("losses", "audits")]
-        return Selection(title, frames["members"], frames["runs"], *lazy, commands=["tinygpt sweep s.toml"])
+
+        def read_rows(table, run_ids):
+            return frames[table].filter(pl.col("run_id").is_in(list(run_ids)))
+
+        return Selection(title, frames["members"], frames["runs"], read_rows, commands=["tinygpt sweep s.toml"])
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
+from tinygpt.store.plans import read_plans, write_plan
 from tinygpt.store.store import Store
 from tinygpt.sweeps.decision_rule import DecisionRule
 
@@ -109,6 +110,6 @@ def test_bad_input(tinygpt, store, arguments, message):
 def test_a_sweep_that_trained_until_decided_is_judged_by_its_rule(tinygpt, store, tmp_path):
     copy = Store(shutil.copytree(store, tmp_path / "tinygpt-store"))
     rule = DecisionRule(max_seeds=4, margin=100, metric="training_loss", baseline=["context=8"])
-    copy.write_plan(copy.plans()[0].model_copy(update={"rule": asdict(rule)}))
+    write_plan(copy, read_plans(copy)[0].model_copy(update={"rule": asdict(rule)}))
     row = json.loads(tinygpt("compare", "--json").stdout)[0]
     assert (row["metric"], row["baseline"], row["verdict"]) == ("training_loss", "context=8", "equivalent")

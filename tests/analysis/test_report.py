@@ -1,6 +1,8 @@
 import os
 import shutil
-from datetime import date
+from dataclasses import replace
+from datetime import date, timedelta
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import altair as alt
@@ -9,9 +11,16 @@ from playwright.sync_api import sync_playwright
 
 from tinygpt.reports import charts
 from tinygpt.reports.html_report import render_report
+from tinygpt.reports.renderer import Renderer
 
 NAME = '<script>alert(1)</script> "é" & \\ \x07'
 OFFLINE = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+
+
+@pytest.fixture(scope="module")
+def renderer():
+    with Renderer() as started:
+        yield started
 
 
 @pytest.fixture
@@ -23,12 +32,12 @@ def nightly(sweeps):
     return sweeps.selection(title=NAME)
 
 
-def test_in_a_browser_it_is_whole_and_fetches_nothing(nightly, tmp_path):
+def test_in_a_browser_it_is_whole_and_fetches_nothing(renderer, nightly, tmp_path):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium on PATH; install Debian's package")
     path = tmp_path / "report.html"
-    path.write_text(render_report(nightly), encoding="utf-8")
+    path.write_text(render_report(nightly, renderer), encoding="utf-8")
     shown = NAME.replace("\x07", "\\x07")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE.split())
@@ -53,10 +62,9 @@ def test_in_a_browser_it_is_whole_and_fetches_nothing(nightly, tmp_path):
         browser.close()
 
 
-def test_every_chart_is_valid_vega_lite(nightly, monkeypatch):
+def test_every_chart_is_valid_vega_lite(nightly):
     specs = []
-    monkeypatch.setattr(charts.vl_convert, "vegalite_to_svg", lambda spec, **_: specs.append(spec) or "<svg/>")
-    render_report(nightly)
+    render_report(nightly, SimpleNamespace(draw=specs.append))
     assert len(specs) == 5
     for spec in specs:
         (alt.HConcatChart if "hconcat" in spec else alt.LayerChart).validate(spec)
@@ -66,27 +74,50 @@ def test_every_chart_is_valid_vega_lite(nightly, monkeypatch):
     ("losses", "words"),
     [([], "no runs"), ([2.0], "nothing to compare"), (["diverged"] * 2, "2 diverged"), (["pending"], "0 of 1 run")],
 )
-def test_sweeps_with_little_to_show(sweeps, losses, words):
+def test_sweeps_with_little_to_show(renderer, sweeps, losses, words):
     selection = sweeps.add(losses).selection()
-    assert words in render_report(selection)
-    assert ElementTree.fromstring(charts.loss_curves_svg(selection)).tag.endswith("svg")
+    assert words in render_report(selection, renderer)
+    assert ElementTree.fromstring(renderer.draw(charts.loss_curves_chart(selection))).tag.endswith("svg")
 
 
-def test_a_group_that_blew_up_is_named_and_flattens_no_chart(sweeps):
+def test_a_group_that_blew_up_is_named_and_flattens_no_chart(renderer, sweeps):
     for width, loss in [(4, 3.0), (8, 7e37)]:
         sweeps.add([loss, 1.01 * loss, 1.02 * loss], {"model.width": width}, validation_loss_before=5.5)
-    page, picture = render_report(sweeps.selection()), charts.loss_curves_svg(sweeps.selection())
+    page, picture = (
+        render_report(sweeps.selection(), renderer),
+        renderer.draw(charts.loss_curves_chart(sweeps.selection())),
+    )
     assert "over 10 times their first loss: width=8 (3 of 3)" in page
     assert "width=4" in picture and "width=8" not in picture
     assert "model.width = 4 | 8" in page and f"SHA-256 of prose = {sweeps.rows['runs'][0]['corpus_sha256']}" in page
 
 
-def test_many_groups_are_cut_in_charts_but_all_in_the_table(sweeps):
+def test_many_groups_are_cut_in_charts_but_all_in_the_table(renderer, sweeps):
     for width in range(1, 61):
         sweeps.add([3 - width / 100 + seed / 1000 for seed in range(4)], {"model.width": width})
-    page, picture = render_report(sweeps.selection()), charts.loss_curves_svg(sweeps.selection())
+    page, picture = (
+        render_report(sweeps.selection(), renderer),
+        renderer.draw(charts.loss_curves_chart(sweeps.selection())),
+    )
     assert all(f"<td>width={width}</td>" in page for width in range(1, 61))
     assert "Showing 40 of 60 groups" in page
     assert page.index("width=60 is better") < page.index("width=59 is better")
     assert "8 of 60 groups" in picture
     assert len(picture) < 50_000
+
+
+def test_a_nights_report_does_not_grow_with_the_nights(renderer, sweeps):
+    def size_after(nights):
+        for night in nights:
+            for steps in (100, 200):
+                losses = [3 - steps / 1000 + (night * 7 + seed * 3) % 11 / 100 for seed in range(4)]
+                sweeps.add(
+                    losses, {"training.steps": steps}, night=date(2026, 1, 1) + timedelta(night), first=4 * night
+                )
+        selection = replace(sweeps.selection(), detailed_sweeps=7, commands=[f"sweep {n}" for n in range(nights.stop)])
+        assert selection.losses.collect()["run_id"].n_unique() == 7 * 8
+        page = render_report(selection, renderer)
+        assert "Of the latest 7 nights" in page
+        return len(page)
+
+    assert size_after(range(100)) == pytest.approx(size_after(range(100, 365)), rel=0.02)

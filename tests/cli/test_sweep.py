@@ -3,7 +3,9 @@
 import json
 import os
 import pty
+import shlex
 import subprocess
+import sys
 
 import polars as pl
 import pytest
@@ -141,3 +143,13 @@ def test_seeds_are_added_only_to_undecided_groups(tinygpt, tmp_path):
     assert longer["completed"] < alike["completed"] == baseline["completed"] == 14
     assert 2 not in table(tmp_path / "tinygpt-store")["seed"]
     assert json.loads(tinygpt(*sweep).stdout) == first | {"trained": 0, "reused": 28 + longer["completed"]}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on address space")
+def test_where_charts_cannot_be_drawn_the_results_and_a_report_still_come(api, tmp_path):
+    command = shlex.join(map(str, [COMMAND, "sweep", *QUICK, "--seeds", "0-1", "--context", "4,5", "--workers", 1]))
+    done = subprocess.run(f"ulimit -v {8 * 2**20}; {command}", shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "4 trained" in done.stdout, done.stderr
+    assert done.stderr.count("the charts could not be drawn") == 1
+    [report] = tmp_path.rglob("report.html")
+    assert "context=5" in report.read_text() and "<svg" not in report.read_text()

@@ -17,6 +17,7 @@ from tests.conftest import need
 from tests.rigs.processes import COMMAND, background, free_port, is_alive, wait_for
 from tests.rigs.servers import Api
 from tests.rigs.stores import table
+from tinygpt.store.plans import read_plans
 from tinygpt.store.store import Store
 
 pytestmark = pytest.mark.slow
@@ -113,7 +114,7 @@ def test_fill_in_the_form_and_see_the_results(service, page):
 
     assert service.api.final_state(flow_run)["type"] == "COMPLETED"
     assert table(service.store).filter(sweep="contexts", corpus="my text", steps=500).height == 8
-    [rule] = [plan.rule for plan in Store(service.store).plans() if plan.sweep == "contexts"]
+    [rule] = [plan.rule for plan in read_plans(Store(service.store)) if plan.sweep == "contexts"]
     assert (rule["max_seeds"], rule["baseline"]) == (4, ["context=8"])
     page.goto(f"/v2/runs/flow-run/{flow_run}")
     expect(page.get_by_text("Completed", exact=True).first).to_be_visible()

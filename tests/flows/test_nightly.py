@@ -1,5 +1,7 @@
 """What a night trains, checks and announces."""
 
+from pathlib import Path
+
 import pytest
 
 import tinygpt
@@ -85,3 +87,11 @@ def test_a_night_adds_seeds_only_while_the_pooled_verdict_is_open(night, tmp_pat
     first, second = night(1), night(2)
     assert first["planned"] > 2 and second["planned"] == 2
     assert tinygpt.results(tmp_path / "store").compare()["verdict"].to_list() == [None, "better"]
+
+
+def test_a_report_on_a_name_replaces_no_nights_own(night, tmp_path):
+    night(1), night(2)
+    own = {path: path.read_bytes() for path in tmp_path.glob("store/sweeps/*/report.html")}
+    pooled = Path(tinygpt.flows.report(table(tmp_path / "store")["sweep"][0], tmp_path / "store"))
+    assert pooled.parent.name == "reports" and "12 of 12 runs" in pooled.read_text()
+    assert len(own) == 2 and own == {path: path.read_bytes() for path in own}

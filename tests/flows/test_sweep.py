@@ -124,3 +124,11 @@ def test_the_server_is_shown_no_token_and_no_private_parameter():
         "overrides": ["data.tokenizer_file=https://h/t"],
     }
     assert "until_decided" in flow.parameters.properties and "started" not in flow.parameters.properties
+
+
+def test_a_warning_reaches_the_flow_runs_page(api, tmp_path):
+    state = tinygpt.flows.sweep(
+        steps=5, overrides=["training.tokens=99", "audit.windows=2"], store=tmp_path, return_state=True
+    )
+    logs = {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}
+    wait_for(lambda: "training.steps = 5 is used" in str(api.call("POST", "/logs/filter", logs=logs)))

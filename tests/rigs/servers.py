@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,13 +14,18 @@ from tests.rigs.processes import BIN, background, free_port, wait_for
 
 BUCKET = "tinygpt"
 NO_MINIO = "MinIO is absent. Get it with `micromamba create -y -p .tools -c conda-forge minio-server`."
+NO_SEAWEEDFS = "SeaweedFS is absent. Get it with `micromamba install -y -p .tools -c conda-forge seaweedfs`."
 
 _USER, _PASSWORD = "tester", "secret-of-the-tests"
 
 
 def find_minio():
+    return find_program("minio")
+
+
+def find_program(name):
     tools = Path(__file__).parents[2] / ".tools" / "bin"
-    return shutil.which("minio", path=f"{tools}{os.pathsep}{os.environ['PATH']}")
+    return shutil.which(name, path=f"{tools}{os.pathsep}{os.environ['PATH']}")
 
 
 def responds(url):
@@ -53,6 +59,22 @@ def minio_server(folder):
         server.until(lambda: responds(f"http://{address}/minio/health/cluster"))
         variables = {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_REGION": "us-east-1"}
         variables |= {"AWS_ACCESS_KEY_ID": _USER, "AWS_SECRET_ACCESS_KEY": _PASSWORD}
+        s3_client(variables).mkdir(BUCKET)
+        yield variables
+
+
+@contextmanager
+def seaweedfs_server(folder):
+    """Like `minio_server`."""
+    parts = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    with ExitStack() as held:  # All at once, so that no two are the same.
+        ports = {part: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for part in parts}
+    options = [f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3"]
+    options += ["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", *(f"-{it}={port}" for it, port in ports.items())]
+    keys = {"AWS_ACCESS_KEY_ID": _USER, "AWS_SECRET_ACCESS_KEY": _PASSWORD}
+    variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_REGION": "us-east-1", **keys}
+    with background(find_program("weed"), "server", *options, folder=folder, env=keys) as server:
+        server.until(lambda: responds(f"{variables['AWS_ENDPOINT_URL']}/healthz"))
         s3_client(variables).mkdir(BUCKET)
         yield variables
 

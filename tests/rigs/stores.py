@@ -1,11 +1,14 @@
 """Looking into a store as a user would, with plain Polars, filling one without Prefect, and damaging one."""
 
 import json
+from unittest import mock
 
 import polars as pl
 
+from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.execution.messages import RunFinished, RunsSubmitted
 from tinygpt.execution.pool import pool_for
+from tinygpt.execution.trainer import handle_request
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus
 from tinygpt.sweeps.planning import prepare
@@ -13,6 +16,7 @@ from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.state import start_sweep
 
 QUICK = {"training.steps": 20, "audit.windows": 8}
+TINY = {"training.steps": 3, "training.batch_size": 8, "audit.windows": 2, "evaluation.windows": 8}
 HARMS = ("truncate", "alter", "delete")
 
 
@@ -65,3 +69,31 @@ def harm(store, part, how, skip=0):
     else:
         files.write(key, content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :])
     return key
+
+
+def sweep_here(store, seeds="0-1", name="sweep", *, night=None, stop_after=None, **settings):
+    """The flow's rounds, with the trainer's work done in this process. It takes a fiftieth of a second a run.
+
+    `stop_after` interrupts it, as Ctrl-C would, once it has trained that many runs.
+    """
+    flags = {"name": name, "seeds": seeds, "corpora": settings.pop("corpora", "builtin:prose")}
+    request = SweepRequest([], flags, TINY | settings, store, 1, night=night)
+    with (
+        mock.patch("tinygpt.sweeps.state.warm_up_trainers"),
+        prepare(request) as submission,
+        start_sweep(submission) as state,
+    ):
+        scratch = submission.corpora.scratch
+        put_corpus(state.store, fetch_corpus(state.store, state.plan.configurations[0].corpus_sha256, scratch))
+        while True:
+            state.progress.start_round(runs := state.missing_runs(), 0)
+            for run in runs:
+                if len(state.results) == stop_after:
+                    raise KeyboardInterrupt
+                state.handle(RunsSubmitted([run]))
+                state.handle(RunFinished(run, handle_request(run, scratch, lambda event: None)))
+            state.write_tables()
+            _, state.comparison = select_and_compare(state.store, state.plan.sweep_id)
+            if not state.extend_plan():
+                state.raise_if_runs_failed()
+                return state.summary()

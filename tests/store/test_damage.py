@@ -51,8 +51,9 @@ def test_repair_restores_derived_files(store, how):
     parts = ["tables/runs", "tables/losses", "tables/audits", "tables/members", "outcomes.json", "store.json"]
     damaged = {harm(store, part, how) for part in parts}
 
-    with pytest.raises(DamageError, match="verify --repair"):
-        package.results(store).compare()
+    results = package.results(store)
+    assert results.compare()["completed"].to_list() == [2] and results.members().collect().equals(members)
+    assert results.losses().collect()["run_id"].n_unique() == results.audits().collect()["run_id"].n_unique() == 2
     assert faults(store) == faults(store, repair=True) == damaged
     assert not faults(store)
     assert bits(store) == undisturbed and table(store, "members").equals(members)

@@ -1,9 +1,11 @@
 """One suite for both media."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.rigs.stores import sweep_here
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
 
@@ -57,3 +59,22 @@ def test_s3_mistakes_name_their_fix(tinygpt, minio, s3_store):
     assert "bucket does not exist" in tinygpt("runs", "--store", "s3://absent/x", status=2).stderr
     refused = tinygpt("runs", "--store", s3_store, status=2, env={"AWS_SECRET_ACCESS_KEY": "hunter2"}).stderr
     assert "credentials" in refused and "hunter2" not in refused
+
+
+def test_a_strict_umask_locks_nobody_out_of_a_shared_store(tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(0o2775)
+    umask = os.umask(0o077)
+    try:
+        sweep_here(shared, "0")
+        marker = (shared / "store.json").stat()
+        sweep_here(shared, "0-1")
+        sweep_here(tmp_path / "private", "0")
+    finally:
+        os.umask(umask)
+    assert (shared / "store.json").stat().st_ino == marker.st_ino
+    assert {(path.is_dir(), path.stat().st_mode & 0o777) for path in shared.rglob("*")} == {
+        (True, 0o775),
+        (False, 0o664),
+    }
+    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "private").rglob("*"))

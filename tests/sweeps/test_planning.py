@@ -256,3 +256,22 @@ def test_a_night_that_trains_until_decided_starts_in_its_own_block_of_seeds():
     rule = {"until_decided": True, "max_seeds": 8, "overrides": {"exclude": [{"seed": 1}]}}
     [first, _] = plan(contexts=[4, 8], night=date(2020, 1, 4), **rule).configurations
     assert first.seeds == [300_000, 300_002, 300_003, 300_004]
+
+
+@pytest.mark.parametrize(
+    ("flags", "override", "words"),
+    [
+        ({"training.steps": 10}, "training.tokens=9000", "training.steps = 10 is used, and training.tokens = 9000"),
+        ({"contexts": [4, 8]}, "context=16", "contexts = [4, 8] is used, and context = 16 (from --set) is not"),
+        ({"seeds": "0-1"}, "seed=5", "seeds = '0-1' is used, and seed = 5"),
+        ({}, "training.epochs=1", "training.epochs = 1 is used, and training.steps = 40"),
+    ],
+)
+def test_a_value_that_loses_to_another_is_pointed_out(caplog, flags, override, words):
+    plan("sweeps/clean.toml", overrides=[override], **flags)
+    assert words in caplog.text
+
+
+def test_overriding_a_file_as_intended_is_not_pointed_out(caplog):
+    plan("sweeps/clean.toml", overrides=["training.steps=5"], contexts=[4, 8, 9], seeds="3")
+    assert not caplog.text

@@ -86,6 +86,7 @@ def compare(
                     undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
         rows.append(row)
     notes = caveats(grouping, baselines, rows, chosen, asked=bool(metric))
+    notes += (*selection.notes, *(selection.bits_notes if chosen == "bits_per_byte" else ()))
     table = pl.DataFrame(rows, schema=COLUMNS)
     return Comparison(selection.title, chosen, margin, table, notes, undecided, grouping.groups)
 

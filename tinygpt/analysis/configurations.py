@@ -12,6 +12,7 @@ from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.selection import Selection
 from tinygpt.settings.identity import is_identifying
 from tinygpt.settings.layers import flatten
+from tinygpt.system.urls import redacted
 
 # Runs that differ only in these belong to the same experiment.
 _NOT_OF_THE_EXPERIMENT = ("corpus", "sweep", "sweep_id", "night", "seed", "engine")
@@ -67,6 +68,8 @@ def configurations(selection: Selection) -> dict[tuple[str, str], ConfigurationF
     for row in planned:
         varied = json.loads(row["varied"] or "{}")
         facts = flatten(json.loads(row["settings"] or "{}")) | varied
+        if location := facts.get("data.tokenizer_file"):  # The first release stored its URL whole.
+            facts["data.tokenizer_file"] = redacted(location)
         facts |= {key: row[key] for key in ("context", "corpus", "sweep", "sweep_id")}
         facts |= {"night": row["night"] and row["night"].isoformat(), "seed": None}
         found[row["sweep_id"], row["config_id"]] = ConfigurationFacts(

@@ -5,8 +5,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from tinygpt.analysis.byte_counts import with_comparable_bits
 from tinygpt.analysis.comparison import DEFAULT_MARGIN, Comparison, compare
-from tinygpt.analysis.selection import Selection, find_plans, select_plans
+from tinygpt.analysis.selection import Selection, select_plans
+from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
@@ -37,7 +39,7 @@ def compare_plans(
     baseline: str | Sequence[str] | None = None,
     margin: float | None = None,
 ) -> tuple[Selection, Comparison]:
-    selection, rule = select_plans(store, plans), rule or {}
+    selection, rule = with_comparable_bits(store, select_plans(store, plans)), rule or {}
     against = partial(
         compare,
         selection,

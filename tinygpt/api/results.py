@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from tinygpt.analysis.selection import scan_table, select, table_files
+from tinygpt.analysis.selection import select, select_plans
 from tinygpt.analysis.stored_sweeps import select_and_compare
+from tinygpt.store.plans import read_plans
 from tinygpt.store.store import Store
 
 
@@ -47,10 +48,11 @@ class Results:
 
     def _table(self, table: str, sweep: str | None) -> pl.LazyFrame:
         if sweep is None:
-            return scan_table(self._store, table, table_files(self._store, table))
-        selection = select(self._store, [sweep])
+            selection = select_plans(self._store, [it for it in read_plans(self._store, warn=True) if not it.pruned])
+        else:
+            selection = select(self._store, [sweep])
         frame: pl.DataFrame | pl.LazyFrame = getattr(selection, table)
-        if table == "runs":  # A reused run takes this sweep's name for its corpus.
+        if table == "runs" and sweep is not None:  # A reused run takes this sweep's name for its corpus.
             names = selection.members.select("run_id", "corpus").unique("run_id", keep="last")
             frame = selection.runs.update(names, on="run_id")
         return frame.lazy()

@@ -19,7 +19,7 @@ from tinygpt.data.corpora import locate, read_corpus
 from tinygpt.data.datasets import Dataset, prepare_dataset
 from tinygpt.outcomes import Event, Outcome, RunStatus
 from tinygpt.settings.layers import Layer, flatten, read_layer
-from tinygpt.settings.resolve import resolve
+from tinygpt.settings.resolve import resolve, warn_of_replaced_values
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.training import parents
@@ -90,6 +90,7 @@ def train_layers(
     callback: Callable[[Event], None] | None,
 ) -> Outcome:
     """Like `train`, with the settings already read into layers. The command calls this."""
+    warn_of_replaced_values(layers)
     parent = _fetch(os.fspath(start_from), store, layers) if start_from is not None else None
     settings, dataset, files = _prepare(layers, os.fspath(corpus), output, parent)
     if resume and (done := finished_outcome(files, settings, dataset, parent)):

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from tinygpt.cli.compare import WhereOption
 from tinygpt.cli.options import JsonOption, StoreOption
 from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.system.store_paths import slug, slug_of
 
 
 def audit(
@@ -28,7 +29,7 @@ def audit(
     as_json: JsonOption = False,
     store: StoreOption = None,
 ) -> None:
-    """Recompute a checkpoint's losses and activation ranges and check its record, or give a sweep's envelope.
+    """Recompute a checkpoint's losses and activation ranges and check its record, or show a sweep's ranges.
 
     Example: tinygpt audit model.json --corpus tiny-shakespeare
     """
@@ -52,12 +53,13 @@ def _names_a_sweep(target: str, store: str | None) -> bool:
     """
     if "://" in target or os.path.isfile(target):  # noqa: PTH113 - pathlib's raises for a long name
         return False
+    from tinygpt.store.plans import read_plans
     from tinygpt.store.store import Store
 
     opened = Store(store)
     if not opened.check():
         return False
-    if any(target in (plan.sweep, plan.sweep_id) for plan in opened.plans()):
+    if any(target in (plan.sweep, plan.sweep_id) for plan in read_plans(opened, {slug(target), slug_of(target)})):
         return True
     return not (os.path.lexists(target) or re.search(r"[./]|^\s*[0-9a-fA-F]*\s*$", target))
 

@@ -10,6 +10,7 @@ from typer import Option
 from tinygpt.cli.options import DeviceOption, EngineOption, JsonOption, RecipeOption, SetOption, StepsOption
 from tinygpt.cli.train import BatchSizeOption, ConfigOption, ContextOption
 from tinygpt.reports.terminal import print_table
+from tinygpt.reports.text import visible
 
 
 def describe(
@@ -37,13 +38,14 @@ def describe(
     from tinygpt.cli.run_layers import run_layers
     from tinygpt.data.corpora import locate, read_corpus
     from tinygpt.data.datasets import prepare_dataset
-    from tinygpt.settings.resolve import builtin_recipe, recipe_names, resolve
+    from tinygpt.settings.resolve import builtin_recipe, recipe_names, resolve, warn_of_replaced_values
     from tinygpt.training import description
     from tinygpt.training.auto import resolve_auto
     from tinygpt.training.checks import check_dataset
 
     flags = {"--recipe": recipe, "--context": context, "--engine": engine, "--device": device}
     layers = run_layers(config, assignments, flags | {"--steps": steps, "--batch-size": batch_size})
+    warn_of_replaced_values(layers)
     settings, dataset = resolve_auto(resolve(layers)), None
     if corpus is not None:
         with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
@@ -71,7 +73,7 @@ def _print(facts: dict[str, Any], *, with_recipes: bool) -> None:
         for size in [*facts["layers"], facts | {"name": "total", "shape": ""}]
     ]
     print_table(["layer", "shape", "parameters", "FLOPs per step"], sizes, right=["parameters", "FLOPs per step"])
-    print("", *_summary(facts), sep="\n")
+    print("", *map(visible, _summary(facts)), sep="\n")
     if with_recipes:
         print()
         print_table(["recipe", "what it is"], list(facts["recipes"].items()))

@@ -22,7 +22,9 @@ from tinygpt.cli.serve import serve
 from tinygpt.cli.sweep import sweep
 from tinygpt.cli.train import train
 from tinygpt.cli.verify import verify
+from tinygpt.reports.text import visible_lines
 from tinygpt.system.errors import TinyGPTError
+from tinygpt.system.urls import without_secrets
 
 app = typer.Typer(
     help="Train many small language models, keep every run, and learn which differences are real.",
@@ -38,22 +40,31 @@ for command in (sweep, train, runs, compare, report, sample, audit, export, desc
 app.add_typer(schedule, name="schedule")
 
 
+class _PlainText(logging.Formatter):
+    """A warning may quote a user's names and URLs. It must neither steer the terminal nor show a token."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return visible_lines(without_secrets(super().format(record)))
+
+
 def _run() -> int:
     try:
         app(prog_name="tinygpt")
     except SystemExit as ending:
         return int(ending.code or 0)
     except TinyGPTError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(visible_lines(f"error: {error}"), file=sys.stderr)
         return error.exit_status
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(visible_lines(f"error: {error}"), file=sys.stderr)
         return 1
     return 0
 
 
 def main() -> None:
-    logging.getLogger("tinygpt").addHandler(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainText())
+    logging.getLogger("tinygpt").addHandler(handler)
     logging.getLogger("tinygpt").propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = _run()

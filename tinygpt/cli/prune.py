@@ -39,12 +39,12 @@ def prune(
     Example:
       tinygpt prune nightly --older-than 90 --yes
     """
-    from tinygpt.analysis.selection import find_plans
     from tinygpt.store import pruning
+    from tinygpt.store.plans import find_plans, read_plans
     from tinygpt.store.store import Store
 
     opened = Store.existing(store)
-    plans = find_plans(opened, sweeps) if sweeps else [] if older_than is None else opened.plans()
+    plans = find_plans(opened, sweeps) if sweeps else [] if older_than is None else read_plans(opened)
     now = datetime.now(UTC)
     chosen = {it.sweep_id for it in plans if not it.pruned and (now - it.submitted_at).days >= (older_than or 0)}
     found = (pruning.prune if yes else pruning.preview)(opened, chosen)

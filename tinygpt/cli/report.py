@@ -43,6 +43,7 @@ def report(
     """
     from tinygpt.analysis.stored_sweeps import select_and_compare
     from tinygpt.reports.html_report import render_report
+    from tinygpt.reports.renderer import Renderer
     from tinygpt.store.store import Store
 
     output = output.expanduser().absolute()
@@ -63,7 +64,8 @@ def report(
     def write_sample(run_id: str) -> str | None:
         return _sample(run_id, store) if 0 < (parameters[run_id] or 0) <= _LARGEST_SAMPLED else None
 
-    page = render_report(selection, found, write_sample).encode(errors="replace")
+    with Renderer() as renderer:
+        page = render_report(selection, renderer, found, write_sample).encode(errors="replace")
     try:
         if output.exists() and not output.is_file():
             output.write_bytes(page)  # A pipe or a device must not be replaced.

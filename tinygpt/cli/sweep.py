@@ -18,11 +18,11 @@ from tinygpt.cli.options import (
     StoreOption,
 )
 from tinygpt.cli.quiet import quiet_prefect
+from tinygpt.reports.text import visible
 from tinygpt.system.errors import InputError, RunsFailed, TinyGPTError
 
 if TYPE_CHECKING:
     from tinygpt.sweeps.request import SweepRequest
-    from tinygpt.sweeps.state import SweepState
 
 _log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _show_plan(request: "SweepRequest", *, as_json: bool) -> None:
         runs = list(zip(each.seeds, each.run_ids(), strict=True))
         fates = {"train": [s for s, name in runs if name in missing], "reuse": [s for s, n in runs if n not in missing]}
         what = "; ".join(f"{fate} seeds {format_seeds(seeds)}" for fate, seeds in fates.items() if seeds)
-        print(f"{label(each)} ({each.settings['engine']}): {what}")
+        print(visible(f"{label(each)} ({each.settings['engine']}): {what}"))
     print(f"\n{plan.sweep_id}: {summary.planned} planned, {len(missing)} to train, {summary.reused} to reuse.")
     if limit := (plan.rule or {}).get("max_seeds"):
         print(f"Further rounds would add seeds to the groups still undecided, up to {limit} each.")
@@ -122,6 +122,7 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
     from tinygpt.sweeps.planning import prepare
     from tinygpt.sweeps.scheduling import early_trainers
     from tinygpt.sweeps.state import start_sweep
+    from tinygpt.system.store_paths import report_key
 
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
     with prepare(request) as submission, early_trainers(submission), quiet_prefect():
@@ -129,31 +130,21 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
         from tinygpt.prefect_server.connection import check_server
 
         check_server()
-        state = None
+        state, failure, progress = None, None, terminal_progress(as_json=as_json)
         try:
-            with start_sweep(submission, terminal_progress()) as state:
+            with start_sweep(submission, progress) as state:
                 flows.sweep.bind(state.plan.sweep_id, started=state)(**request.flow_parameters())
         except (TinyGPTError, KeyboardInterrupt) as error:
-            if state and isinstance(error, RunsFailed):
-                _print_results(state, as_json=as_json)
-            elif state:
+            if state and not progress.has_shown_results:
                 if as_json and not isinstance(error, InputError):
-                    _print_results(state, as_json=True)
+                    print(json.dumps(asdict(state.summary())))
                 _log.warning("Finished runs are kept. Submit the same sweep again to train the rest.")
-            raise
-        _print_results(state, as_json=as_json)
-
-
-def _print_results(state: "SweepState", *, as_json: bool) -> None:
-    from tinygpt.reports.comparison_text import as_terminal
-    from tinygpt.system.store_paths import report_key
-
-    summary, url = state.summary(), state.store.url
-    if as_json:
-        print(json.dumps(asdict(summary)))
-        return
-    if state.comparison is None:
-        raise TinyGPTError("the Prefect server did not let the flow start. Submit again.")
-    counts = ", ".join(f"{count} {what}" for what, count in asdict(summary).items() if what != "sweep_id")
-    print(f"{as_terminal(state.comparison)}\n\n{summary.sweep_id}: {counts}")
-    print(f"Tables: {url}/tables\nReport: {url}/{report_key(summary.sweep_id)}")
+            if not isinstance(error, RunsFailed):
+                raise
+            failure = error
+        if not state or not progress.has_shown_results:
+            raise TinyGPTError("the Prefect server did not let the flow start. Submit again.")
+        if not as_json:
+            print(f"Tables: {state.store.url}/tables\nReport: {state.store.url}/{report_key(state.plan.sweep_id)}")
+        if failure:
+            raise failure

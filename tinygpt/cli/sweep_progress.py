@@ -1,26 +1,40 @@
-"""A sweep's progress on stderr: a live bar on a terminal, and plain lines in a log."""
+"""What `tinygpt sweep` shows: progress on stderr, as a live bar or as plain lines in a log, and results on stdout."""
 
+import json
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
 
+from tinygpt.analysis.comparison import Comparison
 from tinygpt.execution.messages import RunFinished, RunRequest, RunResult, RunWarned, SweepEvent
 from tinygpt.outcomes import RunStatus
+from tinygpt.reports.comparison_text import as_terminal
+from tinygpt.reports.text import visible
 from tinygpt.sweeps.progress import Progress
+from tinygpt.sweeps.summary import Summary
 
 
-def terminal_progress() -> Progress:
-    return _Bar() if sys.stderr.isatty() else _Lines()
+def terminal_progress(*, as_json: bool) -> "ProgressLines":
+    return (ProgressBar if sys.stderr.isatty() else ProgressLines)(as_json=as_json)
 
 
-class _Lines(Progress):
-    """Prints a line for each finished run."""
+class ProgressLines(Progress):
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__()
+        self._as_json, self.has_shown_results = as_json, False
+
+    def show_results(self, comparison: Comparison, summary: Summary) -> None:
+        counts = ", ".join(f"{count} {what}" for what, count in asdict(summary).items() if what != "sweep_id")
+        for_people = f"{as_terminal(comparison)}\n\n{summary.sweep_id}: {counts}"
+        print(json.dumps(asdict(summary)) if self._as_json else for_people, flush=True)
+        self.has_shown_results = True
 
     def say(self, line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
+        print(visible(line), file=sys.stderr, flush=True)
 
     def time_left(self) -> str:
         return "" if (seconds := self.seconds_left) is None else f"{timedelta(seconds=round(seconds))} left"
@@ -44,11 +58,9 @@ class _Lines(Progress):
         self.say(f"[{self.done}/{self.total}] {request.label}: {detail}{left}")
 
 
-class _Bar(_Lines):
-    """Shows a live bar, and prints a line only for warnings and for runs that did not complete."""
-
-    def __init__(self) -> None:
-        super().__init__()
+class ProgressBar(ProgressLines):
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__(as_json=as_json)
         self._bar = bars.Progress(
             bars.SpinnerColumn(),
             bars.BarColumn(),
@@ -62,7 +74,7 @@ class _Bar(_Lines):
         self._task = self._bar.add_task("", total=1)
 
     def say(self, line: str) -> None:
-        self._bar.console.print(line, markup=False, highlight=False, emoji=False)
+        self._bar.console.print(visible(line), markup=False, highlight=False, emoji=False)
 
     def report(self, request: RunRequest, result: RunResult) -> None:
         if result.status != RunStatus.COMPLETED:

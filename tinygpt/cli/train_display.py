@@ -7,6 +7,8 @@ import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
+from tinygpt.reports.text import visible_lines
+
 if TYPE_CHECKING:
     from tinygpt.cli.train_panel import TrainPanel
     from tinygpt.outcomes import Outcome
@@ -76,7 +78,7 @@ class TrainDisplay:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def _note(self, text: str) -> None:
-        self._write(text, to_stderr=True)
+        self._write(visible_lines(text), to_stderr=True)
 
     def _write(self, text: str, *, to_stderr: bool) -> None:
         if self._panel and (to_stderr or sys.stdout.isatty()):

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.reports.text import visible
 
 
 def verify(
@@ -31,7 +32,7 @@ def verify(
         print(json.dumps(asdict(found)))
     else:
         for fault in found.faults:
-            print(f"{fault.file} {fault.problem}" + (f": {fault.remedy}" if repair else ""))
+            print(visible(f"{fault.file} {fault.problem}" + (f": {fault.remedy}" if repair else "")))
         advice = " Run `tinygpt verify --repair`." if found.faults and not repair else ""
         print(f"{opened.url}: intact runs {found.runs}, sweeps {found.sweeps}, faults {len(found.faults)}.{advice}")
     if found.faults and not repair:

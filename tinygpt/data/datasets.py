@@ -29,7 +29,7 @@ from tinygpt.system.errors import InputError
 VERSION = 1
 MAGIC = b"tinygpt-dataset\n"
 
-_OF_BYTES = ("bytes", "seen-bytes")
+BYTE_TOKENIZERS = ("bytes", "seen-bytes")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
         ids = _map_ids(corpus, tokenizer)
         _write(target, ids, split(len(ids), data), tokenizer, np.asarray, is_text=False, scored=False)
         return
-    if (tokenizer.kind if tokenizer else data.tokenizer) in _OF_BYTES:
+    if (tokenizer.kind if tokenizer else data.tokenizer) in BYTE_TOKENIZERS:
         source = _map(corpus.path, np.dtype("u1"), corpus.size)
         tokenizer = tokenizer or fit(source, data)
         _write(target, source, split(len(source), data), tokenizer, encoder := Encoder(tokenizer), is_text=False)

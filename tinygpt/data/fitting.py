@@ -1,9 +1,8 @@
 """Fitting a tokenizer to a corpus, deterministically, or loading one from a file."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +10,13 @@ from numpy.typing import NDArray
 from tinygpt.data.encoder import CODE_POINTS, code_points
 from tinygpt.data.splits import pieces
 from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, LibraryTokenizer, Tokenizer
+from tinygpt.data.wordpiece import fit_wordpiece
 from tinygpt.settings.run import DataSettings
 from tinygpt.system.errors import InputError
 from tinygpt.system.remote import download
 from tinygpt.system.urls import redacted
 
-if TYPE_CHECKING:
-    import tokenizers
-
 LARGEST_TOKENIZER_FILE = 64 * 2**20
-
-_SPECIAL = ["[UNK]", "[SEP]", "[PAD]"]
 
 
 def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
@@ -48,7 +43,7 @@ def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
                 seen[code_points(piece)] = True
             return CharacterTokenizer("".join(map(chr, np.flatnonzero(seen))))
         case "wordpiece":
-            return _fit_wordpiece(lambda: (p.tobytes().decode() for p in whole(is_text=True)), data.vocabulary)
+            return fit_wordpiece(source, data)
         case "file":
             return load_tokenizer_file(data)
 
@@ -79,34 +74,3 @@ def load_tokenizer_file(data: DataSettings) -> Tokenizer:
         return LibraryTokenizer(content.decode("utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{name}: {error}") from None
-
-
-def _fit_wordpiece(texts: Callable[[], Iterator[str]], size: int) -> Tokenizer:
-    from tokenizers.trainers import WordPieceTrainer
-
-    def train(size: int, first: list[str]) -> dict[str, int]:
-        tokenizer = _wordpiece({})
-        trainer = WordPieceTrainer(vocab_size=size, special_tokens=first, show_progress=False)
-        tokenizer.train_from_iterator(texts(), trainer)
-        return dict(tokenizer.get_vocab())
-
-    # The library numbers the single characters in hash order, and breaks ties between merges by those numbers.
-    # So one pass finds them, and a second is given them sorted.
-    first = [*_SPECIAL, *sorted(train(0, []))]
-    if len(first) > size:
-        raise InputError(
-            f"WordPiece needs {len(first):,} tokens for this corpus's characters alone, and data.vocabulary is "
-            f"{size:,}. Raise it, or set data.tokenizer=characters."
-        )
-    fitted = _wordpiece(train(size, first))
-    fitted.add_special_tokens(_SPECIAL)
-    return LibraryTokenizer(fitted.to_str(), "wordpiece")
-
-
-def _wordpiece(vocabulary: dict[str, int]) -> "tokenizers.Tokenizer":
-    import tokenizers
-
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=_SPECIAL[0]))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.decoder = tokenizers.decoders.WordPiece()
-    return tokenizer

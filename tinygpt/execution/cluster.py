@@ -82,6 +82,6 @@ def check_cluster(address: str, settings: Sequence[Settings]) -> None:
 
 
 def check_shared_store(address: str, store: Store) -> None:
-    with store.marked() as key:
+    with store.probe() as key:
         if complaints := _ask_workers(address, _check_store, store.url, key):
             raise InputError(*complaints)

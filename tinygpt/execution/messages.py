@@ -1,7 +1,7 @@
 """What passes between a sweep and its trainers. These records are small: text and tensors go through the store."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tinygpt.engines.registry import engine_spec
 from tinygpt.outcomes import RunStatus
@@ -49,6 +49,8 @@ class RunResult:
     """False where another sweep stored the run first."""
     store_failed: bool = False
     """Whether the store caused the failure. The trainer has then already waited for it to come back."""
+    row_files: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The record, curve and audit that the trainer has just stored, by key. This spares the sweep fetching them."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -110,7 +110,11 @@ def _train(request: RunRequest, settings: Settings, store: Store, scratch: Path,
     )
     committed = runs.commit(store, record)
     states.clear()
-    return _result(committed, request)
+    if committed is not record:
+        return _result(committed, request)
+    row_files = {f"runs/{record.run_id}/{record.files[role].name}": files[f"{role}.json"] for role in runs.ROW_FILES}
+    row_files[record_key(record.run_id)] = record.to_bytes()
+    return replace(_result(record, request), row_files={key: content.decode() for key, content in row_files.items()})
 
 
 def _run_from_newest_state(
@@ -162,7 +166,10 @@ def _replay(request: RunRequest, settings: Settings, store: Store, scratch: Path
     outcome = run(settings, _dataset(request, settings, store, scratch), on_event=on_event)
     then = {"weights": record.extra.get("weights_sha256"), **asdict(record.figures)}
     again = {"weights": outcome.extra.get("weights_sha256"), **asdict(outcome.figures)}
-    if differing := [name for name in then if then[name] != again[name] and name != "seconds"]:
+    # The first release counted the bytes of text that needs cleaning otherwise.
+    is_recounted = "scored_text" not in record.extra and outcome.extra.get("scored_text", "clean") != "clean"
+    exempt = ["seconds", *(["bits_per_byte"] if is_recounted else [])]
+    if differing := [name for name in then if then[name] != again[name] and name not in exempt]:
         return RunResult(request.run_id, RunStatus.DRIFTED, f"these differ from the stored run: {', '.join(differing)}")
     return RunResult(request.run_id, RunStatus.REPRODUCED, "the bits match the stored run")
 

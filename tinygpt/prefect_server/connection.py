@@ -1,5 +1,6 @@
 """Choosing the Prefect server that a command or a flow talks to."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -49,10 +50,12 @@ def any_server(*, keep_history: bool = False) -> Iterator[bool]:
     if settings.api.url:
         yield False
         return
-    password = settings.api.auth_string or settings.server.api.auth_string
     served = served_url()
+    # Every user of this machine can reach a port on loopback, so a temporary server gets a password of its own.
+    random_password = f"tinygpt:{secrets.token_urlsafe()}"
+    password = (settings.api.auth_string or settings.server.api.auth_string) if served else random_password
     with (
-        nullcontext(served) if served else temporary_server(keep_history=keep_history) as url,
+        nullcontext(served) if served else temporary_server(random_password, keep_history=keep_history) as url,
         temporary_settings({PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: password}),
     ):
         yield not served

@@ -4,9 +4,9 @@ A flow that is called directly finds or starts its own server, and keeps its res
 with a message instead of a traceback when the input is wrong or the work fails.
 """
 
-import copy
 import inspect
 import logging
+import pkgutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,9 +17,10 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import httpx
 from prefect import Flow
+from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import CancelledRun
-from prefect.logging.handlers import APILogWorker
+from prefect.logging.handlers import APILogHandler, APILogWorker
 from prefect.states import Cancelled, Failed
 
 from tinygpt.prefect_server.connection import any_server
@@ -58,9 +59,13 @@ class TinyGPTFlow(Flow[P, R]):
         return flow
 
     def _with_body(self, body: Callable[..., Any]) -> Self:
-        flow = copy.copy(self)
-        flow.body, flow.fn = body, _as_states(body)
+        flow = object.__new__(type(self))
+        flow.__dict__.update(self.__dict__, body=body, fn=_as_states(body))
         return flow
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Prefect sends the flow along with each task on Dask. It goes by name, without what is bound to it."""
+        return pkgutil.resolve_name, (f"{self.body.__module__}:{self.body.__name__}",)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters as the server stores and shows them."""
@@ -104,7 +109,7 @@ def _as_states(body: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(body)
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
-            with extra_heartbeats():
+            with extra_heartbeats(), _warnings_on_the_page():
                 return body(*args, **kwargs)
         except TinyGPTError as error:
             return Failed(message=str(error), data=error)
@@ -115,6 +120,23 @@ def _as_states(body: Callable[..., Any]) -> Callable[..., Any]:
     public = [each for each in signature.parameters.values() if each.kind != each.KEYWORD_ONLY]
     run.__signature__ = signature.replace(parameters=public)  # type: ignore[attr-defined]
     return run
+
+
+@contextmanager
+def _warnings_on_the_page() -> Iterator[None]:
+    """Send the library's warnings to the flow run's log, where someone who started it from the UI can see them."""
+
+    def belongs_here(record: logging.LogRecord) -> bool:
+        record.msg, record.args = without_secrets(record.getMessage()), None
+        return FlowRunContext.get() is context
+
+    context, handler = FlowRunContext.get(), APILogHandler(logging.WARNING)
+    handler.addFilter(belongs_here)
+    logging.getLogger("tinygpt").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("tinygpt").removeHandler(handler)
 
 
 @contextmanager

@@ -88,7 +88,7 @@ def last_error(log: IO[bytes]) -> str:
 
 
 @contextmanager
-def temporary_server(*, keep_history: bool) -> Iterator[str]:
+def temporary_server(password: str, *, keep_history: bool) -> Iterator[str]:
     """A server for the duration of the block, which is given its API's URL.
 
     It uses this user's Prefect database. If that does not work it takes an empty one, unless `keep_history` is set.
@@ -96,15 +96,16 @@ def temporary_server(*, keep_history: bool) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     api_url = f"http://127.0.0.1:{port}/api"
+    settings = _TEMPORARY | {"PREFECT_SERVER_API_AUTH_STRING": password}
     with scratch_folder() as scratch, (scratch / "server.log").open("wb") as log:
         try:
-            server = launch("127.0.0.1", port, api_url, _TEMPORARY, log)
+            server = launch("127.0.0.1", port, api_url, settings, log)
         except TinyGPTError as error:
             if keep_history:
                 raise
             _log.warning("%s. Going on with an empty Prefect database; no result depends on it.", error)
             database = {"PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{scratch}/prefect.db"}
-            server = launch("127.0.0.1", port, api_url, _TEMPORARY | database, log)
+            server = launch("127.0.0.1", port, api_url, settings | database, log)
         try:
             yield api_url
         finally:

@@ -1,15 +1,16 @@
-"""The charts, described with Altair and drawn to SVG here, so that they need neither scripts nor a network."""
+"""The charts, described with Altair. `renderer.py` draws them as SVG, which needs neither scripts nor a network."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import altair as alt
+import numpy as np
 import polars as pl
-import vl_convert
 
 from tinygpt.analysis.envelope import LARGEST, Envelope
 from tinygpt.analysis.groups import Group, group_runs
 from tinygpt.analysis.selection import Selection
+from tinygpt.reports.renderer import Chart
 from tinygpt.reports.text import visible
 
 Rows = Sequence[Mapping[str, Any]]
@@ -20,6 +21,8 @@ _VERDICTS = {"better": "#1a7f4b", "worse": "#c0392b", "equivalent": "#2563a8", "
 _INK, _FAINT = "#222b35", "#6b7683"
 _WIDTH, _ROW = 720, 26
 _MOST_STEPS = 50
+MOST_DOTS = 100
+MOST_NIGHTS = 90
 _STYLE = {
     "font": "Helvetica, Arial, sans-serif",
     "background": "white",
@@ -43,13 +46,9 @@ _STYLE = {
 }
 
 
-def to_svg(chart: alt.TopLevelMixin, data: Rows) -> str:
-    """Render a chart as SVG.
-
-    The rows are added after Altair has built its JSON, since Altair would check and copy each one.
-    """
-    spec = chart.to_dict(validate=False) | {"datasets": {"rows": list(data)}, "config": _STYLE}
-    return str(vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]))
+def _with_data(chart: alt.TopLevelMixin, data: Rows) -> Chart:
+    """The rows are added after Altair has built its JSON, since Altair would check and copy each one."""
+    return chart.to_dict(validate=False) | {"datasets": {"rows": list(data)}, "config": _STYLE}
 
 
 def _chart() -> alt.Chart:
@@ -77,7 +76,7 @@ def _fitted_scale() -> alt.Scale:
     return alt.Scale(zero=False, padding=8, nice=False)
 
 
-def differences_svg(rows: Rows, metric: str, margin: float) -> str:
+def differences_chart(rows: Rows, metric: str, margin: float) -> Chart:
     """Chart each group's difference from the baseline with its interval, over the band that counts as equivalent."""
     data = [
         {key: row[key] for key in ("difference", "difference_low", "difference_high", "verdict")}
@@ -95,17 +94,20 @@ def differences_svg(rows: Rows, metric: str, margin: float) -> str:
     point = base.mark_circle(size=80, opacity=1).encode(x="difference:Q")
     word = base.mark_text(align="left", dx=10, fontSize=12).encode(x=alt.value(_WIDTH - 70), text="verdict:N")
     chart = alt.layer(band, zero, interval, point, word)
-    return to_svg(chart.properties(width=_WIDTH - 70, height=_ROW * len(data) + 4), data)
+    return _with_data(chart.properties(width=_WIDTH - 70, height=_ROW * len(data) + 4), data)
 
 
-def seeds_svg(groups: Sequence[Group], rows: Rows, metric: str) -> str:
-    """A dot for every run, with each group's mean."""
+def seeds_chart(groups: Sequence[Group], rows: Rows, metric: str) -> Chart:
+    """A dot for every run, with each group's mean. A large group shows evenly spaced quantiles instead."""
     data: list[dict[str, Any]] = []
     for label, group, row in zip(_labels(groups), groups, rows, strict=True):
+        values = [run.figures[metric] for run in group.scored(metric)]
+        if len(values) > MOST_DOTS:
+            values = np.quantile(values, np.linspace(0, 1, MOST_DOTS), method="nearest").tolist()
         # The golden ratio spreads any number of dots evenly over the row's height.
         data += [
-            {"label": label, "value": run.figures[metric], "shift": round((place * 0.618 + 0.5) % 1, 2)}
-            for place, run in enumerate(group.scored(metric))
+            {"label": label, "value": value, "shift": round((place * 0.618 + 0.5) % 1, 2)}
+            for place, value in enumerate(values)
         ]
         data += [{"label": label, "mean": row["mean"]}]
     crowd = max(len(group.completed) for group in groups)
@@ -118,7 +120,7 @@ def seeds_svg(groups: Sequence[Group], rows: Rows, metric: str) -> str:
     )
     height = _ROW + (18 if len(groups) <= 12 else 0)
     means = base.mark_tick(color=_INK, thickness=2, size=height * 0.8, opacity=1).encode(x="mean:Q")
-    return to_svg(alt.layer(dots, means).properties(width=_WIDTH, height=height * len(groups)), data)
+    return _with_data(alt.layer(dots, means).properties(width=_WIDTH, height=height * len(groups)), data)
 
 
 def _curves(selection: Selection, groups: Sequence[Group]) -> pl.DataFrame:
@@ -144,7 +146,7 @@ def _curves(selection: Selection, groups: Sequence[Group]) -> pl.DataFrame:
     )
 
 
-def curves_svg(selection: Selection, groups: Sequence[Group], title: str = "") -> str | None:
+def curves_chart(selection: Selection, groups: Sequence[Group], title: str = "") -> Chart | None:
     """Mean loss by step, in a band from the 10th to the 90th percentile of seeds. None if there are no curves."""
     curves = _curves(selection, groups)
     if curves.is_empty():
@@ -165,24 +167,24 @@ def curves_svg(selection: Selection, groups: Sequence[Group], title: str = "") -
 
     whole = panel(_chart(), f"{'training-batch' if split == 'batch' else split} loss (nats per token)")
     if points[split] <= 4:
-        return to_svg(whole.properties(width=_WIDTH, title=visible(title)), rows)
+        return _with_data(whole.properties(width=_WIDTH, title=visible(title)), rows)
     # The steep fall of the first steps hides the later differences, so a second panel magnifies those.
     end = panel(_chart().transform_filter("datum.late"), None).properties(title="The second half, magnified")
-    return to_svg(alt.hconcat(whole.properties(title="All of training"), end, title=visible(title)), rows)
+    return _with_data(alt.hconcat(whole.properties(title="All of training"), end, title=visible(title)), rows)
 
 
-def loss_curves_svg(selection: Selection) -> str:
+def loss_curves_chart(selection: Selection) -> Chart:
     """Chart the loss curves of the first corpus's first groups, so that the image is small for any sweep."""
     finished = [group for group in group_runs(selection).groups if group.completed and not group.blown_up]
     groups = [group for group in finished if group.corpus == finished[0].corpus][: len(PALETTE)]
     part = f" ({len(groups)} of {len(finished):,} groups)" if len(groups) < len(finished) else ""
-    if groups and (picture := curves_svg(selection, groups, f"{selection.title} on {groups[0].corpus}{part}")):
+    if groups and (picture := curves_chart(selection, groups, f"{selection.title} on {groups[0].corpus}{part}")):
         return picture
     blank = _chart().mark_text(color=_FAINT, fontSize=14).encode(text="words:N")
-    return to_svg(blank.properties(width=_WIDTH, height=40), [{"words": "No run completed, or they blew up."}])
+    return _with_data(blank.properties(width=_WIDTH, height=40), [{"words": "No run completed, or they blew up."}])
 
 
-def nights_svg(groups: Sequence[Group], metric: str) -> str | None:
+def nights_chart(groups: Sequence[Group], metric: str) -> Chart | None:
     """Chart each night's mean, with the range of its runs. None with fewer than two nights."""
     runs = pl.DataFrame(
         [
@@ -193,6 +195,7 @@ def nights_svg(groups: Sequence[Group], metric: str) -> str | None:
         schema={"label": pl.String, "night": pl.String, "value": pl.Float64},
         orient="row",
     ).drop_nulls()
+    runs = runs.filter(pl.col("night").rank("dense", descending=True) <= MOST_NIGHTS)
     if runs["night"].n_unique() < 2:
         return None
     value = pl.col("value")
@@ -205,10 +208,10 @@ def nights_svg(groups: Sequence[Group], metric: str) -> str | None:
     y = alt.Y("low:Q", title=metric, scale=_fitted_scale(), axis=alt.Axis(tickCount=6))
     band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
     line = base.mark_line(strokeWidth=2, point=runs["night"].n_unique() <= 40).encode(y="mean:Q")
-    return to_svg(alt.layer(band, line).properties(width=_WIDTH, height=220), nights.to_dicts())
+    return _with_data(alt.layer(band, line).properties(width=_WIDTH, height=220), nights.to_dicts())
 
 
-def ranges_svg(found: Envelope, most: int) -> str | None:
+def ranges_chart(found: Envelope, most: int) -> Chart | None:
     """Chart the `most` largest activations, from the median run's peak to the greatest, against the formats' limits."""
     peaks = found.activations.filter(pl.col("median_peak") > 0, pl.col("peak").rank("ordinal", descending=True) <= most)
     if peaks.is_empty():
@@ -227,4 +230,4 @@ def ranges_svg(found: Envelope, most: int) -> str | None:
     rule = limit.mark_rule(color=_VERDICTS["worse"], strokeDash=[4, 3])
     name = limit.mark_text(color=_VERDICTS["worse"], dy=-8, fontSize=12).encode(y=alt.value(0), text="name:N")
     chart = alt.layer(span, median, peak, rule, name).properties(width=_WIDTH, height=18 * len(data))
-    return to_svg(chart, [*data, *limits])
+    return _with_data(chart, [*data, *limits])

@@ -21,6 +21,7 @@ from tinygpt.outcomes import RunStatus
 from tinygpt.reports import charts
 from tinygpt.reports.comparison_text import Row, cells, is_baseline, rows_by_corpus
 from tinygpt.reports.envelope_text import findings, times
+from tinygpt.reports.renderer import Chart, Renderer
 from tinygpt.reports.text import visible
 from tinygpt.reports.verdict_sentences import overview, verdict_sentences
 
@@ -58,10 +59,10 @@ class _Part:
     def groups_of(self, rows: Sequence[Row]) -> list[Group]:
         return [self.groups[row["group"]] for row in rows]
 
-    def figure(self, svg: str | None, shown: int, most: int) -> dict[str, Any]:
+    def figure(self, chart: Chart | None, shown: int, most: int) -> dict[str, Any]:
         """What the template needs to show a chart, with a caption if it leaves groups out."""
         cut = f"Showing {shown} of {len(self.rows):,} groups: those with the lowest means, and the baseline."
-        return {"corpus": self.corpus, "svg": Markup(svg or ""), "cut": cut if len(self.rows) > most else ""}
+        return {"corpus": self.corpus, "chart": chart, "cut": cut if len(self.rows) > most else ""}
 
 
 def _or_last(value: float | None) -> float:
@@ -69,7 +70,10 @@ def _or_last(value: float | None) -> float:
 
 
 def render_report(
-    selection: Selection, comparison: Comparison | None = None, write_sample: Callable[[str], str | None] | None = None
+    selection: Selection,
+    renderer: Renderer,
+    comparison: Comparison | None = None,
+    write_sample: Callable[[str], str | None] | None = None,
 ) -> str:
     """Render the report as HTML. Pass the comparison if it was made with options; the default is `compare(selection)`.
 
@@ -85,6 +89,9 @@ def render_report(
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"visible": visible, "counted": counted, "cells": cells, "times": times}
+    environment.filters["svg"] = lambda chart: Markup(renderer.draw(chart) or "")
+    sweeps = selection.members["sweep_id"].n_unique()
+    detailed = min(sweeps, selection.detailed_sweeps or sweeps)
     return environment.from_string(_resource("report.html")).render(
         style=Markup(_resource("report.css")),
         comparison=comparison,
@@ -95,12 +102,14 @@ def render_report(
         **_figures(selection, drawn, comparison.metric),
         ranges=ranges,
         range_findings=findings(ranges),
-        ranges_svg=Markup(charts.ranges_svg(ranges, _MOST["rows"]) or ""),
+        ranges_chart=charts.ranges_chart(ranges, _MOST["rows"]),
         samples=_samples(selection, parts, write_sample),
         failures=_failures(selection, comparison.groups),
-        commands=list(dict.fromkeys(selection.commands)),
+        commands=list(dict.fromkeys(selection.commands))[-(selection.detailed_sweeps or 0) :],
+        only_recent=f"Of the latest {detailed} nights; tinygpt report shows them all." if detailed < sweeps else "",
+        is_crowded=any(len(group.completed) > charts.MOST_DOTS for group in comparison.groups),
         settings=_settings(selection, comparison.groups),
-        most=_MOST,
+        most=_MOST | {"dots": charts.MOST_DOTS, "nights": charts.MOST_NIGHTS},
     )
 
 
@@ -141,8 +150,8 @@ def _verdicts(part: _Part, comparison: Comparison, *, draw: bool) -> dict[str, A
     base = "the baseline" if len(others) > 1 else part.rows[0]["baseline"]
     leading = part.leading(_MOST["rows"])
     bounded = [row for row in leading if row["difference_low"] is not None]
-    svg = charts.differences_svg(bounded, comparison.metric, comparison.margin) if bounded and draw else None
-    return part.figure(svg, len(leading), _MOST["rows"]) | {
+    chart = charts.differences_chart(bounded, comparison.metric, comparison.margin) if bounded and draw else None
+    return part.figure(chart, len(leading), _MOST["rows"]) | {
         "overview": overview(part.rows) if len(part.rows) != 2 or len(others) != 1 else "",
         "sentences": [
             (row["verdict"], *verdict_sentences(row, comparison.margin, base)) for row in others[: _MOST["sentences"]]
@@ -156,11 +165,11 @@ def _figures(selection: Selection, parts: Sequence[_Part], metric: str) -> dict[
     colours = len(charts.PALETTE)
     for part in parts:
         few, many = part.groups_of(part.leading(colours)), part.leading(_MOST["rows"])
-        curves.append(part.figure(charts.curves_svg(selection, few), len(few), colours))
-        seeds.append(part.figure(charts.seeds_svg(part.groups_of(many), many, metric), len(many), _MOST["rows"]))
-        nights.append(part.figure(charts.nights_svg(few, metric), len(few), colours))
+        curves.append(part.figure(charts.curves_chart(selection, few), len(few), colours))
+        seeds.append(part.figure(charts.seeds_chart(part.groups_of(many), many, metric), len(many), _MOST["rows"]))
+        nights.append(part.figure(charts.nights_chart(few, metric), len(few), colours))
     figures = {"curves": curves, "seeds": seeds, "nights": nights}
-    return {name: [figure for figure in each if figure["svg"]] for name, each in figures.items()}
+    return {name: [figure for figure in each if figure["chart"]] for name, each in figures.items()}
 
 
 def _extras(selection: Selection, run_ids: Sequence[str]) -> dict[str, dict[str, Any]]:

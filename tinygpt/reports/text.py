@@ -38,3 +38,8 @@ def figure(value: float | None, *, signed: bool = False, decimals: int = 4) -> s
     if abs(value) >= 1e6:
         return f"{value:{sign}.1e}"
     return f"{value:{sign}.{max(0, min(decimals, 6 - len(str(round(abs(value))))))}f}"
+
+
+def visible_lines(text: str) -> str:
+    """Like `visible`, for a message of several lines."""
+    return "\n".join(map(visible, text.split("\n")))

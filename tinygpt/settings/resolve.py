@@ -1,8 +1,9 @@
 """From layers to validated settings: the recipe first, then each layer in turn."""
 
+import logging
 import os
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
@@ -17,6 +18,7 @@ from tinygpt.settings.run import DEFAULT_RECIPE, Settings
 from tinygpt.settings.section import Section, alternatives
 from tinygpt.system.errors import InputError, Problems, did_you_mean
 
+_log = logging.getLogger(__name__)
 _RECIPES = Path(__file__).with_name("recipes")
 _OTHER_NAMES = {"lr": "learning_rate", "n_layer": "layers", "n_head": "heads", "n_embd": "width"}
 LENGTHS = ("training.steps", "training.epochs", "training.tokens")
@@ -147,3 +149,24 @@ def _explain(error: ValidationError, sources: dict[str, Layer]) -> Iterator[str]
             yield f"{sources[key].where(key)}{key} is {reprlib.repr(detail['input'])}, but {reason}"
         else:
             yield reason
+
+
+def warn_of_replaced_values(layers: Sequence[Layer], aliases: Mapping[str, str] = {}) -> None:
+    """Say which value won where a user may not expect one to lose. `aliases` has other spellings of keys.
+
+    A later layer is meant to override a file's value of the same key. But one kind of length also replaces another, and
+    flags replace what the same command gave as overrides.
+    """
+    seen: dict[str, tuple[str, Layer]] = {}
+    for layer in layers:
+        for key, value in layer.values.items():
+            meaning = aliases.get(key, key).removeprefix("grid.")
+            slot = "length" if meaning in LENGTHS else meaning
+            old_key, old = seen.get(slot, (key, layer))
+            is_other_length = slot == "length" and old_key.removeprefix("grid.") != meaning
+            if old is not layer and (is_other_length or (not old.text and str(old.values[old_key]) != str(value))):
+                _log.warning(
+                    "%s = %s is used, and %s = %s (from %s) is not. Give only one of them",
+                    *(key, reprlib.repr(value), old_key, reprlib.repr(old.values[old_key]), old.origin),
+                )
+            seen[slot] = key, layer

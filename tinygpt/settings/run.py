@@ -8,12 +8,14 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.section import Section
+from tinygpt.system.urls import redacted
 
 DEFAULT_RECIPE = "leanexe"
 LARGEST_SEED = 2**63 - 1
@@ -37,12 +39,20 @@ class DataSettings(Section):
     array of that tokenizer's ids."""
     tokenizer_sha256: str | None = None
     """The hash of `data.tokenizer_file`, which stands for it in a run's id. It is filled in for you."""
+    fit_bytes: int | None = Field(None, ge=2**16)
+    """Fit `wordpiece`'s merges to about this many bytes, spread evenly over the corpus. That bounds the memory that
+    fitting takes. Unset: all of it."""
     split: Literal["tail", "interleaved"] = "tail"
     """Validate on the end of the corpus, or on the end of each stripe."""
     training_share: float = Field(0.9, gt=0, lt=1)
     """The share of the corpus's bytes that trains."""
     stripes: int = Field(100, ge=1, le=10_000)
     """The number of stripes in an interleaved split."""
+
+    @field_serializer("tokenizer_file")
+    def _without_token(self, location: str | None) -> str | None:
+        """Settings are stored and shown only as dumps, so a URL's token goes no further than this object."""
+        return location and redacted(location)
 
     @field_validator("encoding")
     @classmethod
@@ -149,7 +159,7 @@ class EvaluationSettings(Section):
     """Choose among windows at every start. Otherwise they lie side by side, so that enough of them cover the whole
     validation split, and the training split gets no more of them than that."""
     rough_windows: int | None = Field(None, ge=1, le=MOST_WINDOWS)
-    """A lower limit for the figures that matter less: the training split's, and those before the first update."""
+    """A smaller cap for the losses that matter less: the training split's, and those before the first update."""
     predictions: bool = False
     """At each evaluation, show a validation window beside a token drawn from the model at each of its positions."""
 

@@ -1,14 +1,21 @@
-"""What a store needs of its medium. A key is a relative path with forward slashes."""
+"""What a store needs from a folder or from S3. A key is a relative path with forward slashes."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
+
+NO_CONDITIONAL_WRITES = (
+    "its server does not honour conditional writes (If-None-Match), without which a run could be stored twice. "
+    "Use a server that does, such as AWS S3, MinIO or SeaweedFS, or a folder."
+)
 
 
 class Entry(NamedTuple):
     size: int
     modified: float
     """Seconds since the epoch, by the medium's clock."""
+    etag: str = ""
+    """On S3, a tag that changes with the content."""
 
 
 class Files(Protocol):

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from tinygpt.system.paths import write_whole
 from tinygpt.system.store_paths import is_own_folder
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
 _FIXES = {
     errno.ENOSPC: "Free some space (see `tinygpt prune`) and submit again",
     errno.EDQUOT: "Free some space (see `tinygpt prune`) and submit again",
@@ -51,15 +53,38 @@ class FolderFiles:
 
     def write(self, key: str, content: bytes | Path) -> None:
         with self._explained("write", key):
-            write_whole(self.root / key, content)
+            write_whole(self._prepared(key), content, add_mode=self._shared_mode() & 0o666)
 
     def create(self, key: str, content: bytes) -> bool:
         with self._explained("write", key):
-            (self.root / key).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError):
-                write_whole(self.root / key, content, replace=False)
-                return True
-        return False
+            path = self._prepared(key)
+            try:
+                write_whole(path, content, replace=False, add_mode=self._shared_mode() & 0o666)
+            except FileExistsError:
+                return False
+            except OSError as error:
+                if error.filename2 and error.errno in _NO_HARD_LINKS:
+                    raise StoreError(
+                        f"cannot use {self.root}: its file system has no hard links, without which a run could be "
+                        "stored twice. Choose a folder on another disk, or an s3:// URL."
+                    ) from None
+                raise
+        return True
+
+    def _shared_mode(self) -> int:
+        """The permissions of the store's own folder. All in it gets them too, so that no umask locks a user out."""
+        mode = self.root.stat().st_mode
+        return 0 if mode & stat.S_ISVTX else mode & 0o077  # A folder like /tmp is open to all, but its files are not.
+
+    def _prepared(self, key: str) -> Path:
+        """The file's path, with its folders made."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        for folder in (self.root / part for part in reversed(Path(key).parents[:-1])):
+            if not folder.is_dir():
+                folder.mkdir(exist_ok=True)
+                with suppress(OSError):  # Another user made it first, or the file system has no permissions.
+                    folder.chmod(folder.stat().st_mode | self._shared_mode())
+        return self.root / key
 
     def list_under(self, folders: Iterable[str]) -> dict[str, Entry]:
         found: dict[str, Entry] = {}
@@ -79,8 +104,7 @@ class FolderFiles:
 
     def move(self, key: str, target: str) -> None:
         with self._explained("move", key), suppress(*_ABSENT):
-            (self.root / target).parent.mkdir(parents=True, exist_ok=True)
-            (self.root / key).replace(self.root / target)
+            (self.root / key).replace(self._prepared(target))
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:

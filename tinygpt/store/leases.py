@@ -1,53 +1,105 @@
-"""Sweeps and `prune` announce themselves in the store, so that neither pulls files from under the other."""
+"""Leases: the files by which sweeps and `prune` show that they are at work in a store.
 
+They keep `prune` from deleting what a sweep needs. A lease whose holder has died marks tables that may be behind.
+"""
+
+import fcntl
 import logging
+import os
 import secrets
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
+from tinygpt.store.files import Entry
 from tinygpt.store.store import Store
 from tinygpt.system.errors import StoreError
+from tinygpt.system.paths import private_folder, try_lock
 
 FOLDER = "running"
 PRUNING = "prune"
+LIFETIME_SECONDS = 300
+"""A lease that has not been renewed for this long was left by a process that died."""
 
 _log = logging.getLogger(__name__)
-_RENEWAL = 30
-_LIFETIME = 300
-"""Seconds after which a notice that was not renewed counts as left by a process that died."""
+_RENEWAL_SECONDS = 60
+
+
+@dataclass
+class Lease:
+    key: str
+    left_behind: bool = False
+    """Set this to keep the file after the block, so that the next sweep finishes the holder's tables."""
+
+    @property
+    def holder(self) -> str:
+        """A sweep's id, or `PRUNING`."""
+        return self.key.partition("/")[2].rpartition(".")[0]
+
+    @property
+    def lock_file(self) -> Path:
+        """The holder keeps this locked. So on its own machine its death is known at once."""
+        return private_folder() / f"lease-{self.key.rpartition('.')[2]}"
+
+    def release(self, store: Store) -> None:
+        store.files.delete([self.key])
+        self.lock_file.unlink(missing_ok=True)
 
 
 @contextmanager
-def lease(store: Store, name: str) -> Iterator[None]:
-    key, done = f"{FOLDER}/{name}.{secrets.token_hex(8)}", threading.Event()
+def lease(store: Store, holder: str) -> Iterator[Lease]:
+    held, done = Lease(f"{FOLDER}/{holder}.{secrets.token_hex(8)}"), threading.Event()
 
     def renew() -> None:
         files = Store(store.url).files  # With a patience of its own.
-        while not done.wait(_RENEWAL):
+        while not done.wait(_RENEWAL_SECONDS):
             with suppress(StoreError):
-                files.write(key, b"")
+                files.write(held.key, b"")
 
-    store.files.write(key, b"")
-    threading.Thread(target=renew, daemon=True).start()
+    with held.lock_file.open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        store.files.write(held.key, b"")
+        threading.Thread(target=renew, daemon=True).start()
+        try:
+            yield held
+        finally:
+            done.set()
+            if not held.left_behind:
+                with suppress(StoreError):
+                    held.release(store)
+
+
+def leases(store: Store) -> tuple[list[Lease], list[Lease]]:
+    """The live leases, and those whose holders have died."""
+    live, dead = list[Lease](), list[Lease]()
+    for key, entry in store.list_own([FOLDER]).items():
+        if not key.endswith(".partial"):
+            (live if _is_held(Lease(key), entry) else dead).append(Lease(key))
+    return live, dead
+
+
+def _is_held(found: Lease, entry: Entry) -> bool:
     try:
-        yield
-    finally:
-        done.set()
-        with suppress(StoreError):
-            store.files.delete([key])
+        lock = try_lock(found.lock_file)
+    except FileNotFoundError:  # It was taken on another machine, or by another user.
+        return time.time() - entry.modified < LIFETIME_SECONDS
+    if lock is not None:
+        os.close(lock)
+    return lock is None
 
 
-def running(store: Store) -> dict[str, str]:
-    """The live notices: for each key, a sweep's id or `PRUNING`."""
-    notices = store.list_own([FOLDER])
-    live = (key for key, entry in notices.items() if time.time() - entry.modified < _LIFETIME)
-    return {key: key.partition("/")[2].rpartition(".")[0] for key in live}
+def live_holders(store: Store) -> set[str]:
+    return {it.holder for it in leases(store)[0]}
 
 
-def wait_for_pruning(store: Store) -> None:
-    if PRUNING in running(store).values():
-        _log.warning("waiting for `tinygpt prune` to finish with this store")
-        while PRUNING in running(store).values():
-            time.sleep(1)
+def wait_for_pruning(store: Store) -> bool:
+    """Returns whether there was a pruning to wait for."""
+    if PRUNING not in live_holders(store):
+        return False
+    _log.warning("waiting for `tinygpt prune` to finish with this store")
+    while PRUNING in live_holders(store):
+        time.sleep(1)
+    return True

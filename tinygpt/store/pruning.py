@@ -1,17 +1,20 @@
 """Finding what a store can do without, and deleting it."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tinygpt.store.files import Entry
 from tinygpt.store.folder import FolderFiles
-from tinygpt.store.leases import FOLDER, PRUNING, lease, running
+from tinygpt.store.leases import FOLDER, LIFETIME_SECONDS, PRUNING, lease, live_holders
+from tinygpt.store.plans import read_plans, write_plan
 from tinygpt.store.records import Plan, RunRecord
+from tinygpt.store.refresh import finish_interrupted_work, refresh_tables
 from tinygpt.store.store import Store
-from tinygpt.store.sweep_tables import SweepTables
+from tinygpt.store.tables import derived_keys
 from tinygpt.system.errors import DamageError, InputError
-from tinygpt.system.store_paths import is_resume_state, plan_key, record_key
+from tinygpt.system.store_paths import is_resume_state, plan_key, pooled_report_key, record_key, sweep_of
 
 
 @dataclass
@@ -21,20 +24,19 @@ class Pruning:
     files: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     """By kind, each key that goes and its size."""
     remnants: list[Plan] = field(default_factory=list)
-    """What is left of pruned sweeps whose runs others use: the tables of a run's own sweep go on holding it."""
+    """The cut-down plans of pruned sweeps whose runs others use. A run's rows stay with the sweep that trained it."""
 
 
 def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
-    """These sweeps go, with the runs and corpora that no other needs. So do leftovers of interrupted work."""
-    notices = running(store)
-    live = set(notices.values()) - {PRUNING}
+    """What pruning these sweeps would delete: their files, the runs and corpora that no other needs, and leftovers."""
+    live = live_holders(store) - {PRUNING}
     if busy := sorted(live & set(sweep_ids)):
         raise InputError(f"sweep {busy[0]} is running, or was until minutes ago. Prune it once it has ended.")
     # Runs are listed before plans are read: a sweep writes its plan first, so every run seen here has one.
-    listing = store.list_own(["runs", "corpora", "tokens", "tables", "damaged", FOLDER])
+    listing = store.list_own(["runs", "corpora", "tokens", "tables", "reports", "packs", "damaged", FOLDER])
     listing |= store.list_own(["sweeps"])
-    plans = store.plans()
-    named = {_sweep_of(key) for key in listing} - {None}
+    plans = read_plans(store)
+    named = {sweep_of(key) for key in listing} - {None}
     if lost := sorted(map(str, named - live - {plan.sweep_id for plan in plans})):
         raise DamageError(plan_key(lost[0]), "is missing or damaged, so what it needs is unknown")
     kept = [plan for plan in plans if not plan.pruned and plan.sweep_id not in sweep_ids]
@@ -47,6 +49,10 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
     leaving = [plan for plan in plans if plan.pruned or plan.sweep_id in sweep_ids]
     pruning.remnants = [remnant for plan in leaving if (remnant := _remnant(store, plan, needed))]
     gone = {plan.sweep_id for plan in leaving} - {plan.sweep_id for plan in pruning.remnants}
+    leaving_names = {
+        name for plan in leaving if plan.sweep_id in {*gone, *sweep_ids} for name in (plan.sweep, plan.sweep_id)
+    }
+    pooled_reports = set(map(pooled_report_key, leaving_names))
     planned = {name for plan in plans for name in plan.run_ids()}
     listed = _listed_files(store, listing, needed - in_use)
 
@@ -55,32 +61,32 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
         if top == "runs" and name not in needed:
             # A finished run that no plan knows has lost its sweep, and `verify --repair` gives it one.
             kind = None if name not in planned and record_key(name) in listing else "runs"
-        elif key.endswith(".partial") or name.startswith(".seen-"):
+        elif name.startswith(".seen-"):  # A sweep probes the store before it takes its lease.
+            kind = None if time.time() - entry.modified < LIFETIME_SECONDS else "leftovers"
+        elif key.endswith(".partial"):
             kind = None if live else "leftovers"
         elif top == "runs":
             kind = "leftovers" if name in listed and key not in listed[name] else None
         elif top in ("corpora", "tokens"):
             kind = None if f"{top}/{name}" in texts else "corpora"
         elif top == FOLDER:
-            kind = None if key in notices else "leftovers"
+            kind = None  # `finish_interrupted_work` releases dead leases.
+        elif top == "packs":  # They hold copies of the sweeps that go.
+            kind = "sweeps" if leaving_names else None
+        elif top == "reports":
+            kind = "sweeps" if key in pooled_reports else None
         elif top == "damaged":
             kind = "damaged"
         else:
-            is_report = key.endswith("/report.html") and name in sweep_ids
-            kind = "sweeps" if is_report or _sweep_of(key) in gone else None
+            is_report = key.endswith("/report.html") and name in leaving_names
+            kind = "sweeps" if is_report or sweep_of(key) in gone else None
         if kind:
             pruning.files[kind][key] = entry.size
     return pruning
 
 
-def _sweep_of(key: str) -> str | None:
-    top, *rest = key.split("/")
-    if top == "tables" and key.endswith(".parquet"):
-        return rest[-1].removesuffix(".parquet")
-    return rest[0] if top == "sweeps" and len(rest) == 2 and not key.endswith(".partial") else None
-
-
 def _remnant(store: Store, plan: Plan, needed: Collection[str]) -> Plan | None:
+    """The plan with only those of its own runs that other sweeps need; None if there are none."""
     records = store.read_intact(RunRecord, [record_key(name) for name in plan.run_ids() if name in needed])
     own = {record.run_id for record in records.values() if record.sweep_id == plan.sweep_id}
     seeds = {
@@ -91,7 +97,7 @@ def _remnant(store: Store, plan: Plan, needed: Collection[str]) -> Plan | None:
 
 
 def _listed_files(store: Store, listing: Mapping[str, Entry], run_ids: Collection[str]) -> dict[str, set[str]]:
-    """The keys that belong to each finished run among those that may have more: a state, or a lost race's uploads."""
+    """For each finished run that may have stray files (a saved state, or a lost race's uploads): its rightful keys."""
     roles: dict[str, list[str]] = defaultdict(list)
     for key in listing:
         if key.startswith("runs/") and (name := key.split("/")[1]) in run_ids:
@@ -104,21 +110,29 @@ def _listed_files(store: Store, listing: Mapping[str, Entry], run_ids: Collectio
 
 
 def prune(store: Store, sweep_ids: Collection[str]) -> Pruning:
-    """Sweeps that start meanwhile wait. The order leaves a store that `prune` can finish if this is cut short."""
-    with lease(store, PRUNING):
+    """Delete what `preview` lists. Sweeps that start meanwhile wait.
+
+    If this is cut short, the sweeps are already marked as pruned, and the next `prune` deletes the rest.
+    """
+    finish_interrupted_work(store)
+    with lease(store, PRUNING) as held:
         pruning = preview(store, sweep_ids)
         keys = [key for files in pruning.files.values() for key in files]
-        for plan in store.plans():
-            if plan.sweep_id in sweep_ids:
-                store.write_plan(plan.model_copy(update={"pruned": True}))
-        store.files.delete([key for key in keys if key.endswith((".parquet", "/run.json"))])
+        held.left_behind = True
+        plans = [plan for plan in read_plans(store) if plan.pruned or plan.sweep_id in sweep_ids]
+        for plan in plans:
+            if not plan.pruned:
+                write_plan(store, plan.model_copy(update={"pruned": True}))
+        # Records go before tables. A sweep that refreshes one of these tables meanwhile then ends by deleting it.
+        store.files.delete([key for key in keys if key.endswith("/run.json")])
         for plan in pruning.remnants:
-            ledger = SweepTables(store, plan)
-            ledger.scan()
-            ledger.write()
-            store.write_plan(plan)
-        store.files.delete([key for key in keys if not key.endswith((".parquet", "/run.json", "/plan.json"))])
+            write_plan(store, plan)
+            refresh_tables(store, plan.sweep_id)
+        gone = {plan.sweep_id for plan in plans if plan_key(plan.sweep_id) in keys}
+        rest = {key for key in keys if not key.endswith(("/run.json", "/plan.json"))}
+        store.files.delete(sorted(rest.union(*map(derived_keys, gone))))
         store.files.delete([key for key in keys if key.endswith("/plan.json")])
-        if isinstance(store.files, FolderFiles) and set(running(store).values()) <= {PRUNING}:
+        held.left_behind = False
+        if isinstance(store.files, FolderFiles) and live_holders(store) <= {PRUNING}:
             store.files.drop_empty_folders()
     return pruning

@@ -29,6 +29,8 @@ class Part(BaseModel):
 
 
 class Record(Part):
+    """A whole JSON file. Reading one checks its hash and its version."""
+
     format: ClassVar[str]
 
     def to_bytes(self) -> bytes:
@@ -126,10 +128,16 @@ class Plan(Record):
     """How the sweep is judged, and up to how many seeds it adds until every verdict is in."""
     pruned: bool = False
     """The sweep is gone, but runs that it trained are kept for other sweeps."""
+    rebuilt: bool = False
+    """The plan was lost, and `verify --repair` made this one from the sweep's runs. Its rule is unknown."""
     configurations: list[Configuration]
 
     def run_ids(self) -> list[str]:
         return [name for configuration in self.configurations for name in configuration.run_ids()]
+
+    def shares_runs_with(self, other: "Plan") -> bool:
+        seeds = {it.config_id: set(it.seeds) for it in self.configurations}
+        return any(not seeds.get(it.config_id, set()).isdisjoint(it.seeds) for it in other.configurations)
 
     def including(self, more: Iterable[Configuration]) -> Self:
         """A copy that also has these configurations' runs. If they vary a new setting, every configuration shows it."""
@@ -153,16 +161,18 @@ class Plan(Record):
 
 
 class RunEntry(Part):
+    """What is known of one planned run."""
+
     status: RunStatus = RunStatus.PENDING
     error: str | None = None
     owner: str | None = None
     """The sweep that trained it."""
     fingerprint: str | None = None
-    """Of its files' names, sizes and times when their hashes were last checked. None unless it is stored."""
+    """A hash of its files' names, sizes and times when their contents were last checked. None unless it is stored."""
 
 
 class Outcomes(Record):
-    """`outcomes.json`: how each planned run stands."""
+    """`outcomes.json`: why each planned run is not stored, or what it looked like when its rows were made."""
 
     format = "tinygpt-outcomes"
 

@@ -1,15 +1,20 @@
 """The commit protocol: a run's files go up whole under their hashes, then `run.json` is written if absent."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from tinygpt.settings.identity import digest
 from tinygpt.store.files import Entry
 from tinygpt.store.records import Audit, Curve, RunRecord, StoredFile, sha256
 from tinygpt.store.store import Store
 from tinygpt.system.errors import DamageError
 from tinygpt.system.store_paths import is_resume_state, record_key
+
+ROW_FILES = ("curve", "audit")
+"""The roles of the files that, with the record, give a run's rows in the tables."""
 
 _HASH_IN_NAME = 16
 _STATES_KEPT = 2
@@ -20,8 +25,8 @@ def upload(store: Store, run_id: str, files: Mapping[str, bytes]) -> dict[str, S
     """Upload a run's files, and describe each under its role: `checkpoint.json` has the role `checkpoint`."""
     stored = {}
     for name, content in files.items():
-        path, digest = PurePosixPath(name), sha256(content)
-        file = StoredFile(name=f"{path.stem}-{digest[:_HASH_IN_NAME]}{path.suffix}", size=len(content), sha256=digest)
+        path, hashed = PurePosixPath(name), sha256(content)
+        file = StoredFile(name=f"{path.stem}-{hashed[:_HASH_IN_NAME]}{path.suffix}", size=len(content), sha256=hashed)
         store.files.write(f"runs/{run_id}/{file.name}", content)
         stored[path.stem] = file
     return stored
@@ -59,47 +64,62 @@ class StoredRun:
 
 
 def read_runs(
-    store: Store, run_ids: Sequence[str], listing: Mapping[str, Entry], largest: float
+    store: Store, run_ids: Sequence[str], is_trusted: Callable[[str, StoredFile], bool], known: Mapping[str, bytes] = {}
 ) -> Iterator[tuple[str, StoredRun | DamageError]]:
-    """Read runs and check their files' hashes. A file over `largest` bytes is trusted if `listing` has its size."""
+    """Read runs, and check their files against their hashes.
+
+    A checkpoint for which `is_trusted(key, file)` holds is not fetched, and neither is a file whose content is `known`.
+    """
     keys = [record_key(run_id) for run_id in run_ids]
-    wanted: dict[str, list[tuple[str, str]]] = {}
-    records, size = [], 0
-    for run_id, key, content in zip(run_ids, keys, store.files.read_many(keys), strict=True):
+    contents = _fetch(store, keys, known)
+    batch: list[tuple[RunRecord, dict[str, str]]] = []
+    size = 0
+    for run_id, key in zip(run_ids, keys, strict=True):
         try:
-            record = RunRecord.from_bytes(content, key)
+            record = RunRecord.from_bytes(contents[key], key)
             if record.run_id != run_id:
                 raise DamageError(key, "belongs to another run")
         except DamageError as damage:
             yield run_id, damage
             continue
-        wanted[run_id] = []
-        for role, file in record.files.items():
-            file_key = f"runs/{run_id}/{file.name}"
-            trusted = file.size > largest and file_key in listing and listing[file_key].size == file.size
-            if role in ("curve", "audit") or not trusted:
-                wanted[run_id].append((role, file_key))
-                size += file.size
-        records.append(record)
-        if size > _READ_TOGETHER:
-            yield from _read_files(store, records, wanted)
-            records, size = [], 0
-    yield from _read_files(store, records, wanted)
+        wanted = {role: f"runs/{run_id}/{file.name}" for role, file in record.files.items()}
+        wanted = {
+            role: it for role, it in wanted.items() if role in ROW_FILES or not is_trusted(it, record.files[role])
+        }
+        batch.append((record, wanted))
+        if (size := size + sum(record.files[role].size for role in wanted)) > _READ_TOGETHER:
+            yield from _read_files(store, batch, known)
+            batch, size = [], 0
+    yield from _read_files(store, batch, known)
+
+
+def _fetch(store: Store, keys: Sequence[str], known: Mapping[str, bytes]) -> dict[str, bytes | None]:
+    unknown = [key for key in keys if key not in known]
+    return {key: known.get(key) for key in keys} | dict(zip(unknown, store.files.read_many(unknown), strict=True))
 
 
 def _read_files(
-    store: Store, records: Sequence[RunRecord], wanted: Mapping[str, list[tuple[str, str]]]
+    store: Store, batch: Sequence[tuple[RunRecord, Mapping[str, str]]], known: Mapping[str, bytes]
 ) -> Iterator[tuple[str, StoredRun | DamageError]]:
-    keys = [key for record in records for _, key in wanted[record.run_id]]
-    contents = dict(zip(keys, store.files.read_many(keys), strict=True))
-    for record in records:
+    """`batch` has each record with the keys of the files to read, by role."""
+    contents = _fetch(store, [key for _, wanted in batch for key in wanted.values()], known)
+    for record, wanted in batch:
         try:
-            files = {role: _checked(contents[key], record.files[role], key) for role, key in wanted[record.run_id]}
+            files = {role: _checked(contents[key], record.files[role], key) for role, key in wanted.items()}
             curve, audit = Curve.from_bytes(files["curve"], "curve"), Audit.from_bytes(files["audit"], "audit")
         except DamageError as damage:
             yield record.run_id, damage
         else:
             yield record.run_id, StoredRun(record, curve, audit)
+
+
+def fingerprints(listing: Mapping[str, Entry]) -> dict[str, str]:
+    """For each run whose record is listed: a hash of its files' names, sizes and times."""
+    folders: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
+    for key, entry in listing.items():
+        if key.startswith("runs/") and not is_resume_state(key) and not key.endswith(".partial"):
+            folders[key.split("/")[1]][key] = entry.size, entry.modified
+    return {name: digest(files) for name, files in folders.items() if record_key(name) in files}
 
 
 def set_aside(store: Store, run_id: str) -> None:

@@ -1,4 +1,4 @@
-"""Finding and opening a store, and the files in it that belong to no run."""
+"""Finding a store, and checking that it can be read and written."""
 
 import hashlib
 import json
@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from tinygpt.store.files import Entry, Files
+from tinygpt.store.files import NO_CONDITIONAL_WRITES, Entry, Files
 from tinygpt.store.folder import FolderFiles
-from tinygpt.store.records import STORE_VERSION, Plan, Record
+from tinygpt.store.records import STORE_VERSION, Record
 from tinygpt.system.errors import DamageError, InputError, StoreError
 from tinygpt.system.paths import starting_folder
-from tinygpt.system.store_paths import is_own, plan_key
+from tinygpt.system.store_paths import is_own
 from tinygpt.system.urls import redacted
 
 MARKER = "store.json"
@@ -46,7 +46,10 @@ def file_sha256(path: Path) -> str:
 
 class Store:
     def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
-        """Touches nothing; `check` does."""
+        """Nothing is read or written yet: `check` and `open_for_writing` do that."""
+        self.is_writing = False
+        self.packed: dict[str, dict[str, tuple[str, bytes]]] = {}
+        """The packs that have been read: see `packs.py`."""
         self.url = locate_store(location)
         self.files: Files
         if self.url.startswith("s3://"):
@@ -106,31 +109,40 @@ class Store:
     def marker_intact(self) -> bool:
         return self.read(MARKER) == _MARKER_CONTENT
 
-    def check_writable(self) -> None:
-        """Mark the place as a store. This also proves that it can be written."""
+    def open_for_writing(self) -> None:
+        """Refuse a place where runs could not be committed, and mark it as a store."""
         with self._as_input():
-            self.files.write(MARKER, _MARKER_CONTENT)
+            key = _probe_key()
+            self.files.create(key, b"")
+            is_overwritten = self.files.create(key, b"")
+            self.files.delete([key])
+            if is_overwritten:
+                raise InputError(f"cannot use {self.url}: {NO_CONDITIONAL_WRITES}")
+            if not self.marker_intact():
+                self.files.write(MARKER, _MARKER_CONTENT)
+        self.is_writing = True
 
     def check_working(self, complaint: str) -> None:
-        """After a trainer has waited in vain to store a run: is the fault the whole store's?"""
+        """After a trainer has waited in vain to store a run, raise its `complaint` if the whole store is at fault."""
         patience, self.files.patience = self.files.patience, 0
         try:
-            self.files.write(MARKER, _MARKER_CONTENT)
+            with self.probe():
+                self.files.patience = patience
         except StoreError:
             raise StoreError(complaint) from None
-        self.files.patience = patience
 
     @contextmanager
-    def marked(self) -> Iterator[str]:
-        """The key of a file that only those who see this very store can see."""
-        key = f"sweeps/.seen-{secrets.token_hex(8)}"
-        self.files.write(key, b"")
+    def probe(self) -> Iterator[str]:
+        """Write a file for the duration, and give its key. Whoever can read it sees this very store."""
+        key = _probe_key()
+        self.files.write(key, b"probe")
         try:
             yield key
         finally:
             self.files.delete([key])
 
     def list_own(self, folders: Iterable[str]) -> dict[str, Entry]:
+        """The store's own files below these folders, without any others in the same place."""
         return {key: entry for key, entry in self.files.list_under(folders).items() if is_own(key)}
 
     def read(self, key: str) -> bytes | None:
@@ -144,10 +156,6 @@ class Store:
                 found[key] = kind.from_bytes(content, key)
         return found
 
-    def plans(self) -> list[Plan]:
-        """Every readable plan, oldest first."""
-        keys = [key for key in self.list_own(["sweeps"]) if key.endswith("/plan.json")]
-        return sorted(self.read_intact(Plan, keys).values(), key=lambda plan: plan.submitted_at)
 
-    def write_plan(self, plan: Plan) -> None:
-        self.files.write(plan_key(plan.sweep_id), plan.to_bytes())
+def _probe_key() -> str:
+    return f"sweeps/.seen-{secrets.token_hex(8)}"

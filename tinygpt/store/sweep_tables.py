@@ -1,74 +1,79 @@
-"""Keeping a sweep's outcomes and tables true to the runs in the store."""
+"""One sweep's tables, derived from its plan and from the records of its runs.
+
+Every write derives them whole and replaces the files that differ. The files last written serve only as a cache of rows:
+a run whose files have the same names, sizes and times as then is not read again.
+"""
 
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 import polars as pl
 
 from tinygpt.outcomes import RunStatus
-from tinygpt.settings.identity import digest
 from tinygpt.store.files import Entry
-from tinygpt.store.records import Outcomes, Plan, RunEntry, sha256
-from tinygpt.store.runs import read_runs, set_aside
+from tinygpt.store.records import Outcomes, Plan, RunEntry, StoredFile, sha256
+from tinygpt.store.runs import StoredRun, fingerprints, read_runs, set_aside
 from tinygpt.store.store import CHECKED_ON_SUBMISSION, Store
-from tinygpt.store.tables import RUN_TABLES, SCHEMAS, members_frame, run_frames, to_parquet
+from tinygpt.store.tables import RUN_TABLES, SCHEMAS, derived_files, derived_keys, read_table, run_frames, sweep_frames
 from tinygpt.system.errors import DamageError
-from tinygpt.system.store_paths import is_resume_state, outcomes_key, plan_key, record_key, table_key
+from tinygpt.system.store_paths import is_resume_state, outcomes_key, record_key, table_key
 
 _log = logging.getLogger(__name__)
 _LISTED_ONE_BY_ONE = 1500
 """Beyond this many runs, one listing of the whole store is quicker."""
 _READ_AT_ONCE = 250
+MOST_REWRITES = 5
+"""Two writers that disagree, as two versions of Polars do about the bytes, must not take turns for ever."""
 
 
 class SweepTables:
-    """One sweep's entries and table rows.
-
-    The outcomes and tables last written serve as a cache: a run whose files have the same names, sizes and times as
-    then is not read again. So submitting a finished sweep costs little more than a listing.
-    """
-
-    def __init__(self, store: Store, plan: Plan, *, read_only: bool = False, from_records: bool = False) -> None:
-        """`read_only` leaves damaged runs in place, and `from_records` does without the cache."""
-        self.store, self.plan, self._read_only = store, plan, read_only
+    def __init__(self, store: Store, plan: Plan, *, sets_aside: bool = False) -> None:
+        """A damaged run counts as not stored. With `sets_aside` it is also moved away, so that it is trained again."""
+        self.store, self.plan, self._sets_aside = store, plan, sets_aside
         self.entries: dict[str, RunEntry] = {}
+        self.just_written: dict[str, bytes] = {}
+        """Files that this sweep's trainers have stored, by key. The next scan of their run need not fetch them."""
         self._rows = {table: [pl.DataFrame(schema=SCHEMAS[table])] for table in RUN_TABLES}
-        self._unwritten = True
-        self._load(from_records)
+        self._stored_hashes: dict[str, str | None] = {}
+        self._load_cache(self._read_files())
         self.replan(plan)
 
-    def _load(self, from_records: bool) -> None:
-        keys = [outcomes_key(self.plan.sweep_id), *(table_key(table, self.plan.sweep_id) for table in SCHEMAS)]
-        content, *contents = self.store.files.read_many(keys)
-        tables = {table: content or b"" for table, content in zip(SCHEMAS, contents, strict=True)}
+    def _read_files(self) -> dict[str, bytes | None]:
+        keys = derived_keys(self.plan.sweep_id)
+        files = dict(zip(keys, self.store.files.read_many(keys), strict=True))
+        self._stored_hashes = {key: _hash(content) for key, content in files.items()}
+        return files
+
+    def _load_cache(self, files: Mapping[str, bytes | None]) -> None:
+        sweep_id = self.plan.sweep_id
+        keys = {table: table_key(table, sweep_id) for table in SCHEMAS}
         with suppress(DamageError):
-            outcomes = Outcomes.from_bytes(content, keys[0])
-            if not from_records and outcomes.tables == {table: sha256(content) for table, content in tables.items()}:
-                self.entries, self._unwritten = dict(outcomes.runs), False
-                self._rows = {table: [pl.read_parquet(tables[table])] for table in RUN_TABLES}
-            else:
-                self.entries = {name: run for name, run in outcomes.runs.items() if not run.fingerprint}
+            outcomes = Outcomes.from_bytes(files[outcomes_key(sweep_id)], outcomes_key(sweep_id))
+            # No record says why a run failed, so that much is kept even where the tables cannot be used.
+            self.entries = {name: entry for name, entry in outcomes.runs.items() if not entry.fingerprint}
+            if outcomes.tables == {table: self._stored_hashes[key] for table, key in keys.items()}:
+                rows = {table: read_table(files[keys[table]], keys[table], self.store.url) for table in RUN_TABLES}
+                if set(rows["runs"]["run_id"]) == {name for name, it in outcomes.runs.items() if it.owner == sweep_id}:
+                    self.entries, self._rows = dict(outcomes.runs), {table: [rows[table]] for table in RUN_TABLES}
 
     def replan(self, plan: Plan) -> None:
         entries = {name: self.entries.get(name, RunEntry()) for name in plan.run_ids()}
         self._drop_rows(self.entries.keys() - entries.keys())
-        self._unwritten |= entries.keys() != self.entries.keys() or plan.pruned
         self.plan, self.entries = plan, entries
 
     def missing(self) -> list[str]:
-        return [name for name, run in self.entries.items() if not run.fingerprint]
+        """The planned runs that were not stored when they were last scanned."""
+        return [name for name, entry in self.entries.items() if not entry.fingerprint]
 
     def mark(self, run_ids: Iterable[str], status: RunStatus, error: str | None = None) -> None:
         """Say why runs are not stored. A stored run stays as it is."""
         for name in run_ids:
             if not self.entries[name].fingerprint:
-                self._set(name, RunEntry(status=status, error=error))
+                self.entries[name] = RunEntry(status=status, error=error)
 
-    def _set(self, run_id: str, standing: RunEntry) -> None:
-        self._unwritten |= self.entries[run_id] != standing
-        self.entries[run_id] = standing
+    def cancel_pending(self) -> None:
+        self.mark([name for name, it in self.entries.items() if it.status == RunStatus.PENDING], RunStatus.CANCELLED)
 
     def _drop_rows(self, run_ids: Collection[str]) -> None:
         if run_ids:
@@ -76,88 +81,80 @@ class SweepTables:
             self._rows = {table: [pl.concat(parts).filter(kept)] for table, parts in self._rows.items()}
 
     def scan(self, run_ids: Collection[str] | None = None) -> None:
-        """Look at these runs, or all, in the store. A damaged one is set aside."""
+        """List these runs, or all, in the store, and read those that are new or have changed."""
         run_ids = list(self.entries if run_ids is None else run_ids)
         whole = len(run_ids) > _LISTED_ONE_BY_ONE
         listing = self.store.files.list_under(["runs"] if whole else [f"runs/{name}" for name in run_ids])
-        folders: dict[str, dict[str, Entry]] = defaultdict(dict)
-        for key, entry in listing.items():
-            folders[key.split("/")[1]][key] = entry
-        prints = {name: _fingerprint(folders[name]) if record_key(name) in listing else None for name in run_ids}
-        changed = [name for name in run_ids if prints[name] != self.entries[name].fingerprint]
+        found = fingerprints(listing)
+        changed = [name for name in run_ids if found.get(name) != self.entries[name].fingerprint]
 
-        forgotten = [name for name in changed if self.entries[name].fingerprint]
-        self._drop_rows(forgotten)
-        for name in forgotten:
-            self._set(name, RunEntry())
-        unread = [name for name in changed if prints[name]]
+        outdated = [name for name in changed if self.entries[name].fingerprint]
+        self.entries |= dict.fromkeys(outdated, RunEntry())
+        self._drop_rows(outdated)
+        unread = [name for name in changed if name in found]
         for start in range(0, len(unread), _READ_AT_ONCE):
-            self._read(unread[start : start + _READ_AT_ONCE], listing, prints)
-        if not self._read_only:
-            stored = (key for name in unread if self.entries[name].fingerprint for key in folders[name])
-            self.store.files.delete([key for key in stored if is_resume_state(key)])
+            self._read(unread[start : start + _READ_AT_ONCE], listing, found)
+        if self._sets_aside:  # A trainer that was killed just after its commit leaves its saved states.
+            stored = {name for name in unread if self.entries[name].fingerprint}
+            self.store.files.delete([key for key in listing if is_resume_state(key) and key.split("/")[1] in stored])
 
-    def _read(self, run_ids: list[str], listing: dict[str, Entry], prints: dict[str, str | None]) -> None:
+    def _read(self, run_ids: list[str], listing: Mapping[str, Entry], found: Mapping[str, str]) -> None:
+        wanted = set(run_ids)
+        handed_over = [key for key in self.just_written if key.split("/")[1] in wanted]
+        known = {key: self.just_written.pop(key) for key in handed_over}
+        known = {key: content for key, content in known.items() if key in listing and listing[key].size == len(content)}
+
+        def is_trusted(key: str, file: StoredFile) -> bool:
+            is_exempt = file.size > CHECKED_ON_SUBMISSION or record_key(key.split("/")[1]) in known
+            return is_exempt and key in listing and listing[key].size == file.size
+
         intact = {}
-        for name, run in read_runs(self.store, run_ids, listing, CHECKED_ON_SUBMISSION):
-            if not isinstance(run, DamageError):
+        for name, run in read_runs(self.store, run_ids, is_trusted, known):
+            if isinstance(run, StoredRun):
                 intact[name] = run
                 continue
             _log.warning("%s in the store %s, so that run needs training again", run.key, run.fault)
-            if not self._read_only:
+            if self._sets_aside:
                 set_aside(self.store, name)
-        own = [run for run in intact.values() if run.record.sweep_id == self.plan.sweep_id]
-        frames = run_frames(own, self.store.url)
+        frames = run_frames([it for it in intact.values() if it.record.sweep_id == self.plan.sweep_id], self.store.url)
         # Rows go in before entries, replacing any from a scan that Ctrl-C cut short between the two.
         self._drop_rows(set(intact) & set(pl.concat(self._rows["runs"])["run_id"]))
         self._rows = {table: [*self._rows[table], frames[table]] for table in RUN_TABLES}
         for name, run in intact.items():
-            self._set(name, RunEntry(status=run.record.status, owner=run.record.sweep_id, fingerprint=prints[name]))
+            self.entries[name] = RunEntry(status=run.record.status, owner=run.record.sweep_id, fingerprint=found[name])
 
     def frames(self) -> dict[str, pl.DataFrame]:
-        """This sweep's file of each table."""
-        frames = {table: pl.concat(parts).sort("run_id", maintain_order=True) for table, parts in self._rows.items()}
-        frames["runs"] = frames["runs"].sort("corpus", "context", "config_id", "seed")
-        return frames | {"members": members_frame(self.plan, self.entries)}
+        return sweep_frames(self.plan, self.entries, {table: pl.concat(parts) for table, parts in self._rows.items()})
 
     def write(self) -> bool:
-        """Write the tables and outcomes if anything has changed, and say whether it had."""
-        if not self._unwritten:
-            return False
-        hashes = {}
-        for table, frame in self.frames().items():
-            content = to_parquet(frame)
-            self.store.files.write(table_key(table, self.plan.sweep_id), content)
-            hashes[table] = sha256(content)
-        outcomes = Outcomes(runs=self.entries, tables=hashes)
-        self.store.files.write(outcomes_key(self.plan.sweep_id), outcomes.to_bytes())
-        self._unwritten = False
-        return True
+        """Replace the files that differ from what they should hold, and say whether any did."""
+        files = derived_files(self.plan.sweep_id, self.entries, self.frames())
+        changed = {key: content for key, content in files.items() if _hash(content) != self._stored_hashes[key]}
+        write_derived(self.store, changed)
+        self._stored_hashes |= {key: _hash(content) for key, content in changed.items()}
+        return bool(changed)
 
-    def sync(self) -> None:
-        """Write, and look again at what is missing until that shows nothing new.
+    def write_and_confirm(self) -> None:
+        """Write, and then look again until the files are right.
 
         Another sweep may write the same files. Whoever writes last also looks last, so no older view is left standing.
         """
-        while self.write():
+        self.write()
+        for _ in range(MOST_REWRITES):
+            self._read_files()
             self.scan(self.missing())
-
-    def sync_related(self) -> None:
-        """Complete the files of other sweeps that trained or planned these runs, and were interrupted or are behind."""
-        keys = [key for key in self.store.files.list_under(["sweeps"]) if key.endswith("/outcomes.json")]
-        others = self.store.read_intact(Outcomes, set(keys) - {outcomes_key(self.plan.sweep_id)})
-        owners = {run.owner for run in self.entries.values() if run.owner} - {self.plan.sweep_id}
-        behind = {key.split("/")[1] for key, outcomes in others.items() if self._disagrees_with(outcomes)}
-        for plan in self.store.read_intact(Plan, map(plan_key, sorted(owners | behind))).values():
-            other = SweepTables(self.store, plan)
-            other.scan(None if plan.sweep_id in behind else other.missing())
-            other.sync()
-
-    def _disagrees_with(self, outcomes: Outcomes) -> bool:
-        shared = outcomes.runs.keys() & self.entries.keys()
-        return any(outcomes.runs[name].fingerprint != self.entries[name].fingerprint for name in shared)
+            if not self.write():
+                return
 
 
-def _fingerprint(files: dict[str, Entry]) -> str:
-    lasting = {key: entry for key, entry in files.items() if not (is_resume_state(key) or key.endswith(".partial"))}
-    return digest(lasting)
+def write_derived(store: Store, files: Mapping[str, bytes | None]) -> None:
+    """Write these files in order, and delete those that have no content."""
+    for key, content in files.items():
+        if content is None:
+            store.files.delete([key])
+        else:
+            store.files.write(key, content)
+
+
+def _hash(content: bytes | None) -> str | None:
+    return None if content is None else sha256(content)

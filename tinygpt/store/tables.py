@@ -8,9 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from tinygpt.store.records import STORE_VERSION, Plan, RunEntry, sha256
+from tinygpt.store.records import STORE_VERSION, Outcomes, Plan, RunEntry, sha256
 from tinygpt.store.runs import StoredRun
 from tinygpt.system.errors import DamageError
+from tinygpt.system.store_paths import outcomes_key, table_key
+from tinygpt.system.urls import without_secrets
 
 RUN_TABLES = ("runs", "losses", "audits")
 """The tables that hold a run in the files of the sweep that trained it."""
@@ -63,7 +65,7 @@ def _split_at_seal(content: bytes) -> tuple[bytes, bytes, bytes]:
 def to_parquet(frame: pl.DataFrame) -> bytes:
     buffer = io.BytesIO()
     footer = {"tinygpt.version": str(STORE_VERSION), "tinygpt.seal": (_SEAL_MARK + _BLANK_SEAL).decode()}
-    frame.write_parquet(buffer, metadata=footer)
+    frame.rechunk().write_parquet(buffer, metadata=footer)
     before, _, after = _split_at_seal(buffer.getvalue())
     return before + sha256(buffer.getvalue()).encode() + after
 
@@ -97,7 +99,7 @@ def _run_row(run: StoredRun, store_url: str) -> dict[str, Any]:
         "batch_size": settings["training"]["batch_size"],
         "learning_rate": settings["optimizer"]["learning_rate"],
         "checkpoint": checkpoint and f"{store_url}/runs/{record.run_id}/{checkpoint.name}",
-        "settings": _json(settings),
+        "settings": _json(settings | {"data": without_secrets(settings["data"])}),
         "extra": _json(record.extra),
     }
 
@@ -119,11 +121,47 @@ def run_frames(runs: Sequence[StoredRun], store_url: str) -> dict[str, pl.DataFr
 
 def members_frame(plan: Plan, entries: Mapping[str, RunEntry]) -> pl.DataFrame:
     rows = []
-    for group in [] if plan.pruned else plan.configurations:
-        varied = _json(group.varied)
-        for seed, run_id in zip(group.seeds, group.run_ids(), strict=True):
-            standing = entries[run_id]
+    for each in [] if plan.pruned else plan.configurations:
+        varied = _json(without_secrets(each.varied))
+        for seed, run_id in zip(each.seeds, each.run_ids(), strict=True):
+            entry = entries[run_id]
             sweep = plan.sweep, plan.sweep_id, plan.night
-            run = run_id, group.config_id, standing.status, group.corpus, group.settings["context"], seed
-            rows.append((*sweep, *run, varied, standing.error))
+            run = run_id, each.config_id, entry.status, each.corpus, each.settings["context"], seed
+            rows.append((*sweep, *run, varied, entry.error))
     return _frame("members", rows)
+
+
+def sweep_frames(
+    plan: Plan, entries: Mapping[str, RunEntry], rows: Mapping[str, pl.DataFrame]
+) -> dict[str, pl.DataFrame]:
+    """A sweep's part of each table, from its plan, each planned run's entry, and the rows of the runs that it trained.
+
+    A pruned sweep with no run left has no tables.
+    """
+    if plan.pruned and rows["runs"].is_empty():
+        return {}
+    frames = {table: rows[table].sort("run_id", maintain_order=True) for table in RUN_TABLES}
+    frames["runs"] = frames["runs"].sort("corpus", "context", "config_id", "seed")
+    return frames | {"members": members_frame(plan, entries)}
+
+
+def derived_keys(sweep_id: str) -> list[str]:
+    """The keys of a sweep's tables, and last of its outcomes."""
+    return [*(table_key(table, sweep_id) for table in SCHEMAS), outcomes_key(sweep_id)]
+
+
+def derived_files(
+    sweep_id: str, entries: Mapping[str, RunEntry], frames: Mapping[str, pl.DataFrame]
+) -> dict[str, bytes | None]:
+    """What each of `derived_keys` should hold. None means that it should not exist."""
+    if not frames:
+        return dict.fromkeys(derived_keys(sweep_id))
+    tables = {table: to_parquet(frames[table]) for table in SCHEMAS}
+    outcomes = Outcomes(runs=dict(entries), tables={table: sha256(content) for table, content in tables.items()})
+    return dict(zip(derived_keys(sweep_id), [*tables.values(), outcomes.to_bytes()], strict=True))
+
+
+def read_table(content: bytes | None, key: str, store_url: str) -> pl.DataFrame:
+    """Raises DamageError unless the file is intact."""
+    frame = pl.read_parquet(checked_parquet(content, key))
+    return frame.with_columns(checkpoint_below(store_url)) if "checkpoint" in frame.columns else frame

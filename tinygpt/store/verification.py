@@ -1,23 +1,42 @@
 """Checking every file of a store against its hash, and mending what can be mended."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
-from math import inf
 
 import polars as pl
 
 from tinygpt.store.files import Entry
-from tinygpt.store.leases import running
-from tinygpt.store.records import Configuration, Outcomes, Plan, RunRecord
-from tinygpt.store.runs import read_runs, set_aside, state_is_intact
+from tinygpt.store.leases import live_holders
+from tinygpt.store.plan_repair import rebuilt_plan, with_runs
+from tinygpt.store.plans import write_plan
+from tinygpt.store.records import Outcomes, Plan, RunEntry, RunRecord
+from tinygpt.store.refresh import finish_interrupted_work, refresh_tables
+from tinygpt.store.runs import StoredRun, fingerprints, read_runs, set_aside, state_is_intact
 from tinygpt.store.store import MARKER, Store, file_sha256
-from tinygpt.store.sweep_tables import SweepTables
-from tinygpt.store.tables import SCHEMAS, checked_parquet, checkpoint_below
+from tinygpt.store.sweep_tables import write_derived
+from tinygpt.store.tables import (
+    RUN_TABLES,
+    SCHEMAS,
+    checked_parquet,
+    derived_files,
+    derived_keys,
+    read_table,
+    run_frames,
+    sweep_frames,
+)
 from tinygpt.system.errors import DamageError
 from tinygpt.system.paths import scratch_folder
-from tinygpt.system.store_paths import is_resume_state, outcomes_key, plan_key, table_key
+from tinygpt.system.store_paths import (
+    is_resume_state,
+    plan_copy_key,
+    plan_key,
+    report_key,
+    sweep_of,
+    table_key,
+)
 
 _READ_AT_ONCE = 250
 
@@ -47,22 +66,33 @@ class _Verifier:
         self.store, self.repair, self.found = store, repair, Verification()
         self.listing: Mapping[str, Entry] = {}
         self.damaged_runs: set[str] = set()
+        self.records: list[RunRecord] = []
+        """Of the intact runs. Each is read once, and its entry and rows are kept for all the sweeps that use it."""
+        self.entries: dict[str, RunEntry] = {}
+        self.rows: dict[str, list[dict[str, pl.DataFrame]]] = defaultdict(list)
+        """By the id of the sweep that trained them."""
 
     def verify(self) -> Verification:
-        folders = ["corpora", "tokens", "runs", "sweeps", "tables"]
+        live = live_holders(self.store)
+        folders = ["corpora", "tokens", "runs", "sweeps", "tables", "packs"]
         self.listing = {k: v for k, v in self.store.list_own(folders).items() if not k.endswith(".partial")}
         if not self.store.marker_intact():
             self._note(DamageError(MARKER, "is missing or altered"), "written again")
-            if self.repair:
-                self.store.check_writable()
-        records = list(self._runs())
+        if self.repair:
+            self.store.open_for_writing()
+        self._runs()
         self._resume_states()
-        self._texts(records)
-        live = set(running(self.store).values())
-        plans = self._plans(records)
+        self._texts(self.records)
+        self._packs()
+        plans = self._plans()
+        live |= live_holders(self.store)
+        # The tables of a running sweep lag behind its records, and so do those of the sweeps that share its runs.
+        changing = self.damaged_runs.union(*(plan.run_ids() for plan in plans if plan.sweep_id in live))
         for plan in plans:
-            self._tables(plan, is_running=plan.sweep_id in live)
-        self.found.runs, self.found.sweeps = len(records), sum(not plan.pruned for plan in plans)
+            self._tables(plan, may_lag=not changing.isdisjoint(plan.run_ids()))
+        if self.repair:
+            finish_interrupted_work(self.store)
+        self.found.runs, self.found.sweeps = len(self.records), sum(not plan.pruned for plan in plans)
         return self.found
 
     def _note(self, damage: DamageError, remedy: str) -> None:
@@ -76,20 +106,29 @@ class _Verifier:
         if self.repair:
             self.store.files.move(key, f"damaged/{key.replace('/', '-')}")
 
-    def _runs(self) -> Iterator[RunRecord]:
-        """The intact ones. A run counts as lost if a sweep saw it stored and its record is gone."""
+    def _runs(self) -> None:
+        """A run also counts as damaged if a sweep saw it stored and its record is gone."""
         outcomes = self.store.read_intact(Outcomes, [key for key in self.listing if key.endswith("/outcomes.json")])
         seen = {name for each in outcomes.values() for name, run in each.runs.items() if run.fingerprint}
-        run_ids = sorted(seen | {key.split("/")[1] for key in self.listing if key.endswith("/run.json")})
+        listed = fingerprints(self.listing)
+        run_ids = sorted(seen | listed.keys())
+        runs: list[StoredRun] = []
         for start in range(0, len(run_ids), _READ_AT_ONCE):
-            for name, run in read_runs(self.store, run_ids[start : start + _READ_AT_ONCE], self.listing, inf):
-                if not isinstance(run, DamageError):
-                    yield run.record
-                    continue
-                self._note(run, "the run is set aside; submit its sweep again to train it")
-                self.damaged_runs.add(name)
-                if self.repair:
-                    set_aside(self.store, name)
+            for name, run in read_runs(self.store, run_ids[start : start + _READ_AT_ONCE], lambda key, file: False):
+                if isinstance(run, DamageError):
+                    self._note(run, "the run is set aside; submit its sweep again to train it")
+                    self.damaged_runs.add(name)
+                    if self.repair:
+                        set_aside(self.store, name)
+                elif name in listed:  # Otherwise it was stored after the listing was made.
+                    record = run.record
+                    self.entries[name] = RunEntry(status=record.status, owner=record.sweep_id, fingerprint=listed[name])
+                    self.records.append(record)
+                    runs.append(run)
+            # Rows take far less memory than the curves that they are made from.
+            for owner, its in groupby(sorted(runs, key=lambda it: it.record.sweep_id), lambda it: it.record.sweep_id):
+                self.rows[owner].append(run_frames(list(its), self.store.url))
+            runs.clear()
 
     def _resume_states(self) -> None:
         for key in filter(is_resume_state, self.listing):
@@ -109,64 +148,80 @@ class _Verifier:
         for key in sorted(needed - present):
             self._note(DamageError(key, f"is missing ({remedy})"), "--repair cannot")
 
-    def _plans(self, records: Sequence[RunRecord]) -> list[Plan]:
-        owned = defaultdict(list)
-        for record in records:
-            owned[record.sweep_id].append(record)
-        named = {key.split("/")[1] for key in self.listing if key.endswith(("/plan.json", "/outcomes.json"))}
-        named |= {key.rpartition("/")[2].removesuffix(".parquet") for key in self.listing if key.endswith(".parquet")}
-        plans = []
-        for sweep_id in sorted(named | owned.keys()):
+    def _packs(self) -> None:
+        for key in (key for key in self.listing if key.startswith("packs/")):
             try:
-                plans.append(Plan.from_bytes(self.store.read(plan_key(sweep_id)), plan_key(sweep_id)))
+                checked_parquet(self.store.read(key), key)
             except DamageError as damage:
-                if not owned[sweep_id]:
-                    self._discard(damage, "the sweep trained no run itself, and is set aside; submit it again")
-                    for key in [outcomes_key(sweep_id), *(table_key(table, sweep_id) for table in SCHEMAS)]:
-                        self._set_aside(key)
-                    continue
-                self._note(damage, "rebuilt from the runs that it trained; submit the sweep again for the rest")
+                self._note(damage, "deleted; the next sweep makes it again")
                 if self.repair:
-                    plans.append(_plan_of(owned[sweep_id]))
-                    self.store.write_plan(plans[-1])
-        return plans
+                    self.store.files.delete([key])
 
-    def _tables(self, plan: Plan, *, is_running: bool) -> None:
-        """Compare each file with the rows that the records give. A running sweep's may be behind, but not damaged."""
-        ledger = SweepTables(self.store, plan, from_records=True, read_only=True)
-        ledger.scan([name for name in plan.run_ids() if name not in self.damaged_runs])
-        explained = is_running or not self.damaged_runs.isdisjoint(ledger.entries)
-        try:
-            Outcomes.from_bytes(self.store.read(outcomes_key(plan.sweep_id)), outcomes_key(plan.sweep_id))
-        except DamageError as damage:
-            self._note(damage, "rebuilt")
-        for table, expected in ledger.frames().items():
-            key = table_key(table, plan.sweep_id)
+    def _plans(self) -> list[Plan]:
+        owned = defaultdict(list)
+        for record in self.records:
+            owned[record.sweep_id].append(record)
+        named = {name for key in self.listing if (name := sweep_of(key))}
+        return [plan for name in sorted(named | owned.keys()) if (plan := self._plan(name, owned[name]))]
+
+    def _plan(self, sweep_id: str, own: Sequence[RunRecord]) -> Plan | None:
+        """Check that a sweep's plan is intact, and lists every run that the sweep trained."""
+        key, faults = plan_key(sweep_id), len(self.found.faults)
+        copies, damages = [], []
+        for each in (key, *{plan_copy_key(sweep_id)} & self.listing.keys()):  # The first release wrote no copy.
             try:
-                actual = pl.read_parquet(checked_parquet(self.store.read(key), key))
-                if table == "runs":
-                    actual = actual.with_columns(checkpoint_below(self.store.url))
-                if not explained and not actual.equals(expected):
-                    raise DamageError(key, "is behind the runs in the store")
+                copies.append(Plan.from_bytes(self.store.read(each), each))
             except DamageError as damage:
+                damages.append(damage)
+        if copies:
+            remedy, plan = "restored from the other copy", with_runs(copies[0], own)
+            if plan is not copies[0]:
+                self._note(DamageError(key, "lacks runs that its sweep trained"), "they are added to it")
+        elif own:
+            remedy = "rebuilt from the sweep's runs; submit the sweep again to restore its baseline and the rest"
+            plan = rebuilt_plan(own, self._intact_members(sweep_id), {it.config_id: it for it in self.records})
+        else:
+            for fault in damages:
+                self._note(fault, "the sweep trained no run itself, and is set aside; submit it again")
+            for each in [*derived_keys(sweep_id), report_key(sweep_id), plan_copy_key(sweep_id), key]:
+                self._set_aside(each)
+            return None
+        for fault in damages:
+            self._note(fault, remedy)
+        if self.repair and len(self.found.faults) > faults:
+            write_plan(self.store, plan)
+        return plan if copies or self.repair else None
+
+    def _intact_members(self, sweep_id: str) -> pl.DataFrame | None:
+        key = table_key("members", sweep_id)
+        with suppress(DamageError):
+            return read_table(self.store.read(key), key, self.store.url)
+        return None
+
+    def _tables(self, plan: Plan, *, may_lag: bool) -> None:
+        """Compare each of a sweep's files with what its plan and the records give."""
+        keys, unstored = derived_keys(plan.sweep_id), {}
+        stored = dict(zip(keys, self.store.files.read_many(keys), strict=True))
+        parts = [run_frames([], self.store.url), *self.rows[plan.sweep_id]]
+        rows = {table: pl.concat([part[table] for part in parts]) for table in RUN_TABLES}
+        try:
+            outcomes = Outcomes.from_bytes(stored[keys[-1]], keys[-1])
+            unstored = {name: entry for name, entry in outcomes.runs.items() if not entry.fingerprint}
+        except DamageError as damage:
+            if not plan.pruned or rows["runs"].height:
                 self._note(damage, "rebuilt")
+        entries = {name: self.entries.get(name) or unstored.get(name, RunEntry()) for name in plan.run_ids()}
+        frames = sweep_frames(plan, entries, rows)
+        for table, key in zip(SCHEMAS, keys, strict=False):
+            try:
+                if not frames and stored[key] is not None:
+                    raise DamageError(key, "belongs to a sweep that was pruned")
+                if frames and not read_table(stored[key], key, self.store.url).equals(frames[table]) and not may_lag:
+                    raise DamageError(key, "does not match the runs in the store")
+            except DamageError as damage:
+                self._note(damage, "rebuilt" if frames else "deleted")
         if self.repair:
-            ledger.sync()
-
-
-def _plan_of(records: Sequence[RunRecord]) -> Plan:
-    """The least plan that accounts for these runs of one sweep."""
-    groups = []
-    for _, group in groupby(sorted(records, key=lambda it: it.config_id), lambda it: it.config_id):
-        first, *rest = group
-        groups.append(
-            Configuration(
-                **first.model_dump(include={"config_id", "corpus", "corpus_sha256", "tokens", "numerics_version"}),
-                settings={key: value for key, value in first.settings.items() if key != "seed"},
-                varied={},
-                seeds=sorted(record.settings["seed"] for record in (first, *rest)),
-            )
-        )
-    started = min(record.finished_at for record in records)
-    name, sweep_id = records[0].sweep, records[0].sweep_id
-    return Plan(sweep=name, sweep_id=sweep_id, night=None, submitted_at=started, command="", configurations=groups)
+            files = derived_files(plan.sweep_id, entries, frames)
+            if changed := {key: content for key, content in files.items() if content != stored[key]}:
+                write_derived(self.store, changed)
+                refresh_tables(self.store, plan.sweep_id)  # A sweep or a pruning may have been at work meanwhile.

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Sequence
 
+from tinygpt.analysis.comparison import Comparison
 from tinygpt.execution.messages import RunAdvanced, RunFinished, RunRequest, SweepEvent
+from tinygpt.sweeps.summary import Summary
 
 
 class Progress:
-    """Counts runs, each weighed by its estimated time. A display extends the three methods that are called on it."""
+    """Counts runs, each weighed by its estimated time. A display extends the methods that the sweep calls."""
 
     def __init__(self) -> None:
         self.total = self.done = 0
@@ -37,6 +39,9 @@ class Progress:
 
     def end_round(self) -> None:
         """Training has paused or ended."""
+
+    def show_results(self, comparison: Comparison, summary: Summary) -> None:
+        """The sweep has its results. Its report is still to be drawn."""
 
     @property
     def share(self) -> float:

@@ -14,7 +14,7 @@ from tinygpt.settings.layers import Layer, flatten, parse_assignments, read_laye
 from tinygpt.store.store import locate_store
 from tinygpt.system.errors import Problems
 from tinygpt.system.paths import starting_folder
-from tinygpt.system.urls import redacted
+from tinygpt.system.urls import without_secrets
 
 _FLAGS = {
     "contexts": "--context",
@@ -84,14 +84,14 @@ class SweepRequest:
         for key, value in {**overrides.values, **flags.values}.items():
             if key not in ("name", "seeds", "seed"):
                 words += _as_flags(key, value, flags.folder)
-        return shlex.join(words)
+        return shlex.join(without_secrets(words))
 
 
 def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
     items = value if isinstance(value, list) else [value]
     if key == "corpora":
         sources = (str(item["path"] if isinstance(item, Mapping) else item) for item in items)
-        return [word for source in sources for word in ("--corpus", redacted(locate(source, folder)))]
+        return [word for source in sources for word in ("--corpus", locate(source, folder))]
     if key == "until_decided" and value is True:
         return ["--until-decided"]
     if (flag := _FLAGS.get(key)) and not isinstance(value, Mapping):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from tinygpt.analysis.comparison import Comparison
 from tinygpt.execution.cluster import check_shared_store
@@ -10,7 +11,9 @@ from tinygpt.execution.messages import RunFinished, RunRequest, RunResult, RunsS
 from tinygpt.execution.pool import stop_pool
 from tinygpt.outcomes import RunStatus
 from tinygpt.store.leases import lease, wait_for_pruning
+from tinygpt.store.plans import read_plan, write_plan
 from tinygpt.store.records import Plan
+from tinygpt.store.refresh import finish_interrupted_work, refresh_related, related_plans
 from tinygpt.store.sweep_tables import SweepTables
 from tinygpt.sweeps.early_failure import stop_if_all_fail
 from tinygpt.sweeps.progress import Progress
@@ -18,7 +21,6 @@ from tinygpt.sweeps.scheduling import run_requests, warm_up_trainers
 from tinygpt.sweeps.submission import Submission
 from tinygpt.sweeps.summary import Summary, summarize
 from tinygpt.system.errors import RunsFailed, StoreError
-from tinygpt.system.store_paths import plan_key
 
 _WRITE_SECONDS = 60
 _SCAN_SECONDS = 5
@@ -26,35 +28,46 @@ _SCAN_SECONDS = 5
 
 def preview(submission: Submission) -> SweepTables:
     """What the store already has of a sweep. Writes nothing."""
-    tables = SweepTables(submission.store, _resumed_plan(submission), read_only=True)
+    tables = SweepTables(submission.store, _with_stored_plan(submission, submission.plan))
     tables.scan()
     return tables
 
 
-def _resumed_plan(submission: Submission) -> Plan:
-    """The submitted plan, with what its strategy added in earlier submissions."""
-    plan = submission.plan
-    for earlier in submission.store.read_intact(
-        Plan, [plan_key(plan.sweep_id)] if submission.strategy else []
-    ).values():
-        plan = plan if earlier.pruned else submission.merged(plan, earlier.configurations)
-    return plan
+def _with_stored_plan(submission: Submission, plan: Plan) -> Plan:
+    """The plan, with what its strategy added in other submissions: a run that left the plan would lose its rows."""
+    stored = read_plan(submission.store, plan.sweep_id) if submission.strategy else None
+    return submission.merged(plan, stored.configurations) if stored else plan
+
+
+def _record_plan(submission: Submission, plan: Plan) -> Plan:
+    """Write the plan, so that from now on `prune` spares its runs."""
+    while True:
+        recorded = _with_stored_plan(submission, plan)
+        write_plan(submission.store, recorded)
+        # A pruning that is under way may not have seen the plan, or may be deleting one with the same id.
+        if not wait_for_pruning(submission.store):
+            return recorded
 
 
 @contextmanager
 def start_sweep(submission: Submission, progress: Progress | None = None) -> Iterator["SweepState"]:
     """Record the plan and start the trainers. However the block ends, they are stopped and the tables are written."""
     store = submission.store
-    store.check_writable()
+    store.open_for_writing()
     if address := submission.request.dask:
         check_shared_store(address, store)
-    with lease(store, submission.plan.sweep_id):
+    with lease(store, submission.plan.sweep_id) as held:
+        held.left_behind = True
         wait_for_pruning(store)
-        state = SweepState(submission, SweepTables(store, _resumed_plan(submission)), progress or Progress())
-        store.write_plan(state.plan)
-        with state.stopping():
-            state.begin()
-            yield state
+        is_new = read_plan(store, submission.plan.sweep_id) is None if submission.plan.night else False
+        tables = SweepTables(store, _record_plan(submission, submission.plan), sets_aside=True)
+        state = SweepState(submission, tables, progress or Progress())
+        try:
+            with state.stopping():
+                state.begin(is_new_night=is_new)
+                yield state
+        finally:
+            held.left_behind = state.tables_are_behind
 
 
 class SweepState:
@@ -68,19 +81,27 @@ class SweepState:
         """The corpora that are known to be in the store: each one's hash, and the name of its tokenized form."""
         self._unscanned: set[str] = set()
         """Runs that were sent to a trainer, and have not been looked for in the store since."""
-        self._scanned_at = self._written_at = time.monotonic()
-        self._abandoned = False
+        self._started_at = self._scanned_at = self._written_at = time.monotonic()
+        self._has_scanned = self._abandoned = False
+        self.tables_are_behind = False
+        """Whether the sweep was stopped, and could not write its tables."""
 
     @property
     def plan(self) -> Plan:
         return self.tables.plan
 
-    def begin(self) -> None:
-        self.tables.scan()
+    def begin(self, *, is_new_night: bool) -> None:
+        """Find out which runs are missing, and write the tables as they now stand."""
+        finish_interrupted_work(self.store)
+        related = related_plans(self.store, self.plan)
+        if related or not is_new_night:  # A new night has fresh seeds, so no request is spent on looking for its runs.
+            self.tables.scan()
+        self._has_scanned = True
         if missing := self.tables.missing():
             warm_up_trainers(self.submission, len(missing))
             self.tables.mark(missing, RunStatus.PENDING)
-            self.tables.sync_related()
+            # A damaged run leaves its first sweep's tables before it is trained again and enters this one's.
+            refresh_related(self.tables, related)
             self.tables.write()
 
     @contextmanager
@@ -97,14 +118,16 @@ class SweepState:
     def _abandon(self) -> None:
         if self._abandoned:
             return
-        self._abandoned = True
+        self._abandoned = self.tables_are_behind = True
         stop_pool(self.submission.pool_spec)
         self.store.files.patience = 0  # Do not wait for a store that is down.
         with suppress(StoreError):
             self.tables.scan(self._unscanned)
-            pending = [name for name, entry in self.tables.entries.items() if entry.status == RunStatus.PENDING]
-            self.tables.mark(pending, RunStatus.CANCELLED)
-            self.tables.write()
+            if self._has_scanned:
+                self.tables.cancel_pending()
+                self.tables.write()
+                refresh_related(self.tables)
+                self.tables_are_behind = False
 
     def extend_plan(self) -> bool:
         """Add the strategy's next round to the plan, and say whether there is one. There is none after a failure."""
@@ -119,9 +142,11 @@ class SweepState:
             stop_pool(pool_spec)
         if len(plan.run_ids()) == len(self.plan.run_ids()):
             return False
-        self.store.write_plan(plan)
-        self.tables.replan(plan)
+        self.tables.replan(_record_plan(self.submission, plan))
+        self._has_scanned = False
         self.tables.scan(self.tables.missing())
+        self._has_scanned = True
+        refresh_related(self.tables)
         return True
 
     def _waiting(self) -> set[str]:
@@ -138,7 +163,8 @@ class SweepState:
             case RunsSubmitted(requests):
                 self._unscanned.update(request.run_id for request in requests)
             case RunFinished(request, result):
-                self.results[request.run_id] = result
+                self.tables.just_written |= {key: text.encode() for key, text in result.row_files.items()}
+                self.results[request.run_id] = replace(result, row_files={})
                 if result.status == RunStatus.FAILED:
                     self.tables.mark([request.run_id], RunStatus.FAILED, result.detail)
                     if result.store_failed:
@@ -152,7 +178,8 @@ class SweepState:
             self.tables.scan(finished)
             self._unscanned -= finished
             self._scanned_at = time.monotonic()
-        if time.monotonic() - self._written_at > _WRITE_SECONDS:
+        # A plain Polars scan can fail while a file is replaced, so a long sweep replaces its tables ever more rarely.
+        if time.monotonic() - self._written_at > max(_WRITE_SECONDS, (self._written_at - self._started_at) / 4):
             self.tables.write()
             self._written_at = time.monotonic()
 
@@ -163,8 +190,12 @@ class SweepState:
         for name in self.tables.missing():
             if name in self.results and self.results[name].status != RunStatus.FAILED:
                 self.tables.mark([name], RunStatus.FAILED, "it was trained, but is not in the store")
-        self.tables.sync()
-        self.tables.sync_related()
+        if self.submission.strategy:  # The same sweep may be running elsewhere too, and be in another round.
+            planned = set(self.tables.entries)
+            self.tables.replan(_record_plan(self.submission, self.plan))
+            self.tables.scan(self.tables.entries.keys() - planned)
+        self.tables.write_and_confirm()
+        refresh_related(self.tables)
 
     def summary(self) -> Summary:
         statuses = {name: entry.status for name, entry in self.tables.entries.items()}

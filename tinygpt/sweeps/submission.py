@@ -20,6 +20,7 @@ from tinygpt.sweeps.grid import Point
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.strategy import Extension, Strategy
 from tinygpt.system.errors import Problems
+from tinygpt.system.urls import without_secrets
 from tinygpt.training.auto import resolve_auto
 from tinygpt.training.checks import check_dataset, check_device, check_memory
 
@@ -45,24 +46,23 @@ class Submission:
             base = self.points[variant.base]
             settings = resolve_auto(resolve([*base.layers, Layer(variant.values)]))
             varied = {key: value_of(settings, key) for key in variant.values}
+            self._make_room(settings, base.corpus)
             grown.append(configuration_of(self._corpus(base.corpus), settings, varied, list(variant.seeds)))
-        return self.merged(plan, grown)
+        return plan.including(grown)
 
     def merged(self, plan: Plan, configurations: Sequence[Configuration]) -> Plan:
         """The plan with these configurations' seeds added, and with any of them that it lacks."""
         known = {it.config_id for it in plan.configurations}
         for new in (it for it in configurations if it.config_id not in known):
-            settings = Settings.model_validate(new.settings)
-            needed = check_run(settings, self._corpus(new.corpus), self.corpora, here=not self.request.dask)
-            if needed > self.pool_spec.memory or (settings.device == "cuda" and not self.pool_spec.cuda):
-                # A pool's size and devices are fixed, so a more demanding run needs a new one.
-                self.pool_spec = replace(
-                    self.pool_spec,
-                    pool_id=secrets.token_hex(8),
-                    memory=max(needed, self.pool_spec.memory),
-                    cuda=self.pool_spec.cuda or settings.device == "cuda",
-                )
+            self._make_room(Settings.model_validate(new.settings), new.corpus)
         return plan.including(configurations)
+
+    def _make_room(self, settings: Settings, corpus: str) -> None:
+        """Check a further configuration. A pool's size and devices are fixed, so a larger run needs a new pool."""
+        needed = check_run(settings, self._corpus(corpus), self.corpora, here=not self.request.dask)
+        memory, cuda = max(needed, self.pool_spec.memory), self.pool_spec.cuda or settings.device == "cuda"
+        if (memory, cuda) != (self.pool_spec.memory, self.pool_spec.cuda):
+            self.pool_spec = replace(self.pool_spec, pool_id=secrets.token_hex(8), memory=memory, cuda=cuda)
 
     def _corpus(self, name: str) -> Corpus:
         corpus = self.corpora.by_name[name]
@@ -99,6 +99,6 @@ def configuration_of(corpus: Corpus, settings: Settings, varied: dict[str, Any],
         tokens=dataset_key(corpus.sha256, settings),
         numerics_version=version,
         settings=settings.model_dump(mode="json", exclude={"seed"}),
-        varied=varied,
+        varied=without_secrets(varied),
         seeds=seeds,
     )

@@ -12,7 +12,7 @@ from typing import Any, get_origin
 
 from tinygpt.data.corpora import locate
 from tinygpt.settings.layers import Layer, flatten
-from tinygpt.settings.resolve import LENGTHS, fields, unknown_key
+from tinygpt.settings.resolve import LENGTHS, fields, unknown_key, warn_of_replaced_values
 from tinygpt.settings.section import alternatives
 from tinygpt.sweeps.decision_rule import RULE_KEYS, read_rule_value
 from tinygpt.sweeps.seeds import parse_seeds
@@ -69,6 +69,7 @@ class SweepSpec:
 def merge_layers(layers: Sequence[Layer], name: str, problems: Problems) -> SweepSpec:
     """Later layers override earlier ones. A mistake is noted and left out, so that the rest can still be checked."""
     spec = SweepSpec(name=name)
+    warn_of_replaced_values(layers, _SPELLINGS)
     for layer in layers:
         settings = {key: value for key, value in layer.values.items() if key in fields() and key not in _SPELLINGS}
         for key in list(settings):

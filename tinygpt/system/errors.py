@@ -4,11 +4,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from tinygpt.system.urls import without_secrets
+
 
 class TinyGPTError(Exception):
     """Work failed. The message names the cause and, where there is one, the fix."""
 
     exit_status = 1
+
+    def __init__(self, *parts: str) -> None:
+        super().__init__(*without_secrets(parts))
 
 
 class InputError(TinyGPTError, ValueError):
@@ -17,7 +22,7 @@ class InputError(TinyGPTError, ValueError):
     exit_status = 2
 
     def __init__(self, *problems: str) -> None:
-        self.problems = tuple(dict.fromkeys(problems))
+        self.problems: tuple[str, ...] = tuple(dict.fromkeys(without_secrets(problems)))
         super().__init__(*self.problems)
 
     def __str__(self) -> str:

@@ -65,15 +65,19 @@ def scratch_folder() -> Iterator[Path]:
         os.close(lock)
 
 
-def write_whole(path: Path, content: bytes | Path, *, replace: bool = True) -> None:
+def write_whole(path: Path, content: bytes | Path, *, replace: bool = True, add_mode: int = 0) -> None:
     """Write bytes, or a copy of a file, atomically: neither a reader nor a crash ever finds it half written.
 
-    With `replace=False` an existing file stays, and FileExistsError is raised.
+    With `replace=False` an existing file stays, and FileExistsError is raised. `add_mode` has permissions that
+    the file gets whatever the umask is.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
+            if add_mode & ~(mode := os.fstat(file.fileno()).st_mode):
+                with suppress(OSError):  # Some file systems have no permissions.
+                    os.fchmod(file.fileno(), mode | add_mode)
             if isinstance(content, Path):
                 with content.open("rb") as source:
                     shutil.copyfileobj(source, file, 2**20)

@@ -1,8 +1,9 @@
 """Opening an http(s):// or s3:// URL for reading."""
 
 import io
+import os
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 from urllib.parse import quote
@@ -22,11 +23,14 @@ def download(url: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _from_s3(url: str) -> Iterator[IO[bytes]]:
-    from tinygpt.system.s3 import S3_ERRORS, connect, explain
+    from tinygpt.system.s3 import OPENING_PATIENCE, S3_ERRORS, configured_patience, connect, explain, patiently
 
+    patience = configured_patience()
     try:
-        with connect().open(url, "rb") as file:
-            yield file
+        with patiently(lambda: connect().open(url, "rb", block_size=2**23), min(OPENING_PATIENCE, patience)) as file:
+            yield io.BufferedReader(_Stream(file, lambda size: patiently(lambda: file.read(size), patience)))
+    except InputError:
+        raise
     except S3_ERRORS as error:
         raise InputError(f"cannot read {redacted(url)}: {explain(error)}") from None
 
@@ -48,7 +52,7 @@ def _from_web(url: str) -> Iterator[IO[bytes]]:
         # `encoded` leaves a signed URL as it is. With a size and no blocks, fsspec makes one streaming request.
         web = HTTPFileSystem(encoded=True, client_kwargs=client)
         with web.open(quote(url, safe=string.punctuation), block_size=0, size=-1) as response:
-            yield io.BufferedReader(_Stream(response))
+            yield io.BufferedReader(_Stream(response, response.read))
     except InputError:
         raise
     except (OSError, ClientError, ValueError) as error:
@@ -58,18 +62,25 @@ def _from_web(url: str) -> Iterator[IO[bytes]]:
 
 
 class _Stream(io.RawIOBase):
-    """fsspec's stream returns whatever has arrived. Behind a buffer, `read(n)` returns n bytes unless the file ends."""
+    """One of fsspec's files, read through `read`. Behind a buffer, it gives all the bytes asked for unless it ends."""
 
-    def __init__(self, response: Any) -> None:
-        self._response = response
+    def __init__(self, file: Any, read: Callable[[int], bytes]) -> None:
+        self._file, self._read = file, read
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        chunk = self._response.read(len(buffer))
+        chunk = self._read(len(buffer))
         buffer[: len(chunk)] = chunk
         return len(chunk)
+
+    def seekable(self) -> bool:
+        return self._file.size is not None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._file.seek(offset, whence)
+        return int(self._file.tell())
 
 
 def _cause(error: Exception) -> str:

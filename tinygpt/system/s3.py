@@ -1,39 +1,136 @@
-"""Connecting to S3, and making sense of its errors."""
+"""Connecting to S3, riding out its outages, and explaining its errors."""
 
 import asyncio
 import glob
 import os
+import re
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import takewhile
+from typing import Any, TypeVar
 
 from aiohttp import ClientError as ConnectionFailure
 from botocore.exceptions import (
     BotoCoreError,
     ClientError,
+    CredentialRetrievalError,
+    HTTPClientError,
+    IncompleteReadError,
     NoCredentialsError,
     ParamValidationError,
     PartialCredentialsError,
     ProfileNotFound,
+    RefreshWithMFAUnsupportedError,
+    SSOError,
+    TokenRetrievalError,
 )
+from botocore.exceptions import ConnectionError as BotoConnectionError
 from s3fs import S3FileSystem
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential
 
 from tinygpt.system.errors import InputError
 from tinygpt.system.urls import redacted
 
-S3_ERRORS = (OSError, BotoCoreError, ClientError, ConnectionFailure, asyncio.IncompleteReadError, ValueError)
 SILENCE_SECONDS = 8
 """Seconds without a byte after which a request counts as hung."""
 REQUESTS_AT_ONCE = 16
+OPENING_PATIENCE = 10
+"""Seconds. A server that fails from the first request is more likely a wrong address than an outage."""
 _MISCONFIGURED = (NoCredentialsError, PartialCredentialsError, ProfileNotFound, ParamValidationError, ValueError)
 _TRANSIENT_CODES = {"SlowDown", "RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted"}
 
 
+_EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "InvalidToken", "RequestExpired", "TokenRefreshRequired"}
+_NOT_RENEWED = (CredentialRetrievalError, SSOError, TokenRetrievalError, RefreshWithMFAUnsupportedError)
+_CONNECTION_ERRORS = (ConnectionFailure, BotoConnectionError, HTTPClientError, IncompleteReadError)
+_CONNECTION_ERRORS_OF_PYTHON = (ConnectionError, TimeoutError, asyncio.IncompleteReadError)
+
+S3_ERRORS = (
+    OSError,
+    BotoCoreError,
+    ClientError,
+    ConnectionFailure,
+    asyncio.IncompleteReadError,
+    ValueError,
+    RuntimeError,
+)
+"""All that a request can raise. botocore reports credentials that it could not renew as a RuntimeError."""
+
+Result = TypeVar("Result")
+
+
 def connect() -> S3FileSystem:
-    """Configured by the standard AWS variables and files. Retrying is left to the caller."""
-    limits = {"connect_timeout": 5, "read_timeout": SILENCE_SECONDS, "retries": {"total_max_attempts": 1}}
-    system = S3FileSystem(use_listings_cache=False, config_kwargs=limits | {"max_pool_connections": REQUESTS_AT_ONCE})
+    """A client configured by the standard AWS variables and files. It repeats no request: `patiently` does."""
+    config: dict[str, Any] = {
+        "connect_timeout": 5,
+        "read_timeout": SILENCE_SECONDS,
+        "retries": {"total_max_attempts": 1},
+        "max_pool_connections": REQUESTS_AT_ONCE,
+    }
+    # botocore would add checksums that some other vendors' servers reject. The store hashes its files itself.
+    for name in ("request_checksum_calculation", "response_checksum_validation"):
+        config[name] = os.environ.get(f"AWS_{name.upper()}") or "when_required"
+    region = os.environ.get("AWS_REGION") or None  # botocore itself reads only AWS_DEFAULT_REGION.
+    system = S3FileSystem(use_listings_cache=False, config_kwargs=config, client_kwargs={"region_name": region})
     system.retries = 1
     return system
+
+
+def configured_patience() -> float:
+    """The seconds for which a failing request is repeated."""
+    given = os.environ.get("TINYGPT_STORE_PATIENCE", "").strip() or "60"
+    if not re.fullmatch(r"\d+(\.\d*)?", given):
+        raise InputError(f"TINYGPT_STORE_PATIENCE is {given!r}, but should be a number of seconds, such as 60")
+    return float(given)
+
+
+def patiently(request: Callable[[], Result], patience: float, abandoned: threading.Event | None = None) -> Result:
+    """Make a request, and repeat it for `patience` seconds after its first transient failure."""
+    failures: list[float] = []
+
+    def is_time_to_stop(attempts: RetryCallState) -> bool:
+        failures.append(time.monotonic())
+        return failures[-1] - failures[0] + attempts.upcoming_sleep > patience or bool(abandoned and abandoned.is_set())
+
+    pauses = wait_exponential(multiplier=0.1, max=3)
+    return Retrying(retry=retry_if_exception(is_transient), wait=pauses, stop=is_time_to_stop, reraise=True)(request)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the same request may succeed later: the server is busy, or the connection failed."""
+    code, status = server_reply(error)
+    if status:
+        return code in _TRANSIENT_CODES or status in (429, 500, 502, 503, 504)
+    if _has_expired(error) or _tls_fault(error):
+        return False
+    return any(isinstance(cause, _CONNECTION_ERRORS + _CONNECTION_ERRORS_OF_PYTHON) for cause in _causes(error))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that it wraps. s3fs, botocore and aiohttp each add a layer."""
+    while error:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _has_expired(error: BaseException) -> bool:
+    is_stale = isinstance(error, RuntimeError) and "expired" in str(error)
+    is_not_renewed = any(isinstance(cause, _NOT_RENEWED) for cause in _causes(error))
+    return is_stale or is_not_renewed or server_reply(error)[0] in _EXPIRED_CODES
+
+
+def _tls_fault(error: BaseException) -> str | None:
+    """What is wrong with the secure connection, if waiting cannot mend it."""
+    for cause in _causes(error):
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return "has a certificate that is not trusted. Renew it, or name its authority's file in AWS_CA_BUNDLE."
+        if isinstance(cause, ssl.SSLError) and getattr(cause, "reason", None) == "WRONG_VERSION_NUMBER":
+            return "does not speak HTTPS. Start AWS_ENDPOINT_URL with http://, or use its HTTPS port."
+    return None
 
 
 def server_reply(error: BaseException) -> tuple[str, int]:
@@ -42,20 +139,20 @@ def server_reply(error: BaseException) -> tuple[str, int]:
     return response.get("Error", {}).get("Code", ""), response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
-def is_transient(error: BaseException) -> bool:
-    code, status = server_reply(error)
-    if isinstance(error, (*_MISCONFIGURED, FileNotFoundError, FileExistsError, PermissionError)):
-        return False
-    return code in _TRANSIENT_CODES or status in (0, 429, 500, 502, 503, 504)
-
-
 def explain(error: BaseException) -> str:
     """The cause and the fix, with no credential in it."""
     code, status = server_reply(error)
     if isinstance(error, NoCredentialsError | PartialCredentialsError):
         return "no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-    if isinstance(error, _MISCONFIGURED):
-        return f"{str(error).splitlines()[-1][:120]}. Check the URL and the AWS_* variables."
+    if _has_expired(error):
+        return "the AWS credentials have expired, or could not be renewed. Renew them, as with `aws sso login`."
+    server = redacted(os.environ.get("AWS_ENDPOINT_URL", "S3"))
+    if fault := _tls_fault(error):
+        return f"{server} {fault}"
+    if code == "RequestTimeTooSkewed":
+        return "this machine's clock differs too much from the server's. Set the clock."
+    if isinstance(error, _MISCONFIGURED) or not (status or is_transient(error) or isinstance(error, FileNotFoundError)):
+        return f"{(str(error) or repr(error)).splitlines()[-1][:120]}. Check the URL and the AWS_* variables."
     if code == "NoSuchBucket":
         return "the bucket does not exist. Create it, or check its name."
     if isinstance(error, FileNotFoundError):
@@ -64,7 +161,6 @@ def explain(error: BaseException) -> str:
         return f"access was refused ({code or 403}). Check the AWS credentials and the bucket's policy."
     if status == 507:
         return "the server's disk is full. Free some space (see `tinygpt prune`) and submit again."
-    server = redacted(os.environ.get("AWS_ENDPOINT_URL", "S3"))
     what = f"answered {status} {code}" if status else "does not answer"
     return f"{server} {what}. Check the server and AWS_ENDPOINT_URL, then submit again."
 
@@ -72,12 +168,13 @@ def explain(error: BaseException) -> str:
 def list_members(url: str) -> dict[str, str] | None:
     """The objects that a folder or glob URL stands for, by relative path; None if it names one object."""
     system, path = connect(), url.removeprefix("s3://").rstrip("/")
+    patience = min(OPENING_PATIENCE, configured_patience())
     try:
         with suppress(FileNotFoundError) if glob.has_magic(path) else nullcontext():  # A name may have brackets.
-            if system.info(path)["type"] == "file":
+            if patiently(partial(system.info, path), patience)["type"] == "file":
                 return None
         pattern = path if glob.has_magic(path) else f"{path}/**"
-        found = system.glob(pattern, detail=True)
+        found = patiently(partial(system.glob, pattern, detail=True), patience)
     except S3_ERRORS as error:
         raise InputError(f"cannot read corpus {redacted(url)}: {explain(error)}") from None
     root = "/".join(takewhile(lambda part: not glob.has_magic(part), pattern.split("/")))

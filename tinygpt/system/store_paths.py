@@ -3,6 +3,7 @@
 tinygpt never checks, moves or deletes a file that is not its own, and never reads its own as part of a corpus.
 """
 
+import hashlib
 import re
 import unicodedata
 
@@ -13,11 +14,13 @@ _SHAPES = [
     f"corpora/{_HASH}",
     f"tokens/[0-9a-f]{{32}}/{_HASH}",
     rf"runs/{_RUN}/(run\.json|[^/]+-[0-9a-f]{{16}}\.\w+)",
-    rf"sweeps/{_SWEEP}/(plan\.json|outcomes\.json|report\.html)",
+    rf"sweeps/{_SWEEP}/(plan\.json|plan-copy\.json|outcomes\.json|report\.html)",
     rf"tables/(runs|losses|audits|members)/{_SWEEP}\.parquet",
+    rf"reports/{_SWEEP}\.html",
+    r"packs/(plans|tables-[\w-]+)\.pack",
     r"running/[\w-]+\.[0-9a-f]{16}",
     r"sweeps/\.seen-[0-9a-f]{16}",
-    r"(corpora|tokens|runs|sweeps|tables|running|damaged)/([^/]+/)?\.[0-9a-f]{16}\.partial",
+    r"(corpora|tokens|runs|sweeps|tables|reports|packs|running|damaged)/([^/]+/)?\.[0-9a-f]{16}\.partial",
     rf"damaged/({_RUN}-\d+/[^/]+|(corpora|tokens|runs|sweeps|tables)-[^/]*[0-9a-f]{{12}}[^/]*)",
 ]
 _OWN = re.compile("|".join(_SHAPES))
@@ -36,12 +39,21 @@ def plan_key(sweep_id: str) -> str:
     return f"sweeps/{sweep_id}/plan.json"
 
 
+def plan_copy_key(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/plan-copy.json"
+
+
 def outcomes_key(sweep_id: str) -> str:
     return f"sweeps/{sweep_id}/outcomes.json"
 
 
 def report_key(sweep_id: str) -> str:
     return f"sweeps/{sweep_id}/report.html"
+
+
+def pooled_report_key(name: str) -> str:
+    """The report on everything that a name or an id stands for, where that is not one sweep's own report."""
+    return f"reports/{slug(name)}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}.html"
 
 
 def table_key(table: str, sweep_id: str) -> str:
@@ -60,3 +72,16 @@ def slug(name: str) -> str:
     """A name as it can stand in a path, a URL or a glob."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9_]+", "-", plain)[:60].strip("-") or "sweep"
+
+
+def slug_of(sweep_id: str) -> str:
+    """The part of a sweep's id that comes from its name."""
+    return sweep_id.rpartition("-")[0]
+
+
+def sweep_of(key: str) -> str | None:
+    """The id of the sweep whose plan, outcomes, report or table this file is."""
+    top, *rest = key.split("/")
+    if top == "tables" and key.endswith(".parquet"):
+        return rest[-1].removesuffix(".parquet")
+    return rest[0] if top == "sweeps" and len(rest) == 2 and not key.endswith(".partial") else None

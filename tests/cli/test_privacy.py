@@ -1,0 +1,84 @@
+"""No token is stored or shown, no other user reaches a sweep's own server, and no name steers a terminal."""
+
+import json
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import httpx
+import polars as pl
+import pytest
+from tokenizers import ByteLevelBPETokenizer
+
+from tests.rigs.processes import COMMAND, background, wait_for
+from tests.rigs.servers import responds
+from tinygpt.system.urls import without_secrets
+
+TEXT = "to be or not to be, that is the question\n" * 100
+QUICK = ("--steps", 5, "--set", "audit.windows=2", "--set", "evaluation.windows=8", "--workers", 1)
+
+
+@pytest.fixture
+def web(tmp_path):
+    (folder := tmp_path / "web").mkdir()
+    (folder / "text.txt").write_text(TEXT)
+    for size in (257, 260):
+        tokenizer = ByteLevelBPETokenizer()
+        tokenizer.train_from_iterator([TEXT], vocab_size=size, show_progress=False)
+        tokenizer.save(str(folder / f"{size}.json"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_token_in_a_url_is_used_and_then_found_nowhere(tinygpt, api, web, tmp_path):
+    files = json.dumps([f"{web}/{size}.json?token=hunter2" for size in (257, 260)])
+    sweep = ("sweep", *QUICK, "--corpus", f"{web}/text.txt?key=hunter2", "--set", f"grid.data.tokenizer_file={files}")
+    done = tinygpt(*sweep, "--name", "secret")
+    shown = [done.stdout, done.stderr, tinygpt("runs", "--json").stdout]
+    shown += [tinygpt("describe", "--set", f"data.tokenizer_file={web}/257.json?token=hunter2").stdout]
+    shown += [tinygpt("sweep", "--set", f"data.tokenizer_file={web}/no.json?token=hunter2", status=2).stderr]
+    for path in filter(Path.is_file, (tmp_path / "tinygpt-store").rglob("*")):
+        is_table = path.suffix == ".parquet"
+        shown.append(pl.read_parquet(path).write_json() if is_table else path.read_text(errors="replace"))
+    [flow_run] = [it for it in api.call("POST", "/flow_runs/filter") if it["name"].startswith("secret-")]
+    wait_for(lambda: "write report" in str(api.of_flow_run("task_runs", flow_run["id"])))
+    shown += [str(flow_run), *(str(api.of_flow_run(kind, flow_run["id"])) for kind in ("task_runs", "artifacts"))]
+    shown.append(str(api.call("POST", "/logs/filter", logs={"flow_run_id": {"any_": [flow_run["id"]]}})))
+    assert "260.json" in done.stdout and not [text[:200] for text in shown if "hunter2" in text]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("https://me:hunter2@host/a.txt?x=hunter2", "https://host/a.txt"),
+        ("HTTPS://host/my file.txt?x=hunter2", "HTTPS://host/my file.txt"),
+        ("cannot read https://h/a?hunter2 or tcp://u:hunter2@h:1. Why?", "cannot read https://h/a or tcp://h:1. Why?"),
+        ('["http://h/a?k=hunter2", "s3://bucket/part-?.txt"]', '["http://h/a", "s3://bucket/part-?.txt"]'),
+        ("http://h/a and http://h/b?k=hunter2 failed", "http://h/a and http://h/b failed"),
+        ("what?.txt", "what?.txt"),
+    ],
+)
+def test_a_url_is_redacted_wherever_it_stands(text, expected):
+    assert without_secrets({"key": [text]}) == {"key": [expected]}
+
+
+def test_an_escape_in_a_name_never_reaches_the_terminal(tinygpt, tmp_path):
+    (tmp_path / (name := "red\x1b[31m.txt")).write_text(TEXT)
+    sweep = ("sweep", *QUICK, "--corpus", name, "--corpus", f"./{name}")
+    commands = [(*sweep, "--dry-run"), sweep, ("runs",), ("compare",)]
+    outputs = [tinygpt(*command) for command in commands] + [tinygpt(*sweep, "--context", 900, status=2)]
+    assert all("\x1b" not in it.stdout + it.stderr and "red\\x1b" in it.stdout + it.stderr for it in outputs)
+
+
+@pytest.mark.slow
+def test_a_sweeps_own_server_has_a_password(tmp_path):
+    endless = ("sweep", "--corpus", "builtin:prose", "--steps", 10**8)
+    with background(COMMAND, *endless, folder=tmp_path, env={"PREFECT_HOME": str(tmp_path)}) as sweep:
+        sweep.until(lambda: "Training" in sweep.err)
+        words = sweep.descendants("uvicorn")[0].cmdline()
+        url = f"http://127.0.0.1:{words[words.index('--port') + 1]}/api"
+        assert responds(f"{url}/health")
+        assert httpx.post(f"{url}/logs/filter", trust_env=False).status_code == 401

@@ -1,0 +1,128 @@
+"""The text that `bits_per_byte` scores, and its length.
+
+Both are defined on the clean text (UTF-8, LF line ends, no byte-order marks), so that every tokenizer scores the same
+text over the same count of bytes. Tokenizers of text see nothing else. Tokenizers of bytes see the file as it was
+saved, so for them that stretch of clean text is looked up in the file.
+"""
+
+import codecs
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from tinygpt.data.corpora import Corpus
+from tinygpt.data.splits import split
+from tinygpt.settings.run import DataSettings
+
+_CHUNK = 2**20
+_MOST_TRAINED_ON = 0.01
+"""The two kinds of tokenizer split a corpus at slightly different places. A model of bytes may have trained on at most
+this share of the common stretch. Beyond that it is scored on its own validation text."""
+_MARKS = {
+    "utf-32-le": b"\xff\xfe\0\0",
+    "utf-32-be": b"\0\0\xfe\xff",
+    "utf-16-le": b"\xff\xfe",
+    "utf-16-be": b"\xfe\xff",
+}
+
+
+@dataclass(frozen=True)
+class ScoredBytes:
+    """What a model of bytes scores."""
+
+    start: int | None
+    """Its offset in the file. None for the start of the model's own validation text."""
+    raw_bytes: int
+    clean_bytes: int
+    is_common: bool
+    """Whether tokenizers of text score the same text."""
+
+
+def scored_bytes(corpus: Corpus, data: DataSettings) -> ScoredBytes | None:
+    """None where the file already is clean text, and a model's own stretch is therefore the common one."""
+    return _scored_bytes(corpus.path, data)
+
+
+def own_stretch(corpus: Corpus, data: DataSettings) -> ScoredBytes:
+    """The start of the validation text of a model of bytes."""
+    return _SavedText(corpus.path, data.encoding).own_stretch(data)
+
+
+@lru_cache(maxsize=64)  # A corpus's path has its hash in it. Finding the stretch reads the whole file.
+def _scored_bytes(path: Path, data: DataSettings) -> ScoredBytes | None:
+    text = _SavedText(path, data.encoding)
+    if text.is_clean():
+        return None
+    own = text.own_stretch(data)
+    if data.split != "tail":  # The stripes of the two kinds drift apart.
+        return own
+    [(middle, _)] = split(len(text.raw), data).stretch
+    [(first, last)] = split(text.clean_size, data, lambda offset: text.locate(offset)[0]).stretch
+    start, end = text.locate(first)[1], text.locate(last)[1]
+    if end <= start or start < middle - _MOST_TRAINED_ON * (end - start):
+        return own
+    return ScoredBytes(start, end - start, last - first, is_common=True)
+
+
+def _clean_size(text: str) -> int:
+    return len(text.encode(errors="surrogateescape")) - text.count("\r\n") - 3 * text.count("\ufeff")
+
+
+class _SavedText:
+    """A file's bytes, and where the places in its clean text lie among them. An invalid byte stands for itself."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.raw = np.memmap(path, np.uint8, "r")
+        start = self.raw[:4].tobytes()
+        marked = "utf-8" if start.startswith(codecs.BOM_UTF8) else None
+        name = marked or next((name for name, mark in _MARKS.items() if start.startswith(mark)), encoding or "utf-8")
+        # These would add or drop a byte-order mark, which has to be counted.
+        self.encoding = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(name, name)
+        self._errors = "replace" if self.encoding in _MARKS else "surrogateescape"
+
+    def is_clean(self) -> bool:
+        # Chunks overlap, so that a mark on a boundary is found.
+        chunks = (self.raw[start : start + _CHUNK + 2].tobytes() for start in range(0, len(self.raw), _CHUNK))
+        return self.encoding == "utf-8" and not any(b"\r\n" in it or codecs.BOM_UTF8 in it for it in chunks)
+
+    @cached_property
+    def _index(self) -> list[tuple[int, int]]:
+        """The clean and raw offsets of each chunk's start, and of the end. No chunk splits a character or a CRLF."""
+        places = [(0, 0)]
+        while (start := places[-1][1]) < len(self.raw):
+            is_last = start + _CHUNK >= len(self.raw)
+            decoder = codecs.getincrementaldecoder(self.encoding)(self._errors)
+            text = decoder.decode(self.raw[start : start + _CHUNK].tobytes(), is_last)
+            end = len(self.raw) if is_last else start + _CHUNK - len(decoder.getstate()[0])
+            if not is_last and text.endswith("\r"):
+                text, end = text[:-1], end - self._raw_size("\r")
+            places.append((places[-1][0] + _clean_size(text), end))
+        return places
+
+    @property
+    def clean_size(self) -> int:
+        return self._index[-1][0]
+
+    def _raw_size(self, text: str) -> int:
+        return len(text.encode(self.encoding, self._errors))
+
+    def _text(self, start: int, end: int) -> str:
+        return self.raw[start:end].tobytes().decode(self.encoding, self._errors)
+
+    def locate(self, offset: int) -> tuple[int, int]:
+        """The clean and the raw offset of the character that holds this offset of the clean text."""
+        chunk = bisect_right(self._index, offset, key=lambda place: place[0]) - 1
+        if chunk == len(self._index) - 1:
+            return self._index[-1]
+        (clean, raw), (_, end) = self._index[chunk : chunk + 2]
+        text = self._text(raw, end)
+        count = bisect_left(range(len(text) + 1), offset - clean + 1, key=lambda n: _clean_size(text[:n])) - 1
+        return clean + _clean_size(text[:count]), raw + self._raw_size(text[:count])
+
+    def own_stretch(self, data: DataSettings) -> ScoredBytes:
+        spans, unit = split(len(self.raw), data).stretch, self._raw_size("a")
+        clean = sum(_clean_size(self._text(start - start % unit, end - end % unit)) for start, end in spans)
+        return ScoredBytes(None, sum(end - start for start, end in spans), max(1, clean), is_common=False)
