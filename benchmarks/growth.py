@@ -42,6 +42,7 @@ def copy_nights(store, numbers):
         name = run_id(run.record.config_id, seed)
         contents = {"checkpoint.json": b"{}", "curve.json": run.curve.to_bytes(), "audit.json": run.audit.to_bytes()}
         changes = {"run_id": name, "sweep_id": plan.sweep_id, "settings": run.record.settings | {"seed": seed}}
+        changes["environment"] = {"copy": "yes"}  # So that no night expects to reproduce it.
         record = run.record.model_copy(update=changes | {"files": runs.upload(store, name, contents)})
         runs.commit(store, record)
         files = {f"runs/{name}/{record.files[role].name}": contents[f"{role}.json"] for role in runs.ROW_FILES}
