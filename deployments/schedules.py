@@ -30,7 +30,7 @@ from tinygpt.system.store_paths import slug
 
 
 @dataclass(frozen=True)
-class Listed:
+class ScheduleRow:
     """One row of `tinygpt schedule list`."""
 
     name: str
@@ -68,7 +68,7 @@ def check_timezone(timezone: str) -> str:
     raise InputError(f"unknown time zone {timezone!r}. {hint}")
 
 
-def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, store: str | None) -> list[Listed]:
+def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, store: str | None) -> list[ScheduleRow]:
     """Schedule a sweep file, in the work pool and, by default, the store of the standard deployments.
 
     Adding it again changes only the arguments that are given.
@@ -111,13 +111,13 @@ def _check_free(client: SyncPrefectClient, name: str, sweep_file: str) -> None:
             raise InputError(f"schedule {deployment.name} already runs {file}. Remove that one first.")
 
 
-def listing() -> list[Listed]:
+def listing() -> list[ScheduleRow]:
     with get_client(sync_client=True) as client:
         return [row for deployment in nightly_deployments(client) for row in _listed(deployment)]
 
 
-def _listed(deployment: DeploymentResponse) -> list[Listed]:
-    def row(each: DeploymentSchedule) -> Listed:
+def _listed(deployment: DeploymentResponse) -> list[ScheduleRow]:
+    def row(each: DeploymentSchedule) -> ScheduleRow:
         cron, timezone = getattr(each.schedule, "cron", None), getattr(each.schedule, "timezone", None) or "UTC"
         upcoming = None
         if each.active and not deployment.paused:
@@ -125,7 +125,9 @@ def _listed(deployment: DeploymentResponse) -> list[Listed]:
             with suppress(CronSimError, StopIteration):
                 upcoming = next(CronSim(cron or "", datetime.now(ZoneInfo(timezone)))).isoformat()
         parameters = deployment.parameters | each.parameters
-        return Listed(deployment.name, cron, timezone, upcoming, parameters.get("sweep_file"), parameters.get("store"))
+        return ScheduleRow(
+            deployment.name, cron, timezone, upcoming, parameters.get("sweep_file"), parameters.get("store")
+        )
 
     return [row(each) for each in deployment.schedules]
 

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 
 from tinygpt.analysis.comparison import COLUMNS, compare
 from tinygpt.reports.comparison_text import as_csv, as_json, as_markdown, as_terminal
-from tinygpt.reports.text import figure, markdown_text, visible
+from tinygpt.reports.text import markdown_text, number_text, visible
 
 NAMES = ['=1+1 "a|b", é', "<b>*x*</b> [y](z) `c` _d_", "三國演義" * 30, "two\nlines\x1b[31m", "@x\\"]
 
@@ -33,7 +33,7 @@ def test_the_terminal_table_fits_80_columns(sweeps, name):
 def test_huge_figures_fit_too(sweeps):
     sweeps.add([1e9, -3e12, 5e3], {"context": 4}).add([99999.96, 1e30, 2.0], {"context": 8})
     assert max(map(len, as_terminal(compare(sweeps.selection())).split("\n"))) <= 80
-    assert [figure(value) for value in (2.70684, 123456.7, 1e30, None)] == ["2.7068", "123457", "1.0e+30", "-"]
+    assert [number_text(value) for value in (2.70684, 123456.7, 1e30, None)] == ["2.7068", "123457", "1.0e+30", "-"]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -80,7 +80,7 @@ def _on_missing_runs(
 ) -> Iterator[str]:
     groups = grouping.groups
     if lost := [f"{names[g]} ({g.diverged} of {g.diverged + len(g.completed)})" for g in groups if g.diverged]:
-        yield f"Runs diverged, and the figures describe only those that did not: {listed(lost)}."
+        yield f"Runs diverged, and the numbers describe only those that did not: {listed(lost)}."
     if blown := [f"{names[g]} ({g.blown_up} of {len(g.completed)})" for g in groups if g.blown_up]:
         yield (
             f"Runs ended at over {BLOWN_UP} times their first loss: {listed(blown)}. They stayed finite and so count "
@@ -105,7 +105,7 @@ def _on_missing_runs(
 def _on_pooling(grouping: Grouping, rows: Sequence[Mapping[str, Any]], names: Mapping[Group, str]) -> Iterator[str]:
     groups = grouping.groups
     if len(grouping.by_corpus()) > 1:
-        yield "Each corpus has its own baseline: figures on different corpora cannot be ranked."
+        yield "Each corpus has its own baseline: results on different corpora cannot be ranked."
     texts: dict[str, dict[str, None]] = {}
     for group in groups:
         texts.setdefault(next(iter(group.configurations)).facts["corpus"], {})[group.corpus] = None

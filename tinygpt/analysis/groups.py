@@ -134,7 +134,7 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
     edited = edited_keys(known.values(), varied) if selection.members["sweep_id"].n_unique() > 1 else []
     asked = [full_key(word, keys, "--by") for text in ([by] if isinstance(by, str) else by) for word in text.split(",")]
     if "seed" in asked:
-        raise InputError("--by seed would leave no spread to judge by. `tinygpt runs` lists each seed's figures.")
+        raise InputError("--by seed would leave no spread to judge by. `tinygpt runs` lists each seed's results.")
     axes = [key for key in dict.fromkeys(asked or [*varied, *edited]) if key != "corpus"]
 
     groups: dict[tuple[str, ...], Group] = {}

@@ -17,7 +17,7 @@ from tinygpt.reports.terminal import print_table
 from tinygpt.system.errors import Problems
 
 if TYPE_CHECKING:
-    from tinygpt.deployments.schedules import Listed
+    from tinygpt.deployments.schedules import ScheduleRow
 
 schedule = Typer(
     help="Add, list and remove nightly sweeps of your own.",
@@ -42,7 +42,7 @@ def _server() -> Iterator[None]:
         print("No server is running. Schedules run while `tinygpt serve` does.", file=sys.stderr)
 
 
-def print_schedules(rows: Sequence["Listed"], *, as_json: bool = False) -> None:
+def print_schedules(rows: Sequence["ScheduleRow"], *, as_json: bool = False) -> None:
     if as_json:
         print(json.dumps([asdict(row) for row in rows]))
     elif rows:

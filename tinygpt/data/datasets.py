@@ -87,7 +87,7 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
             spans = split(len(text), data, partial(character_start, text))
             scored = _keeps_text(tokenizer, text, spans.stretch)
             _write(target, text, spans, tokenizer, encoder := Encoder(tokenizer), is_text=True, scored=scored)
-    encoder.check_losses(corpus.name)
+    encoder.check_lost_text(corpus.name)
 
 
 def _keeps_text(tokenizer: Tokenizer, text: NDArray[Any], spans: list[Span]) -> bool:

@@ -39,7 +39,7 @@ class Encoder:
     def __call__(self, piece: NDArray[Any]) -> NDArray[Any]:
         self._size += len(piece)
         if isinstance(self._tokenizer, LibraryTokenizer):
-            found, lost = self._tokenizer.encode_with_losses(piece.tobytes().decode())
+            found, lost = self._tokenizer.encode_and_count_lost(piece.tobytes().decode())
             self._lost.update(dict[str | bytes, int](lost.items()))
             return np.array(found)
         of_bytes = isinstance(self._tokenizer, ByteTokenizer)
@@ -49,7 +49,7 @@ class Encoder:
             self._lost.update(bytes([it]) if of_bytes else chr(it) for it in symbols[ids < 0].tolist())
         return ids
 
-    def check_losses(self, corpus_name: str) -> None:
+    def check_lost_text(self, corpus_name: str) -> None:
         """Report the text that had no token. Call it after the whole corpus has been encoded.
 
         With a tokenizer of the `tokenizers` library, up to `MOST_LOST` of the corpus gets a warning. Any more, or any

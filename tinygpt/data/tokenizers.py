@@ -111,12 +111,12 @@ class LibraryTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         if broken := re.search("[\ud800-\udfff]", text):
             raise outside_vocabulary(broken.group())
-        ids, lost = self.encode_with_losses(text)
+        ids, lost = self.encode_and_count_lost(text)
         for word in lost:
             raise outside_vocabulary(next((c for c in word if self.library.token_to_id(c) is None), word))
         return ids
 
-    def encode_with_losses(self, text: str) -> tuple[list[int], Counter[str]]:
+    def encode_and_count_lost(self, text: str) -> tuple[list[int], Counter[str]]:
         """Return the token ids, and counts of the words that became the unknown token and the characters dropped."""
         try:
             encoding = self.library.encode(text, add_special_tokens=False)

@@ -20,7 +20,7 @@ def _notes(rows: Rows, had_corpus: bool) -> list[str]:
         notes = ["This checkpoint records no losses or ranges, so there is nothing to check them against."]
     elif had_corpus:
         checked = [row["matches"] for row in rows if row["matches"] is not None]
-        notes = [f"{sum(checked)} of {len(checked)} recorded figures match."]
+        notes = [f"{sum(checked)} of {len(checked)} recorded values match."]
     else:
         notes = ["Nothing is confirmed: inputs that need no corpus can refute a recorded range, but no more."]
     if not had_corpus:

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from tinygpt.analysis.comparison import Comparison
 from tinygpt.analysis.conditions import as_text, short_names
 from tinygpt.reports.terminal import WIDTH, bullet, room_for_names, table, wrapped
-from tinygpt.reports.text import figure, markdown_text, spreadsheet_text
+from tinygpt.reports.text import markdown_text, number_text, spreadsheet_text
 
 Row = Mapping[str, Any]
 
@@ -30,15 +30,15 @@ def is_baseline(row: Row) -> bool:
 
 def cells(row: Row) -> dict[str, str]:
     """A row's values as text, keyed by column heading."""
-    signed = {key: figure(row[key], signed=True) for key in ("difference", "difference_low", "difference_high")}
+    signed = {key: number_text(row[key], signed=True) for key in ("difference", "difference_low", "difference_high")}
     bounded = row["mean_low"] is not None
     verdict = "baseline" if is_baseline(row) else row["verdict"] or "-"
     return {
         "completed": f"{row['completed']}/{row['planned']}",
         "diverged": str(row["diverged"]),
-        "mean": figure(row["mean"]),
-        "std": figure(row["std"]),
-        "±95%": figure(row["mean_high"] - row["mean"] if bounded else None),
+        "mean": number_text(row["mean"]),
+        "std": number_text(row["std"]),
+        "±95%": number_text(row["mean_high"] - row["mean"] if bounded else None),
         "best run": row["best_run_id"] or "-",
         "difference": signed["difference"],
         "interval": "-" if row["difference_low"] is None else "{difference_low} to {difference_high}".format(**signed),

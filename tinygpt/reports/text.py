@@ -30,7 +30,7 @@ def spreadsheet_text(text: str) -> str:
     return f"'{visible(text)}" if text.lstrip().startswith(("=", "+", "-", "@")) else visible(text)
 
 
-def figure(value: float | None, *, signed: bool = False, decimals: int = 4) -> str:
+def number_text(value: float | None, *, signed: bool = False, decimals: int = 4) -> str:
     """Format a number in at most eight characters, or None as a dash."""
     if value is None:
         return "-"

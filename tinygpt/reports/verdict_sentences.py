@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tinygpt.analysis.caveats import counted
 from tinygpt.reports.comparison_text import Row, is_baseline
-from tinygpt.reports.text import figure
+from tinygpt.reports.text import number_text
 
 
 def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
@@ -15,12 +15,15 @@ def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
         why = f"{row['diverged']} of {counted(row['planned'], 'run')} diverged." if row["diverged"] else ""
         return f"{group} has no {metric} to compare.", why or f"{row['completed']} of {row['planned']} runs completed."
     if row["difference"] is None:
-        return f"{group} has no baseline that it can be compared with.", f"Its mean {metric} is {figure(row['mean'])}."
-    gap = f"Its {metric} is {figure(abs(row['difference']))} {'lower' if row['difference'] < 0 else 'higher'}"
+        return (
+            f"{group} has no baseline that it can be compared with.",
+            f"Its mean {metric} is {number_text(row['mean'])}.",
+        )
+    gap = f"Its {metric} is {number_text(abs(row['difference']))} {'lower' if row['difference'] < 0 else 'higher'}"
     if verdict is None:
         return f"{group} cannot be judged against {base} yet.", f"{gap}, but one seed says nothing about the spread."
     if row["difference_low"] is not None:
-        low, high = (figure(row[key], signed=True) for key in ("difference_low", "difference_high"))
+        low, high = (number_text(row[key], signed=True) for key in ("difference_low", "difference_high"))
         gap += f" (interval: {low} to {high})"
     detail = f"{gap}. Run against run, it wins {row['win_probability']:.0%} of the time."
     if verdict == "equivalent":
@@ -28,7 +31,7 @@ def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
     if verdict != "undecided":
         return f"{group} is {verdict} than {base}.", detail
     if row["seeds_needed"]:
-        detail += f" About {counted(row['seeds_needed'], 'more seed')} each would decide it, if these figures hold."
+        detail += f" About {counted(row['seeds_needed'], 'more seed')} each would decide it, if these numbers hold."
     elif row["difference_high"] is not None and row["difference_high"] < 0:
         return f"{group} is lower than {base} when it finishes, but diverges more often.", detail
     return f"{group} cannot yet be told apart from {base}.", detail
@@ -40,11 +43,9 @@ def overview(rows: Sequence[Row]) -> str:
         row = rows[0]
         if row["mean"] is None:
             return f"No run has a {row['metric']}."
-        spread = "" if row["std"] is None else f", with a standard deviation of {figure(row['std'])}"
+        spread = "" if row["std"] is None else f", with a standard deviation of {number_text(row['std'])}"
         runs = counted(row["completed"], "run")
-        return (
-            f"One configuration, so nothing to compare: {row['metric']} is {figure(row['mean'])} over {runs}{spread}."
-        )
+        return f"One configuration, so nothing to compare: {row['metric']} is {number_text(row['mean'])} over {runs}{spread}."
     if rows[0]["baseline"] is None:
         return "No group here matches the baseline."
     verdicts = Counter(row["verdict"] for row in rows if not is_baseline(row))
