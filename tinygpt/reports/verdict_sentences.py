@@ -45,7 +45,8 @@ def overview(rows: Sequence[Row]) -> str:
             return f"No run has a {row['metric']}."
         spread = "" if row["std"] is None else f", with a standard deviation of {number_text(row['std'])}"
         runs = counted(row["completed"], "run")
-        return f"One configuration, so nothing to compare: {row['metric']} is {number_text(row['mean'])} over {runs}{spread}."
+        mean = number_text(row["mean"])
+        return f"One configuration, so nothing to compare: {row['metric']} is {mean} over {runs}{spread}."
     if rows[0]["baseline"] is None:
         return "No group here matches the baseline."
     verdicts = Counter(row["verdict"] for row in rows if not is_baseline(row))
