@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Any
 
 from tinygpt.settings.identity import digest
 from tinygpt.store.files import Entry
@@ -115,10 +116,11 @@ def _read_files(
 
 def fingerprints(listing: Mapping[str, Entry]) -> dict[str, str]:
     """For each run whose record is listed: a hash of its files' names, sizes and times."""
-    folders: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
+    folders: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, entry in listing.items():
         if key.startswith("runs/") and not is_resume_state(key) and not key.endswith(".partial"):
-            folders[key.split("/")[1]][key] = entry.size, entry.modified
+            # Some servers give times in whole seconds, and then only the tag shows a quick change.
+            folders[key.split("/")[1]][key] = entry if entry.etag else entry[:2]
     return {name: digest(files) for name, files in folders.items() if record_key(name) in files}
 
 
