@@ -1,4 +1,4 @@
-"""The fused kernel beside its peers, on one core: `python -m benchmarks.kernel`. Prints Markdown.
+"""The `leanexe` kernel beside its peers, on one core: `python -m benchmarks.kernel`. Prints Markdown.
 
 Each contestant lives in a process of its own, with its own settings. They take turns, so that a slow spell of the
 machine falls on all alike, and each time is the median of its rounds in CPU seconds.
@@ -56,9 +56,9 @@ def corpus() -> tuple[str, NDArray[np.uint8]]:
 
 
 def new_engine(context: int) -> Any:
-    from tinygpt.engines.fused.engine import FusedEngine
+    from tinygpt.engines.fused.leanexe.engine import LeanexeKernel
 
-    return FusedEngine(context=context, batch_size=BATCH_SIZE, seed=17)
+    return LeanexeKernel(context=context, batch_size=BATCH_SIZE, seed=17)
 
 
 def step_job(name: str, context: int) -> Job:
@@ -184,10 +184,10 @@ START = """
 import resource, sys, time
 import numpy as np
 began = time.perf_counter()
-from tinygpt.engines.fused.engine import FusedEngine, warm_up
-warm_up()
+from tinygpt.engines.fused.leanexe.engine import LeanexeKernel, entry_points
+entry_points()
 seconds = time.perf_counter() - began
-engine = FusedEngine(context=1024, batch_size=128, seed=17)
+engine = LeanexeKernel(context=1024, batch_size=128, seed=17)
 tokens = np.random.default_rng(0).integers(256, size=2**20, dtype=np.uint8)
 engine.advance(tokens, np.full(2, 1e-3))
 engine.loss(tokens, np.arange(128))

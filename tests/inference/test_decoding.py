@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from tinygpt.api.load import TrainedModel
 from tinygpt.data.tokenizers import CharacterTokenizer
-from tinygpt.inference.decoding import Decoder, draw
+from tinygpt.inference.decoder import Decoder
+from tinygpt.inference.decoding import draw
 from tinygpt.settings.model import ModelSettings
 from tinygpt.system.errors import TinyGPTError
 
@@ -32,7 +33,7 @@ GPT = {
     "positions": one_of("learned", "rotary"),
     "qk_norm": st.booleans(),
     "norm": one_of("layer", "rms"),
-    "feedforward": one_of("mlp", "linear"),
+    "feedforward": one_of("mlp", "linear", "swiglu"),
     "feedforward_ratio": one_of(0.5, 2, 4),
     "activation": one_of("gelu-tanh", "gelu", "relu", "relu-squared"),
     "biases": one_of("all", "except-qkv", "none"),

@@ -5,6 +5,7 @@ import torch
 
 from tinygpt.api.load import TrainedModel
 from tinygpt.data.tokenizers import CharacterTokenizer, LibraryTokenizer
+from tinygpt.inference.decoder import Decoder
 from tinygpt.inference.sampling import sample_text
 from tinygpt.settings.run import GenerationSettings
 from tinygpt.system.errors import InputError
@@ -75,12 +76,11 @@ def test_bytes_that_are_not_text_still_give_text(random_checkpoint):
 def test_the_sample_after_training_disturbs_nothing(trained):
     generation = GenerationSettings(prompt="To be", tokens=20)
     expected, before = trained.generate("b", tokens=20), (torch.get_rng_state(), np.random.get_state()[2])
-    assert sample_text(trained.model.train(), LETTERS, generation) == expected
-    assert trained.model.training
+    assert sample_text(Decoder(trained.model).logits_after, LETTERS, generation) == expected
     assert torch.equal(torch.get_rng_state(), before[0])
     assert np.random.get_state()[2] == before[1]
 
 
 def test_the_sample_after_training_survives_overflow(trained):
     trained.model.token.data.fill_(float("inf"))
-    assert sample_text(trained.model, LETTERS, GenerationSettings(prompt="ab")) == "ab"
+    assert sample_text(Decoder(trained.model).logits_after, LETTERS, GenerationSettings(prompt="ab")) == "ab"

@@ -21,6 +21,9 @@ Heartbeat = Callable[[], None]
 class Engine(Protocol):
     """One run's weights, optimizer and random streams. No result depends on how updates are divided among calls."""
 
+    def use_threads(self, count: int) -> None:
+        """Let later calls use up to this many threads, which changes no result. An engine starts with one."""
+
     def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
         """One update per rate. Returns each batch's loss before its update, and its number of windows.
 
@@ -31,6 +34,9 @@ class Engine(Protocol):
 
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
         """As [windows, context]."""
+
+    def logits(self, inputs: Tokens, first: int = 0) -> Floats:
+        """From inputs [n, length], no longer than the context: [n, length − first, vocabulary], from `first` on."""
 
     def ranges(self, inputs: Tokens) -> Ranges:
         """Each activation's least and greatest value over inputs [n, context]."""
@@ -55,6 +61,10 @@ class EngineSpec(ABC):
     @abstractmethod
     def obstacles(self, settings: Settings) -> list[str]:
         """What the engine needs and these settings lack, as phrases for an error message."""
+
+    def is_preferred(self, settings: Settings) -> bool:
+        """Whether `auto` should take this engine, for settings with no obstacles, over those listed after it."""
+        return True
 
     @abstractmethod
     def resolve(self, settings: Settings) -> Settings:

@@ -9,14 +9,15 @@ from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 
 ENGINES: dict[str, EngineSpec] = {"fused": FusedSpec(), "torch": TorchSpec()}
-"""`auto` takes the first one that can train the run."""
+"""`auto` takes the first one that can train the run and is preferred for it."""
 
 
 def choose_engine(settings: Settings) -> Settings:
     """The settings with every `auto` engine, device and precision replaced by a choice."""
     name = settings.engine
     if name not in ENGINES:
-        name = cast(Any, next(name for name, spec in ENGINES.items() if not spec.obstacles(settings)))
+        able = (name for name, spec in ENGINES.items() if not spec.obstacles(settings))
+        name = cast(Any, next(name for name in able if ENGINES[name].is_preferred(settings)))
     elif obstacles := ENGINES[name].obstacles(settings):
         raise InputError(f"the {name} engine needs {', '.join(obstacles)}. Use the torch engine instead.")
     return ENGINES[name].resolve(settings.model_copy(update={"engine": name}))

@@ -1,43 +1,31 @@
-"""Token after token: a model's logits as its text grows, and the draw of each next token."""
+"""Drawing token after token from any source of logits. Nothing here imports PyTorch."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from tinygpt.models.interface import LanguageModel
 from tinygpt.settings.run import GenerationSettings
 from tinygpt.system.errors import TinyGPTError
 
+NextLogits = Callable[[Sequence[int]], NDArray[np.float64]]
+"""Takes the next tokens of a text, remembers them, and gives the logits that follow the last. It serves one text."""
 
-class Decoder:
-    """Feeds a growing text to a model, which remembers what it has read.
 
-    Where the model can take only so many tokens, the window slides: past that, every token moves to a new position,
-    so the model reads the last of them afresh.
-    """
+def rereading(last_logits: Callable[[Sequence[int]], NDArray[np.float64]], context: int) -> NextLogits:
+    """For a model that remembers nothing: `last_logits` is given the last `context` tokens afresh each time."""
+    recent: deque[int] = deque(maxlen=context)
 
-    def __init__(self, model: LanguageModel, window: int | None = None) -> None:
-        self._model, self._window = model, window
-        self._device = next(model.parameters()).device
-        self._read, self._limit = model.reader(window)
-        self._recent: deque[int] = deque(maxlen=self._limit or 0)
+    def next_logits(tokens: Sequence[int]) -> NDArray[np.float64]:
+        recent.extend(tokens)
+        return last_logits(list(recent))
 
-    @torch.no_grad()
-    def logits_after(self, tokens: Sequence[int]) -> NDArray[np.float64]:
-        """The logits that follow these further tokens."""
-        overflows = self._limit is not None and len(self._recent) + len(tokens) > self._limit
-        self._recent.extend(tokens)
-        if overflows:
-            self._read, _ = self._model.reader(self._window)
-            tokens = list(self._recent)
-        return self._read(torch.tensor([tokens], device=self._device))[0].cpu().double().numpy()
+    return next_logits
 
 
 def draw(logits: NDArray[np.float64], temperature: float, top_k: int, random: np.random.Generator) -> int:
-    """Tokens that tie with the k-th likeliest stay in the draw."""
+    """Sample one token. Tokens that tie with the k-th likeliest stay in the draw."""
     if not np.isfinite(logits).all():
         raise TinyGPTError("the model's logits are not finite: its weights are too large. Use an earlier checkpoint.")
     if temperature == 0:
@@ -49,12 +37,10 @@ def draw(logits: NDArray[np.float64], temperature: float, top_k: int, random: np
     return int(random.choice(len(weights), p=weights / weights.sum()))
 
 
-def continuation(
-    model: LanguageModel, prompt: Sequence[int], generation: GenerationSettings, window: int | None = None
-) -> Iterator[int]:
-    """The tokens that follow a prompt of at least one, from a model in evaluation mode."""
-    decoder, random = Decoder(model, window), np.random.default_rng(generation.seed)
+def continuation(next_logits: NextLogits, prompt: Sequence[int], generation: GenerationSettings) -> Iterator[int]:
+    """The tokens that follow a prompt of at least one."""
+    random = np.random.default_rng(generation.seed)
     unread = prompt
     for _ in range(generation.tokens):
-        unread = [draw(decoder.logits_after(unread), generation.temperature, generation.top_k, random)]
+        unread = [draw(next_logits(unread), generation.temperature, generation.top_k, random)]
         yield unread[0]

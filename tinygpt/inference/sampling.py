@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tinygpt.data.tokenizers import LibraryTokenizer, Tokenizer
+from tinygpt.inference.decoding import NextLogits, continuation
 from tinygpt.inference.gpt2_names import END_OF_TEXT
 from tinygpt.inference.streaming import stream_text
 from tinygpt.settings.run import GenerationSettings
@@ -20,15 +21,20 @@ _log = logging.getLogger(__name__)
 def sample_pieces(
     model: "LanguageModel", tokenizer: Tokenizer, generation: GenerationSettings, window: int | None = None
 ) -> Iterator[str]:
-    """The prompt, and then its continuation as it is drawn. A prompt outside the vocabulary raises at once."""
-    from tinygpt.inference.decoding import continuation  # This imports PyTorch.
+    """The prompt, and then its continuation as it is drawn from a PyTorch model in evaluation mode."""
+    from tinygpt.inference.decoder import Decoder  # This imports PyTorch.
 
+    return _pieces(Decoder(model, window).logits_after, tokenizer, generation)
+
+
+def _pieces(next_logits: NextLogits, tokenizer: Tokenizer, generation: GenerationSettings) -> Iterator[str]:
+    """A prompt outside the vocabulary raises at once, before the first piece is asked for."""
     prompt = generation.prompt
     ids = tokenizer.encode(prompt)
 
     def pieces() -> Iterator[str]:
         yield prompt.encode(errors="surrogateescape").decode(errors="replace")
-        tokens = continuation(model, ids or [_opening(tokenizer)], generation, window)
+        tokens = continuation(next_logits, ids or [_opening(tokenizer)], generation)
         text = stream_text(tokenizer, ids, tokens)
         if prompt[-1:].isspace() and not tokenizer.decode(ids[-8:])[-1:].isspace():
             yield next(text, "").removeprefix(" ")  # the tokenizer dropped the prompt's space, and brings its own
@@ -37,18 +43,15 @@ def sample_pieces(
     return pieces()
 
 
-def sample_text(model: "LanguageModel", tokenizer: Tokenizer, generation: GenerationSettings) -> str:
-    """The sample after training. It cannot fail the run, and leaves the model and all random streams as they were."""
+def sample_text(next_logits: NextLogits, tokenizer: Tokenizer, generation: GenerationSettings) -> str:
+    """The sample after training. It cannot fail the run, and draws from no random stream but its own."""
     prompt = usable_prompt(generation.prompt, tokenizer)
-    was_training, pieces = model.training, []
-    model.eval()
+    pieces = []
     try:
-        for piece in sample_pieces(model, tokenizer, generation.model_copy(update={"prompt": prompt})):
+        for piece in _pieces(next_logits, tokenizer, generation.model_copy(update={"prompt": prompt})):
             pieces.append(piece)
     except (TinyGPTError, RuntimeError, MemoryError) as error:
         _log.warning("the sample stopped early: %s", error)
-    finally:
-        model.train(was_training)
     return "".join(pieces)
 
 

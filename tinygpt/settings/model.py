@@ -10,6 +10,9 @@ from tinygpt.settings.section import Section
 Index = Annotated[int, Field(ge=0, strict=True)]
 Slope = Annotated[float, Field(ge=0, le=1000, strict=True)]
 
+TRUNCATED_STD = 0.87962566103423978
+"""The standard deviation of a standard normal that is cut at ±2, which `init = "lecun"` corrects for."""
+
 
 class ModelSettings(Section):
     kind: Literal["gpt", "bdh"] = "gpt"
@@ -37,10 +40,11 @@ class ModelSettings(Section):
     """GPT: scale each head's queries and keys to a root mean square of 1."""
     norm: Literal["layer", "rms"] = "layer"
     """GPT: a layer norm with a learned scale (and bias: see `biases`), or an RMS norm with no parameters."""
-    feedforward: Literal["mlp", "linear"] = "mlp"
-    """GPT: expand, activate and contract; or one square map with no activation."""
+    feedforward: Literal["mlp", "linear", "swiglu"] = "mlp"
+    """GPT: expand, activate and contract; one square map with no activation; or SwiGLU, which multiplies the
+    expansion by SiLU of a second one and takes no `activation`."""
     feedforward_ratio: float = Field(4.0, gt=0, le=1024)
-    """GPT: the MLP's hidden width as a multiple of `width`."""
+    """GPT: the hidden width of the MLP or SwiGLU, as a multiple of `width`."""
     activation: Literal["gelu-tanh", "gelu", "relu", "relu-squared"] = "gelu-tanh"
     """GPT: the MLP's activation. `gelu-tanh` is GPT-2's approximation, and `gelu` is exact."""
     biases: Literal["all", "except-qkv", "none"] = "all"
@@ -85,7 +89,7 @@ class ModelSettings(Section):
 
     @property
     def hidden_width(self) -> int:
-        """The width inside a GPT's MLP."""
+        """The width inside a GPT's MLP or SwiGLU."""
         return max(1, round(self.feedforward_ratio * self.width))
 
     @property

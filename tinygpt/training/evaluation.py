@@ -1,7 +1,6 @@
 """Scoring a model on a dataset. The windows are fixed by the settings, so no random stream of training is touched."""
 
 import math
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -11,9 +10,6 @@ from tinygpt.data.windows import Starts, adjacent_windows, evenly_spaced, overla
 from tinygpt.engines.interface import Engine
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
-
-if TYPE_CHECKING:
-    from tinygpt.engines.pytorch.engine import TorchEngine
 
 LN_2 = 0.6931471805599453
 
@@ -59,6 +55,6 @@ def predict(engine: Engine, settings: Settings, dataset: Dataset, step: int) -> 
     random = np.random.default_rng(stream_seed(settings.seed, f"predictions/{step}"))
     start = random.integers(overlapping_windows(len(dataset.validation), settings.context))
     window = dataset.validation[start : start + settings.context + 1]
-    [logits] = cast("TorchEngine", engine).logits(window[None, :-1])
+    [logits] = engine.logits(window[None, :-1])
     drawn = (logits + random.gumbel(size=logits.shape)).argmax(-1)
     return dataset.tokenizer.decode(window[1:].tolist()), dataset.tokenizer.decode(drawn.tolist())

@@ -30,7 +30,7 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
     if parent.settings.recipe in recipe_names():  # A checkpoint does not record these.
         kept = resolve([Layer({"recipe": parent.settings.recipe})]).checkpoint
         values |= flatten({"checkpoint": kept.model_dump()})
-    # The optimizer's state continues only on the engine that wrote it, so stay there unless that limits the settings.
+    # All of a kept state continues only on the engine that wrote it, so stay there unless that limits the settings.
     engine = ENGINES.get(parent.settings.engine)
     if not (parent.state and engine and engine.trains_everything):
         values["engine"] = "auto"

@@ -1,14 +1,35 @@
 """The sample that some recipes take after training."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from tinygpt.checkpoints.checkpoint import Checkpoint
-from tinygpt.inference.sampling import usable_prompt
+from tinygpt.engines.interface import Floats
+from tinygpt.engines.registry import make_engine
+from tinygpt.inference.decoding import NextLogits, rereading
+from tinygpt.inference.sampling import sample_text
 
 
 def sample(checkpoint: Checkpoint) -> str:
-    from tinygpt.inference.sampling import sample_text
-    from tinygpt.models.build import restore_model
+    return sample_text(_next_logits(checkpoint), checkpoint.tokenizer, checkpoint.settings.generation)
 
-    settings, tokenizer = checkpoint.settings, checkpoint.tokenizer
-    model = restore_model(settings.model, tokenizer.vocabulary, settings.context, checkpoint.weights)
-    prompt = usable_prompt(settings.generation.prompt, tokenizer)
-    return sample_text(model, tokenizer, settings.generation.model_copy(update={"prompt": prompt}))
+
+def _next_logits(checkpoint: Checkpoint) -> NextLogits:
+    """A fused run samples on its own kernel, so that it never imports PyTorch."""
+    settings, vocabulary = checkpoint.settings, checkpoint.tokenizer.vocabulary
+    if settings.engine != "fused":
+        from tinygpt.inference.decoder import Decoder
+        from tinygpt.models.build import restore_model
+
+        return Decoder(restore_model(settings.model, vocabulary, settings.context, checkpoint.weights)).logits_after
+
+    one_window = settings.training.model_copy(update={"batch_size": 1})
+    engine = make_engine(settings.model_copy(update={"training": one_window}), vocabulary, 0)
+    engine.load_weights(checkpoint.weights)
+
+    def last_logits(tokens: Sequence[int]) -> Floats:
+        logits: Floats = engine.logits(np.array([tokens]), len(tokens) - 1)[0, 0]
+        return logits
+
+    return rereading(last_logits, settings.context)

@@ -1,4 +1,5 @@
-"""The fused CPU kernel: the `leanexe` model's training, evaluation and audit, with the same bits on every CPU."""
+"""The `fused` engine: CPU kernels that run whole training steps in one call, with the same bits on every CPU.
 
-# Part of a run's identity. Raise it with any change that moves a bit of any result.
-NUMERICS_VERSION = 1
+`leanexe/` is the float64 kernel of the `leanexe` model, and `gpt/` the float32 kernel of every GPT. The files beside
+them are what both use: the vector types, the compiler and the cache. docs/kernel.md explains the design.
+"""

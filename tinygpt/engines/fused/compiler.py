@@ -1,25 +1,44 @@
-"""Compile the kernel to one object file, on standard output. loading.py runs this in a process of its own."""
+"""Compile the kernel named on the command line to an object file, on standard output. loading.py runs this."""
 
 import os
 import sys
+from importlib import import_module
 from typing import Any, cast
 
 import llvmlite.binding as llvm
 import numba
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 
-from tinygpt.engines.fused.kernel import ENTRY_POINTS
 from tinygpt.engines.fused.loading import SYMBOL_PREFIX, Target
 
 
-def linked_module() -> Any:
-    """All entry points in one LLVM module, in which nothing else is visible from outside."""
-    module = llvm.parse_assembly("")
-    for function, signature in ENTRY_POINTS.items():
+def _stop_numba_at_llvm() -> None:
+    """Keep each function as a module of its own, in LLVM's language.
+
+    Numba would link a function with all that it calls and generate machine code for them, and again for each of its
+    callers. None of that code is used here, and making it takes several times longer than the rest.
+    """
+    library: Any = JITCodeLibrary
+    library.finalize = lambda self: setattr(self, "_finalized", True)
+    library._optimize_functions = lambda self, module: None
+    cast(Any, JITCPUCodegen).set_env = lambda self, name, environment: None  # it would write into the machine code
+
+
+def linked_module(kernel: str) -> Any:
+    """A kernel's entry points and all that they call in one LLVM module, in which nothing else is visible."""
+    _stop_numba_at_llvm()
+    module, libraries, symbols = llvm.parse_assembly(""), [], {}
+    for function, signature in import_module(f"tinygpt.engines.fused.{kernel}.kernel").ENTRY_POINTS.items():
         entry = cast(Any, numba.cfunc)(signature, _nrt=False, error_model="numpy")(function)
-        part = llvm.parse_assembly(entry.inspect_llvm())
-        part.get_function(entry.native_name).name = SYMBOL_PREFIX + function.__name__
+        libraries.append(entry._library)
+        symbols[entry.native_name] = SYMBOL_PREFIX + function.__name__
+    for library in libraries:  # which grows by each one's callees
+        libraries += [callee for callee in dict.fromkeys(library._linking_libraries) if callee not in libraries]
+        part = llvm.parse_assembly(library.get_llvm_str())
         module.triple, module.data_layout = part.triple, part.data_layout
         module.link_in(part)
+    for name, symbol in symbols.items():
+        module.get_function(name).name = symbol
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and not symbol.name.startswith(SYMBOL_PREFIX):
             symbol.linkage = "internal"
@@ -50,7 +69,7 @@ def main() -> None:
     sys.modules["scipy.linalg"] = cast(Any, None)  # or Numba loads its BLAS, which the kernel has no use for
     machine = Target.chosen().machine()
     with output:
-        output.write(machine.emit_object(optimized(linked_module(), machine)))
+        output.write(machine.emit_object(optimized(linked_module(sys.argv[1]), machine)))
 
 
 if __name__ == "__main__":

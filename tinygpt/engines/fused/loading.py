@@ -1,6 +1,7 @@
-"""Get the kernel's machine code, from the cache or from the compiler, and link it into this process.
+"""Get a kernel's machine code, from the cache or from the compiler, and link it into this process.
 
-Numba is imported only by the compiling process, so a worker pays for neither its start nor its memory.
+A kernel is named by its folder: `leanexe` or `gpt`. Numba is imported only by the compiling process, so a worker pays
+for neither its start nor its memory.
 """
 
 import ctypes
@@ -46,39 +47,36 @@ class Target(NamedTuple):
 
 
 class Kernel:
-    """The entry points of kernel.py, which take arrays by their addresses."""
+    """A kernel's machine code, linked into this process."""
 
     def __init__(self, code: bytes, target: Target) -> None:
         self._linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
         self._linker.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._linker.finalize_object()
-        address, count, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
-        windows = (address, address, address, count)
-        self.train = self._function("train", count, *windows, address, count, address, address)
-        self.differentiate = self._function("differentiate", number, *windows, address)
-        self.evaluate = self._function("evaluate", number, *windows, count, address)
-        self.audit = self._function("audit", count, *windows)
 
-    def _function(self, name: str, *signature: Any) -> Any:
-        return ctypes.CFUNCTYPE(*signature)(self._linker.get_function_address(SYMBOL_PREFIX + name))
+    def function(self, name: str, result: Any, *arguments: Any) -> Any:
+        """An entry point of the kernel's `kernel.py`, given its ctypes signature. Calls to it release the GIL."""
+        with _LINKING:
+            return ctypes.CFUNCTYPE(result, *arguments)(self._linker.get_function_address(SYMBOL_PREFIX + name))
 
 
-def kernel() -> Kernel:
-    """This process's one kernel. Of two, the one that was dropped would free code that a thread is running."""
+def load_kernel(kernel: str) -> Kernel:
+    """This process's one copy of a kernel. Of two, the one that was dropped would free code that a thread runs."""
     with _LINKING:
-        return _linked()
+        return _linked(kernel)
 
 
 @functools.cache
-def _linked() -> Kernel:
+def _linked(kernel: str) -> Kernel:
     target = Target.chosen()
-    return Kernel(machine_code(target), target)
+    return Kernel(machine_code(kernel, target), target)
 
 
-def cache_key(target: Target) -> str:
+def cache_key(kernel: str, target: Target) -> str:
     """A hash of all that the machine code depends on."""
-    parts = [llvm.get_process_triple(), *target, llvmlite.__version__]
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    parts = [kernel, llvm.get_process_triple(), *target, llvmlite.__version__]
+    folder = Path(__file__).parent
+    sources = sorted([*folder.glob("*.py"), *folder.glob(f"{kernel}/*.py")])
     # Numba's version is read from its file: importing Numba, or importlib.metadata, takes longer than all the rest.
     numba = importlib.util.find_spec("numba")
     assert numba is not None and numba.origin is not None
@@ -86,13 +84,13 @@ def cache_key(target: Target) -> str:
     return hashlib.sha256(b"\0".join([*map(str.encode, parts), *contents])).hexdigest()
 
 
-def machine_code(target: Target) -> bytes:
+def machine_code(kernel: str, target: Target) -> bytes:
     """The cache only ever saves time: whatever is wrong with it, the kernel is compiled and used."""
-    key = cache_key(target)
+    key = cache_key(kernel, target)
     try:
         path = cache_folder() / "kernels" / f"{key[:32]}.bin"
     except RuntimeError:  # no home folder
-        return compile_kernel(target)
+        return compile_kernel(kernel, target)
     if code := _read(path, key):
         return code
 
@@ -105,8 +103,8 @@ def machine_code(target: Target) -> bytes:
             held.enter_context(FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS))
         if code := _read(path, key):
             return code
-        code = compile_kernel(target)
-        if cache_key(target) == key:  # or else the sources changed meanwhile
+        code = compile_kernel(kernel, target)
+        if cache_key(kernel, target) == key:  # or else the sources changed meanwhile
             with suppress(OSError):
                 write_whole(path, _header(key, code) + code)
         return code
@@ -125,7 +123,7 @@ def _read(path: Path, key: str) -> bytes | None:
     return code if content.startswith(_header(key, code)) else None
 
 
-def compile_kernel(target: Target) -> bytes:
+def compile_kernel(kernel: str, target: Target) -> bytes:
     import subprocess
 
     # The same modules as here, wherever they came from.
@@ -138,9 +136,9 @@ def compile_kernel(target: Target) -> bytes:
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(folders if root in folders else [root, *folders]),
     }
-    command = [sys.executable, "-P", "-m", "tinygpt.engines.fused.compiler"]
+    command = [sys.executable, "-P", "-m", "tinygpt.engines.fused.compiler", kernel]
     done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if done.returncode:
         reason = done.stderr.decode(errors="replace")[-4000:]
-        raise RuntimeError(f"compiling the fused kernel for {target.cpu} failed (status {done.returncode}):\n{reason}")
+        raise RuntimeError(f"compiling the {kernel} kernel for {target.cpu} failed ({done.returncode}):\n{reason}")
     return done.stdout

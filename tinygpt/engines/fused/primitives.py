@@ -1,4 +1,4 @@
-"""How the kernel's functions and operations are declared to Numba."""
+"""Decorators that declare the kernels' functions, and their primitive operations in LLVM, to Numba."""
 
 import os
 from collections.abc import Callable
@@ -9,13 +9,15 @@ from numba.core import types
 from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 
-from tinygpt.engines.fused.layout import ALIGNMENT
+from tinygpt.engines.fused.records import ALIGNMENT
 
 # Numba's decorators and types carry no annotations, so the kernel's values are named here for the reader alone.
-Vectors = Any  # a few rows of eight float64 in registers: see vectors.py
+Vectors = Any  # a few rows of 64 bytes in registers: see vectors.py
 Reference = Any  # a place in the shared memory, with its layout: see references.py
 Pointer = Any  # the caller's array
+
 Lowering = tuple[Any, Callable[..., Any]] | None
+"""How an operation compiles: its result's Numba type, and a function that emits its LLVM instructions."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,7 +36,11 @@ def inlined(function: Function) -> Function:
 
 def compiled(function: Function) -> Function:
     """Compile a function that its callers may share."""
-    return cast(Function, cast(Any, numba.njit)(**OPTIONS)(function))
+    dispatcher = cast(Any, numba.njit)(**OPTIONS)(function)
+    # Numba would compile it anew for each constant that a caller passes.
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda kinds, named: template(tuple(map(cast(Any, types.unliteral), kinds)), named)
+    return cast(Function, dispatcher)
 
 
 def define(key: Any, definition: Callable[..., Lowering], *patterns: tuple[Any, ...]) -> None:

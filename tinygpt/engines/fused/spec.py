@@ -1,98 +1,91 @@
-"""Which runs the fused engine trains, and what they need."""
+"""Which runs the fused engine trains, on which of its two kernels, and what they need."""
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.data.windows import Starts
-from tinygpt.engines import fused
-from tinygpt.engines.interface import Engine, EngineSpec, Floats, Heartbeat, Ranges, Tokens
-from tinygpt.models.gpt.leanexe import LEANEXE_MODEL, from_leanexe, to_leanexe
+from tinygpt.engines.fused import gpt, leanexe
+from tinygpt.engines.fused.choice import gpt_kernel_is_quicker
+from tinygpt.engines.fused.gpt.memory import Plan
+from tinygpt.engines.interface import Engine, EngineSpec, Heartbeat
+from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
+from tinygpt.models.registry import layers, parameter_count
 from tinygpt.settings.run import Settings
+from tinygpt.system.hardware import has_gpu, processor_facts
 from tinygpt.system.limits import MIB
 
-_PROCESS_BYTES = 200 * MIB
-_SAMPLING_BYTES = 400 * MIB  # The sample after training imports PyTorch.
+_LEANEXE_PROCESS_BYTES = 200 * MIB
+_GPT_PROCESS_BYTES = 150 * MIB
+_GPT_FLOPS_PER_SECOND = 7e10
+
+
+def uses_leanexe_kernel(settings: Settings) -> bool:
+    """The precision chooses the kernel: float64 is the `leanexe` kernel's, and float32 the GPT kernel's."""
+    return settings.precision == "float64"
 
 
 class FusedSpec(EngineSpec):
     def obstacles(self, settings: Settings) -> list[str]:
-        training, optimizer = settings.training, settings.optimizer
-        needs = {
-            "the leanexe recipe's [model] unchanged": settings.model == LEANEXE_MODEL,
-            "the cpu device": settings.device in ("cpu", "auto"),
-            "float64 precision": settings.precision == "float64",
-            "the bytes tokenizer": settings.data.tokenizer == "bytes",
-            "random batches": training.batches == "random",
-            "a single random stream": training.streams == "single",
-            "no compilation": not training.compile,
-            "Adam without weight decay": optimizer.kind != "muon" and not optimizer.weight_decay,
-            "no clipping": optimizer.clip is None,
-            "no decoded predictions": not settings.evaluation.predictions,
-        }
+        training = settings.training
+        needs = {"the cpu device": settings.device in ("cpu", "auto"), "no compilation": not training.compile}
+        if uses_leanexe_kernel(settings) and settings.model == LEANEXE_MODEL:
+            in_float64 = {
+                "the bytes tokenizer": settings.data.tokenizer == "bytes",
+                "random batches": training.batches == "random",
+                "a single random stream": training.streams == "single",
+                "Adam or AdamW": settings.optimizer.kind != "muon",
+            }
+            needs |= {f"{need} (or float32 precision)": met for need, met in in_float64.items()}
+        else:
+            needs["a GPT"] = settings.model.kind == "gpt"
+            needs["float32 precision"] = settings.precision in ("float32", "auto")
         return [need for need, met in needs.items() if not met]
 
+    def is_preferred(self, settings: Settings) -> bool:
+        if uses_leanexe_kernel(settings):
+            return True
+        return gpt_kernel_is_quicker(settings, processor_facts()) and not (settings.device == "auto" and has_gpu())
+
     def resolve(self, settings: Settings) -> Settings:
-        return settings.model_copy(update={"device": "cpu"})
+        precision = "float64" if uses_leanexe_kernel(settings) else "float32"
+        return settings.model_copy(update={"device": "cpu", "precision": precision})
 
     def create(self, settings: Settings, vocabulary: int, seed: int, heartbeat: Heartbeat) -> Engine:
-        return KernelEngine(settings, seed)
+        if uses_leanexe_kernel(settings):
+            from tinygpt.engines.fused.leanexe.adapter import LeanexeEngine
+
+            return LeanexeEngine(settings, seed)
+        from tinygpt.engines.fused.gpt.engine import GPTEngine
+
+        return GPTEngine(settings, vocabulary, seed, heartbeat)
 
     def warm_up(self, settings: Settings) -> None:
-        from tinygpt.engines.fused.engine import warm_up
+        if uses_leanexe_kernel(settings):
+            from tinygpt.engines.fused.leanexe.engine import entry_points
 
-        warm_up()
+            entry_points()
+        else:
+            from tinygpt.engines.fused.gpt.engine import entry_point
+
+            entry_point()
 
     def numerics_version(self, settings: Settings) -> int:
-        return fused.NUMERICS_VERSION
+        return leanexe.NUMERICS_VERSION if uses_leanexe_kernel(settings) else gpt.NUMERICS_VERSION
 
     def environment(self, settings: Settings) -> dict[str, str]:
         return {}  # Its bits are the same on every CPU.
 
     def host_bytes(self, settings: Settings, vocabulary: int) -> int:
-        return _PROCESS_BYTES + (_SAMPLING_BYTES if settings.generation.enabled else 0)
+        """With one thread. Further threads take their buffers only if the memory is free."""
+        if uses_leanexe_kernel(settings):
+            return _LEANEXE_PROCESS_BYTES
+        plan = Plan(settings, vocabulary)
+        weights = 4 * parameter_count(settings.model, vocabulary, settings.context)
+        kept = settings.checkpoint.keep_newest + settings.checkpoint.keep_best
+        saving = 3 * (3 + kept) * weights  # the state and the kept checkpoints: copied, packed, and checksummed
+        batch = 12 * settings.training.batch_size * (settings.context + 1)
+        engines = 2 if settings.generation.enabled else 1  # the sample has its own, and fills less than half of it
+        return _GPT_PROCESS_BYTES + plan.shared_bytes() + engines * plan.worker_bytes() + saving + batch
 
     def estimated_seconds(self, settings: Settings, tokens: int) -> float:
-        return 1.5e-7 * (tokens + 15_000 * settings.context) * (1 + settings.context / 250)
-
-
-class KernelEngine:
-    """The `leanexe` kernel behind the `Engine` protocol."""
-
-    def __init__(self, settings: Settings, seed: int) -> None:
-        from tinygpt.engines.fused.engine import FusedEngine
-
-        self._batch_size = settings.training.batch_size
-        self._kernel = FusedEngine(
-            context=settings.context,
-            batch_size=self._batch_size,
-            seed=seed,
-            beta1=settings.optimizer.beta1,
-            beta2=settings.optimizer.beta2,
-            epsilon=settings.optimizer.epsilon,
-        )
-
-    def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
-        losses = self._kernel.advance(tokens, rates)
-        return losses, np.full(len(losses), self._batch_size)
-
-    def loss(self, tokens: Tokens, starts: Starts) -> float:
-        return self._kernel.loss(tokens, starts)
-
-    def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
-        return self._kernel.token_losses(tokens, starts)
-
-    def ranges(self, inputs: Tokens) -> Ranges:
-        return self._kernel.ranges(inputs.astype(np.uint8, copy=False))
-
-    def weights(self) -> Arrays:
-        return from_leanexe(self._kernel.weights())
-
-    def load_weights(self, weights: Arrays) -> None:
-        self._kernel.load_weights(to_leanexe(weights))
-
-    def state(self) -> Arrays:
-        return self._kernel.state()
-
-    def restore(self, state: Arrays) -> None:
-        self._kernel.restore(state)
+        if uses_leanexe_kernel(settings):
+            return 1.5e-7 * (tokens + 15_000 * settings.context) * (1 + settings.context / 250)
+        # The corpus is not known here, and with it the vocabulary: take that of bytes.
+        flops = 3 * sum(layer.flops for layer in layers(settings.model, 256, settings.context)) / settings.context
+        return 0.1 + tokens * flops / _GPT_FLOPS_PER_SECOND

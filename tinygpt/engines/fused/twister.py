@@ -15,11 +15,14 @@ class Twister:
         self._bits = np.random.MT19937(0)
         np.random.RandomState(self._bits).seed(seed & 0xFFFF_FFFF)
 
+    def unit(self, size: int) -> NDArray[np.float64]:
+        """As `Tensor.uniform_(0, 1)` in float64."""
+        return (self._pairs(size).view(np.int64) & (2**53 - 1)) * 2.0**-53
+
     def uniform(self, bound: float, size: int) -> NDArray[np.float64]:
         """As `Tensor.uniform_(-bound, bound)` in float64."""
-        unit = (self._pairs(size) & np.uint64(2**53 - 1)).astype(np.float64) * 2.0**-53
         # 2u − 1 is exact, so this rounds once, as PyTorch's fma(u, 2b, −b) does.
-        return (2 * unit - 1) * bound
+        return (2 * self.unit(size) - 1) * bound
 
     def randint(self, count: int, size: int) -> NDArray[np.int64]:
         """As `torch.randint(count, (size,))`."""

@@ -46,6 +46,9 @@ class TorchEngine:
         if settings.training.compile:
             self._loss = torch.compile(self._batch_loss, dynamic=False)
 
+    def use_threads(self, count: int) -> None:
+        """PyTorch's results depend on its number of threads, so that is left as the process set it."""
+
     def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
         losses, sizes = [], []
         self.model.train()
@@ -130,10 +133,10 @@ class TorchEngine:
             yield losses.view(len(windows), -1).cpu().double().numpy()
 
     @torch.no_grad()
-    def logits(self, inputs: Tokens) -> Floats:
+    def logits(self, inputs: Tokens, first: int = 0) -> Floats:
         self.model.eval()
         logits: Tensor = self.model(self._to_device(inputs))
-        return logits.cpu().double().numpy()
+        return logits[:, first:].cpu().double().numpy()
 
     def ranges(self, inputs: Tokens) -> Ranges:
         found: dict[str, tuple[Tensor, Tensor]] = {}

@@ -9,9 +9,7 @@ import math
 import torch
 from torch import Generator, Tensor, nn
 
-from tinygpt.settings.model import ModelSettings
-
-_TRUNCATED_STD = 0.87962566103423978  # of a standard normal cut at ±2
+from tinygpt.settings.model import TRUNCATED_STD, ModelSettings
 
 
 def draw_table(settings: ModelSettings, rows: int, std: float | None, generator: Generator) -> Tensor:
@@ -31,7 +29,7 @@ def draw_matrix(settings: ModelSettings, inputs: int, outputs: int, generator: G
         case "scaled-normal":
             return matrix.normal_(0, settings.init_scale / math.sqrt(inputs), generator=generator)
         case "lecun":
-            std = 1 / math.sqrt(inputs) / _TRUNCATED_STD
+            std = 1 / math.sqrt(inputs) / TRUNCATED_STD
             return nn.init.trunc_normal_(matrix, 0, std, -2 * std, 2 * std, generator=generator)
         case "xavier":
             bound = math.sqrt(6 / (inputs + outputs))

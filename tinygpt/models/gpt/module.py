@@ -70,13 +70,14 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.settings = settings
-        width, bias, mlp = settings.width, settings.biases != "none", settings.feedforward == "mlp"
+        width, bias, expands = settings.width, settings.biases != "none", settings.feedforward != "linear"
         self.norm1 = Norm(settings, "norm1")
         self.qkv = Linear(width, 3 * width, settings.biases == "all")
         self.attention = Linear(width, width, bias)
         self.norm2 = Norm(settings, "norm2")
-        self.expand = Linear(width, settings.hidden_width, bias) if mlp else None
-        self.contract = Linear(settings.hidden_width if mlp else width, width, bias)
+        self.expand = Linear(width, settings.hidden_width, bias) if expands else None
+        self.gate = Linear(width, settings.hidden_width, bias) if settings.feedforward == "swiglu" else None
+        self.contract = Linear(settings.hidden_width if expands else width, width, bias)
         self.drop = _residual_dropout(settings)
 
     def forward(self, x: Tensor, turns: Tensor | None, cache: KeyValueCache | None, probe: Probe | None) -> Tensor:
@@ -84,7 +85,11 @@ class Block(nn.Module):
         x = x + self.drop(self.attention(attended))
         show(probe, attended=attended, residual1=x)
         hidden = self.norm2(x, probe)
-        if self.expand is not None:
+        if self.expand is not None and self.gate is not None:
+            expanded, gate = self.expand(hidden), self.gate(hidden)
+            hidden = expanded * F.silu(gate)
+            show(probe, swiglu_input=expanded, swiglu_gate=gate, swiglu_output=hidden)
+        elif self.expand is not None:
             expanded = self.expand(hidden)
             hidden = ACTIVATIONS[self.settings.activation](expanded)
             if probe is not None:
@@ -161,8 +166,9 @@ class GPT(LanguageModel):
             for weight in block.qkv.weight.chunk(3):
                 fill(weight)
             fill(block.attention.weight, residual)
-            if block.expand is not None:
-                fill(block.expand.weight)
+            for layer in (block.expand, block.gate):
+                if layer is not None:
+                    fill(layer.weight)
             fill(block.contract.weight, residual)
         if self.head is not None:
             fill(self.head, 0.0 if settings.head_init == "zero" else 1.0)

@@ -37,9 +37,11 @@ class GPTSpec(ModelSpec):
             yield LayerSize(f"{block}.scores", (settings.heads, context, context), 0, 4 * context**2 * width)
             yield linear(f"{block}.attention", width, width, biased)
             yield norm(f"{block}.norm2")
-            if settings.feedforward == "mlp":
+            if settings.feedforward != "linear":
                 yield linear(f"{block}.expand", width, hidden, biased)
-            yield linear(f"{block}.contract", hidden if settings.feedforward == "mlp" else width, width, biased)
+            if settings.feedforward == "swiglu":
+                yield linear(f"{block}.gate", width, hidden, biased)
+            yield linear(f"{block}.contract", width if settings.feedforward == "linear" else hidden, width, biased)
         yield norm("norm_final")
         head = linear("head", width, vocabulary, settings.head_bias)
         yield head._replace(parameters=head.parameters - settings.tied_head * width * vocabulary)
@@ -63,6 +65,8 @@ class GPTSpec(ModelSpec):
         per_token = (10 if settings.positions == "rotary" or settings.qk_norm else 8) * settings.width
         if settings.feedforward == "mlp":
             per_token += (1 if settings.activation == "relu" else 2) * settings.hidden_width
+        elif settings.feedforward == "swiglu":
+            per_token += 4 * settings.hidden_width
         if settings.dropout:  # On a CPU, attention with dropout keeps its weights before and after, and their mask.
             per_token += 3 * settings.heads * context + (2 * settings.width if settings.dropout_on == "all" else 0)
         return context * per_token
@@ -72,5 +76,6 @@ class GPTSpec(ModelSpec):
             "rotary positions (model.positions)": settings.positions == "rotary",
             "normalised queries and keys (model.qk_norm)": settings.qk_norm,
             "an RMS norm (model.norm)": settings.norm == "rms",
+            "a gated feed-forward layer (model.feedforward)": settings.feedforward == "swiglu",
         }
         return [obstacle for obstacle, present in found.items() if present]

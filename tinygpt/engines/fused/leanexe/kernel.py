@@ -4,12 +4,22 @@ import math
 
 from numba.core import types
 
-from tinygpt.engines.fused.audit import audit_group
-from tinygpt.engines.fused.head import fold, fold_backward
-from tinygpt.engines.fused.layout import LANE_GRADIENTS, LANES, MEMORY, PARAMETERS_BESIDE_POSITION, VOCABULARY, WIDTH
-from tinygpt.engines.fused.model import forward, forward_backward, read_windows
+from tinygpt.engines.fused.leanexe.attention import attend
+from tinygpt.engines.fused.leanexe.audit import audit_group
+from tinygpt.engines.fused.leanexe.head import fold, fold_backward
+from tinygpt.engines.fused.leanexe.layout import (
+    LANE_GRADIENTS,
+    LANES,
+    MEMORY,
+    PARAMETERS_BESIDE_POSITION,
+    TILE,
+    VOCABULARY,
+    WIDTH,
+)
+from tinygpt.engines.fused.leanexe.model import embed, feed_forward, forward, forward_backward, read_windows
+from tinygpt.engines.fused.leanexe.moves import advanced, in_rows, load, section, store
 from tinygpt.engines.fused.primitives import Pointer, Reference, Vectors, compiled, inlined
-from tinygpt.engines.fused.references import ReferenceType, advanced, in_rows, load, section, store
+from tinygpt.engines.fused.references import ReferenceType
 from tinygpt.engines.fused.vectors import at_least, at_most, filled, fma, sqrt, sum_each_row, sum_lanes
 
 BLOCK_ROWS = LANE_GRADIENTS.itemsize // (8 * LANES * LANES)
@@ -75,6 +85,29 @@ def _differentiate(memory: Reference, tokens: Pointer, starts: Pointer, count: i
 
 
 @inlined
+def _clip(memory: Reference) -> None:
+    """Scale the gradient down to a norm of `clip`, if it is longer."""
+    gradients, squares = in_rows(memory.gradients), filled(1, 0.0)
+    for row in range(_parameter_rows(memory)):
+        squares = fma(load(gradients[row]), load(gradients[row]), squares)
+    factor = at_most(memory.adam.clip / (sqrt(filled(1, sum_lanes(squares))) + 1e-6), 1.0)
+    for row in range(_parameter_rows(memory)):
+        store(gradients[row], load(gradients[row]) * factor)
+
+
+@inlined
+def _decay(memory: Reference, rate: float) -> None:
+    """AdamW shrinks the weights, and Adam adds them to the gradient."""
+    weights, gradients = in_rows(memory.weights), in_rows(memory.gradients)
+    for row in range(_parameter_rows(memory)):
+        weight, decay = load(weights[row]), load(in_rows(memory.decay)[row])
+        if memory.adam.decoupled:
+            store(weights[row], weight * (1.0 - decay * rate))
+        else:
+            store(gradients[row], fma(weight, decay, load(gradients[row])))
+
+
+@inlined
 def _adam(memory: Reference, rate: float) -> None:
     adam, powers = memory.adam, memory.beta_powers
     beta1, beta2, epsilon = adam.beta1, adam.beta2, adam.epsilon
@@ -106,6 +139,10 @@ def train(
         losses[step] = _differentiate(memory, tokens, advanced(starts, step * batch_size), batch_size, spare)
         if not math.isfinite(losses[step]):
             return step + 1
+        if memory.adam.clip:
+            _clip(memory)
+        if memory.adam.decays:
+            _decay(memory, rates[step])
         _adam(memory, rates[step])
     return steps
 
@@ -137,13 +174,31 @@ def audit(memory: Reference, tokens: Pointer, starts: Pointer, count: int) -> in
     return count
 
 
+def final_norm(memory: Reference, tokens: Pointer, starts: Pointer, count: int, units: Pointer) -> int:
+    """Write the final norm's output before its scale and bias to `units`, as [count, context, width]."""
+    context = int(memory.context)
+    for window in range(0, count, LANES):
+        read_windows(memory, tokens, starts, window, count, context)
+        guard_attention = embed(memory)
+        for first in range(0, context, TILE):
+            attend(memory.attention, first, guard_attention)
+            feed_forward(memory, first)
+            for t in range(first, min(first + TILE, context)):
+                unit = memory.tape[t - first].norm_final.unit
+                for lane in range(min(LANES, count - window)):
+                    for i in range(WIDTH):
+                        units[((window + lane) * context + t) * WIDTH + i] = unit[i][lane]
+    return count
+
+
 _TOKENS, _STARTS, _FLOATS = map(types.CPointer, (types.uint8, types.int64, types.float64))
 _WINDOWS = (ReferenceType(MEMORY), _TOKENS, _STARTS, types.int64)
 
-# The C signatures. loading.py declares the same to ctypes.
+# The C signatures. engine.py declares the same to ctypes.
 ENTRY_POINTS = {
     train: types.int64(*_WINDOWS, _STARTS, types.int64, _FLOATS, _FLOATS),
     differentiate: types.float64(*_WINDOWS, _STARTS),
     evaluate: types.float64(*_WINDOWS, types.int64, _FLOATS),
     audit: types.int64(*_WINDOWS),
+    final_norm: types.int64(*_WINDOWS, _FLOATS),
 }

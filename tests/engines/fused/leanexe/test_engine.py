@@ -10,8 +10,8 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tinygpt.engines.fused import engine as engine_module
-from tinygpt.engines.fused.engine import FusedEngine
+from tinygpt.engines.fused.leanexe import engine as engine_module
+from tinygpt.engines.fused.leanexe.engine import LeanexeKernel
 from tinygpt.engines.fused.twister import Twister
 from tinygpt.system.errors import InputError
 
@@ -19,7 +19,7 @@ RATES = np.linspace(0.02, 0.001, 30)
 
 
 def new_engine(seed=3, context=7):
-    return FusedEngine(context=context, batch_size=13, seed=seed)
+    return LeanexeKernel(context=context, batch_size=13, seed=seed)
 
 
 def bits(state):
@@ -125,7 +125,7 @@ def test_a_mapped_text_of_gigabytes_is_read_in_place(text, tmp_path):
 @pytest.mark.parametrize(("context", "batch_size"), [(0, 1), (1025, 1), (4, 0)])
 def test_sizes_out_of_range_are_refused(context, batch_size):
     with pytest.raises(InputError, match=r"context|batch size"):
-        FusedEngine(context=context, batch_size=batch_size, seed=0)
+        LeanexeKernel(context=context, batch_size=batch_size, seed=0)
 
 
 def test_nothing_outside_the_text_is_read(text):

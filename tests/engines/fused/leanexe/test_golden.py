@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tinygpt.engines.fused.engine import FusedEngine
+from tinygpt.engines.fused.leanexe.engine import LeanexeKernel
 from tinygpt.engines.fused.twister import randint
 
 # Each file that training can match, with its tolerance in losses, and in ranges and weights.
@@ -40,7 +40,7 @@ class Golden:
         corpus = "names.txt" if name.startswith("names") else "tiny-shakespeare.txt"
         tokens = np.memmap(shared / "corpora" / corpus, np.uint8, "r")
         self.splits = np.split(tokens, [len(tokens) * 9 // 10])
-        self.engine = FusedEngine(
+        self.engine = LeanexeKernel(
             context=self.context, batch_size=self.training["batch_size"], seed=self.training["seed"]
         )
 

@@ -7,10 +7,10 @@ While the weights keep those small the softmax needs no maximum; otherwise it is
 
 import math
 
-from tinygpt.engines.fused.elementary import LN_2, LOG2_E, SAFE_EXPONENT, exp2, log2
-from tinygpt.engines.fused.layout import LANES, VOCABULARY, WIDTH
+from tinygpt.engines.fused.leanexe.elementary import LN_2, LOG2_E, SAFE_EXPONENT, exp2, log2
+from tinygpt.engines.fused.leanexe.layout import LANES, VOCABULARY, WIDTH
+from tinygpt.engines.fused.leanexe.moves import gather, in_rows, load, scatter_add, section, spread, store
 from tinygpt.engines.fused.primitives import Reference, Vectors, compiled, inlined, target_has
-from tinygpt.engines.fused.references import gather, in_rows, load, scatter_add, section, spread, store
 from tinygpt.engines.fused.vectors import (
     absolute,
     at_least,

@@ -6,10 +6,10 @@ A tile may reach past the context: its queries, keys, values and gradients there
 
 import math
 
-from tinygpt.engines.fused.elementary import LOG2_E, SAFE_EXPONENT, exp2
-from tinygpt.engines.fused.layout import HEADS, LANES, TILE
+from tinygpt.engines.fused.leanexe.elementary import LOG2_E, SAFE_EXPONENT, exp2
+from tinygpt.engines.fused.leanexe.layout import HEADS, LANES, TILE
+from tinygpt.engines.fused.leanexe.moves import load, section, spread, store
 from tinygpt.engines.fused.primitives import Reference, Vectors, compiled, inlined, target_has
-from tinygpt.engines.fused.references import load, section, spread, store
 from tinygpt.engines.fused.vectors import at_least, at_most, dot, filled, fma, stack, sum_lanes
 
 SCORE_SCALE = math.sqrt(0.5)

@@ -1,11 +1,11 @@
 """The range audit of a group of eight windows. A range is rows of lows and of highs, which the engine merges."""
 
-from tinygpt.engines.fused.attention import SCORE_SCALE, attend, load_heads
-from tinygpt.engines.fused.layers import center, linear, rescale
-from tinygpt.engines.fused.layout import TILE, VOCABULARY, WIDTH
-from tinygpt.engines.fused.model import embed, feed_forward
+from tinygpt.engines.fused.leanexe.attention import SCORE_SCALE, attend, load_heads
+from tinygpt.engines.fused.leanexe.layers import center, linear, rescale
+from tinygpt.engines.fused.leanexe.layout import TILE, VOCABULARY, WIDTH
+from tinygpt.engines.fused.leanexe.model import embed, feed_forward
+from tinygpt.engines.fused.leanexe.moves import load, section, store
 from tinygpt.engines.fused.primitives import Reference, Vectors, compiled, inlined
-from tinygpt.engines.fused.references import load, section, store
 from tinygpt.engines.fused.vectors import at_least, at_most, fma, or_nan, stack
 
 

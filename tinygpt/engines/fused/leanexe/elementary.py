@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from tinygpt.engines.fused.layout import LANES
+from tinygpt.engines.fused import vectors
+from tinygpt.engines.fused.leanexe.layout import LANES
 from tinygpt.engines.fused.primitives import Lowering, Vectors, inlined, primitive, target_has
-from tinygpt.engines.fused.vectors import BITS, INDEX, ROW, add_bits, call, elementwise, fma, shuffle
+from tinygpt.engines.fused.vectors import INDEX, add_bits, call, elementwise, fma, shuffle
+
+ROW, BITS = vectors.ROW[LANES], vectors.BITS[LANES]
 
 LN_2 = 0.6931471805599453
 LOG2_E = 1.4426950408889634

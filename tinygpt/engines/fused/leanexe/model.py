@@ -4,9 +4,16 @@ A first pass makes every position's query, key and value. Then each tile of posi
 straight back to attention, so little is kept. A last pass takes the gradients on to the embeddings.
 """
 
-from tinygpt.engines.fused.attention import SCORE_SCALE, attend, attend_backward, load_heads, needs_guard, store_heads
-from tinygpt.engines.fused.head import cross_entropy, cross_entropy_backward
-from tinygpt.engines.fused.layers import (
+from tinygpt.engines.fused.leanexe.attention import (
+    SCORE_SCALE,
+    attend,
+    attend_backward,
+    load_heads,
+    needs_guard,
+    store_heads,
+)
+from tinygpt.engines.fused.leanexe.head import cross_entropy, cross_entropy_backward
+from tinygpt.engines.fused.leanexe.layers import (
     gelu,
     linear,
     linear_backward,
@@ -15,9 +22,9 @@ from tinygpt.engines.fused.layers import (
     standardize,
     standardize_backward,
 )
-from tinygpt.engines.fused.layout import LANES, TILE, WIDTH
+from tinygpt.engines.fused.leanexe.layout import LANES, TILE, WIDTH
+from tinygpt.engines.fused.leanexe.moves import add_outer, gather, load, project, scatter_add, spread, store
 from tinygpt.engines.fused.primitives import Pointer, Reference, Vectors, compiled, inlined
-from tinygpt.engines.fused.references import add_outer, gather, load, project, scatter_add, spread, store
 from tinygpt.engines.fused.vectors import absolute, at_least, filled, sum_lanes
 
 

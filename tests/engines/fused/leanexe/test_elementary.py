@@ -7,7 +7,7 @@ import numba
 import numpy as np
 import pytest
 
-from tinygpt.engines.fused.elementary import exp2, log2
+from tinygpt.engines.fused.leanexe.elementary import exp2, log2
 from tinygpt.engines.fused.primitives import primitive
 from tinygpt.engines.fused.vectors import INDEX, filled, unpack
 

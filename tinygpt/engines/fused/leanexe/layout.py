@@ -6,9 +6,9 @@ Axes over positions have room for the longest context, so every offset is a cons
 stays zero and costs no memory.
 """
 
-from typing import Any
-
 import numpy as np
+
+from tinygpt.engines.fused.records import Shape, array, record
 
 VOCABULARY = 256
 WIDTH = 4
@@ -18,9 +18,6 @@ MAX_CONTEXT = 1024
 
 LANES = 8
 TILE = 4  # positions that attend together, sharing each load of a key and a value
-ALIGNMENT = 64
-
-Shape = tuple[int, ...]
 
 # In the audit's order.
 ACTIVATIONS = (
@@ -67,16 +64,6 @@ def weight_shapes(context: int) -> dict[str, Shape]:
         "norm_final_scale": (WIDTH,),
         "norm_final_bias": (WIDTH,),
     }
-
-
-def record(**fields: Any) -> np.dtype[np.void]:
-    """A record of the fields in order. A bare shape stands for that many float64."""
-    kinds = {name: (np.float64, kind) if isinstance(kind, tuple) else kind for name, kind in fields.items()}
-    return np.dtype(list(kinds.items()))
-
-
-def array(kind: Any, *shape: int) -> np.dtype[np.void]:
-    return np.dtype((kind, shape))
 
 
 _SHAPES = weight_shapes(MAX_CONTEXT)
@@ -144,6 +131,7 @@ MEMORY = record(
     gradients=PARAMETERS,
     first_moment=PARAMETERS,
     second_moment=PARAMETERS,
+    decay=PARAMETERS,  # each weight's weight decay
     lane_gradients=LANE_GRADIENTS,
     head=HEAD,
     attention=ATTENTION,
@@ -157,7 +145,7 @@ MEMORY = record(
     ranges=record(**{name: record(low=FEATURES, high=FEATURES) for name in ACTIVATIONS}),
     token_counts=array(np.int64, VOCABULARY),
     lane_numbers=(LANES,),
-    adam=record(beta1=(), beta2=(), epsilon=()),
+    adam=record(beta1=(), beta2=(), epsilon=(), clip=(), decays=np.int64, decoupled=np.int64),  # clip 0: none
     beta_powers=(2,),  # each beta to the number of steps taken
     context=np.int64,
 )

@@ -1,14 +1,18 @@
-"""The fused engine: one run's weights, optimizer and random stream, and checked calls into the kernel."""
+"""One run's weights, optimizer and random stream, and checked calls into the `leanexe` kernel."""
 
+import ctypes
 import math
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygpt.engines.fused.layout import ACTIVATIONS, ALIGNMENT, LANES, MAX_CONTEXT, MEMORY, TILE, weight_shapes
-from tinygpt.engines.fused.loading import kernel
+from tinygpt.engines.fused.fit import check_fit
+from tinygpt.engines.fused.leanexe.layout import ACTIVATIONS, LANES, MAX_CONTEXT, MEMORY, TILE, WIDTH, weight_shapes
+from tinygpt.engines.fused.loading import load_kernel
+from tinygpt.engines.fused.records import ALIGNMENT
 from tinygpt.engines.fused.twister import Twister
 from tinygpt.system.errors import InputError
 
@@ -27,13 +31,23 @@ _STATE_PREFIXES = {
 }
 
 
-def warm_up() -> None:
-    """Load the kernel, compiling it first if it is not in the cache."""
-    kernel()
+@cache
+def entry_points() -> dict[str, Any]:
+    """The functions of kernel.py, compiled first if they are not in the cache. They take arrays by their addresses."""
+    address, count, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
+    windows = (address, address, address, count)
+    signatures = {
+        "train": (count, *windows, address, count, address, address),
+        "differentiate": (number, *windows, address),
+        "evaluate": (number, *windows, count, address),
+        "audit": (count, *windows),
+        "final_norm": (count, *windows, address),
+    }
+    return {name: load_kernel("leanexe").function(name, *signature) for name, signature in signatures.items()}
 
 
-class FusedEngine:
-    """The `leanexe` model under Adam. Engines share nothing, but each serves one thread at a time."""
+class LeanexeKernel:
+    """The `leanexe` model under Adam or AdamW. Instances share nothing, but each serves one thread at a time."""
 
     def __init__(
         self,
@@ -44,6 +58,10 @@ class FusedEngine:
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
+        weight_decay: float = 0.0,
+        decay_vectors: bool = True,
+        decoupled: bool = False,
+        clip: float | None = None,
     ) -> None:
         if not 1 <= context <= MAX_CONTEXT:
             raise InputError(f"the fused engine takes a context from 1 to {MAX_CONTEXT}, not {context}")
@@ -59,7 +77,9 @@ class FusedEngine:
         self._memory["context"] = context
         self._memory["lane_numbers"] = range(LANES)
         self._memory["attention"]["causal_mask"] = np.tri(TILE).T
-        self._memory["adam"] = (beta1, beta2, epsilon)
+        self._memory["adam"] = (beta1, beta2, epsilon, clip or 0.0, weight_decay > 0, decoupled)
+        for tensor in self._tensors("decay").values():
+            tensor[:] = weight_decay if decay_vectors or tensor.ndim == 2 else 0.0
         self._memory["beta_powers"] = 1.0
 
         for name, tensor in self._tensors("weights").items():
@@ -85,7 +105,7 @@ class FusedEngine:
             before = self._random.state()
             starts = self._random.randint(windows, steps * self._batch_size)
             batches = (tokens, starts, self._batch_size, spare)
-            taken = self._call(kernel().train, *batches, steps, rates[first:], losses[first:])
+            taken = self._call("train", *batches, steps, rates[first:], losses[first:])
             if not math.isfinite(losses[first + taken - 1]):
                 # Leave the stream where it would be had no later step been asked for.
                 self._random.restore(before)
@@ -95,18 +115,30 @@ class FusedEngine:
 
     def loss(self, tokens: Tokens, starts: Starts) -> float:
         """The mean cross-entropy over the windows of context + 1 tokens at `starts`."""
-        return float(self._call(kernel().evaluate, *self._windows(tokens, starts), False, None))
+        return float(self._call("evaluate", *self._windows(tokens, starts), False, None))
 
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
         """Each prediction's cross-entropy, as [len(starts), context]."""
         losses = np.empty((len(starts), self._context))
-        self._call(kernel().evaluate, *self._windows(tokens, starts), True, losses)
+        self._call("evaluate", *self._windows(tokens, starts), True, losses)
         return losses
+
+    def logits(self, inputs: Tokens) -> Floats:
+        """As [n, length, 256], from inputs [n, length] that are no longer than the context."""
+        padded = np.zeros((len(inputs), self._context), np.uint8)
+        padded[:, : inputs.shape[1]] = inputs
+        starts, units = np.arange(len(inputs), dtype=np.int64) * self._context, np.empty((*padded.shape, WIDTH))
+        self._call("final_norm", padded, starts, len(starts), units)
+        weights = self._tensors("weights")
+        with np.errstate(all="ignore"):
+            normed = units[:, : inputs.shape[1]] * weights["norm_final_scale"] + weights["norm_final_bias"]
+            # Feature by feature, since the order of a matrix product's sums depends on the CPU.
+            return sum((normed[..., i, None] * weights["head"][i] for i in range(WIDTH)), weights["head_bias"])
 
     def gradients(self, tokens: Tokens, starts: Starts) -> tuple[float, dict[str, Floats]]:
         """The windows' mean loss and its gradient by each tensor. Nothing is updated."""
         tokens, starts, count = self._windows(tokens, starts)
-        loss = self._call(kernel().differentiate, tokens, starts.copy(), count, np.empty_like(starts))
+        loss = self._call("differentiate", tokens, starts.copy(), count, np.empty_like(starts))
         return loss, {name: tensor.copy() for name, tensor in self._tensors("gradients").items()}
 
     def ranges(self, inputs: Tokens) -> dict[str, tuple[float, float]]:
@@ -117,7 +149,7 @@ class FusedEngine:
         for name in ACTIVATIONS:
             ranges[name] = (math.inf, -math.inf)
         starts = np.arange(len(inputs), dtype=np.int64) * self._context
-        self._call(kernel().audit, np.ascontiguousarray(inputs), starts, len(starts))
+        self._call("audit", np.ascontiguousarray(inputs), starts, len(starts))
         # NumPy's choice between 0.0 and −0.0 depends on the CPU; adding zero settles it.
         found = {n: (float(ranges[n]["low"].min()) + 0.0, float(ranges[n]["high"].max()) + 0.0) for n in ACTIVATIONS}
         return {name: (math.nan if math.isnan(high) else low, high) for name, (low, high) in found.items()}
@@ -127,7 +159,7 @@ class FusedEngine:
 
     def load_weights(self, weights: Mapping[str, Floats]) -> None:
         """Replace the weights, and leave the optimizer and the random stream as they are."""
-        _check_fit(weights, self._tensors("weights"))
+        check_fit(weights, self._tensors("weights"))
         for name, tensor in self._tensors("weights").items():
             tensor[:] = weights[name]
 
@@ -137,7 +169,7 @@ class FusedEngine:
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
         views = self._state_views()
-        _check_fit(state, views)
+        check_fit(state, views)
         self._random.restore(state["random/twister"])
         for name, view in views.items():
             view[:] = state[name]
@@ -169,13 +201,6 @@ class FusedEngine:
             raise ValueError(f"starts must be one or more numbers from 0 to {windows - 1}")
         return tokens, starts, len(starts)
 
-    def _call(self, function: Any, *arguments: Any) -> Any:
+    def _call(self, name: str, *arguments: Any) -> Any:
+        function = entry_points()[name]
         return function(*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in (self._memory, *arguments)))
-
-
-def _check_fit(given: Mapping[str, NDArray[Any]], wanted: Mapping[str, NDArray[Any]]) -> None:
-    if differing := sorted(given.keys() ^ wanted.keys()):
-        raise InputError(f"these tensors are missing or are not the fused engine's: {', '.join(differing)}")
-    for name, tensor in wanted.items():
-        if given[name].shape != tensor.shape:
-            raise InputError(f"{name} has shape {list(given[name].shape)}, but this run needs {list(tensor.shape)}")

@@ -3,10 +3,10 @@
 `d_x` is the gradient of the loss by `x`. Weights' gradients accumulate lane by lane.
 """
 
-from tinygpt.engines.fused.elementary import LOG2_E, SAFE_EXPONENT, exp2
-from tinygpt.engines.fused.layout import WIDTH
+from tinygpt.engines.fused.leanexe.elementary import LOG2_E, SAFE_EXPONENT, exp2
+from tinygpt.engines.fused.leanexe.layout import WIDTH
+from tinygpt.engines.fused.leanexe.moves import add_outer, load, project, spread, store
 from tinygpt.engines.fused.primitives import Reference, Vectors, inlined
-from tinygpt.engines.fused.references import add_outer, load, project, spread, store
 from tinygpt.engines.fused.vectors import at_least, at_most, dot, fma, sqrt, sum_rows
 
 NORM_EPSILON = 1e-5

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from tinygpt.engines.fused.engine import FusedEngine
+from tinygpt.engines.fused.leanexe.engine import LeanexeKernel
 from tinygpt.engines.fused.twister import Twister
 
 
@@ -67,7 +67,7 @@ def assert_close(found, expected, name, scale=None):
 @example(context=2, batch_size=301, seed=3, enlarged={"query", "expand", "head"})
 def test_random_models_match(text, context, batch_size, seed, enlarged):
     random = np.random.default_rng(seed)
-    engine = FusedEngine(context=context, batch_size=batch_size, seed=seed)
+    engine = LeanexeKernel(context=context, batch_size=batch_size, seed=seed)
     weights = {n: random.normal(0, 300 if n in enlarged else 0.7, w.shape) for n, w in engine.weights().items()}
     engine.load_weights(weights)
     starts = random.integers(len(text) - context, size=batch_size)
@@ -93,7 +93,7 @@ def test_random_models_match(text, context, batch_size, seed, enlarged):
 
 def test_steps_match_adam_with_other_settings_and_a_schedule(text):
     context, batch_size, rates = 6, 11, np.linspace(0.01, 0.0, 12)
-    engine = FusedEngine(context=context, batch_size=batch_size, seed=5, beta1=0.8, beta2=0.95, epsilon=1e-6)
+    engine = LeanexeKernel(context=context, batch_size=batch_size, seed=5, beta1=0.8, beta2=0.95, epsilon=1e-6)
     leaves, stream = as_leaves(engine.weights()), Twister(0)
     stream.restore(engine.state()["random/twister"])
     optimizer = torch.optim.Adam(leaves.values(), betas=(0.8, 0.95), eps=1e-6)
@@ -111,9 +111,9 @@ def test_steps_match_adam_with_other_settings_and_a_schedule(text):
         assert_close(tensor, leaves[name].detach().numpy(), name)
 
 
-@pytest.mark.parametrize("name", FusedEngine(context=1, batch_size=1, seed=0).weights())
+@pytest.mark.parametrize("name", LeanexeKernel(context=1, batch_size=1, seed=0).weights())
 def test_one_nan_reaches_the_loss_and_the_same_ranges(text, name):
-    engine, starts = FusedEngine(context=5, batch_size=3, seed=1), np.arange(0, 110, 10)
+    engine, starts = LeanexeKernel(context=5, batch_size=3, seed=1), np.arange(0, 110, 10)
     weights = engine.weights()
     weights[name].flat[4 * ord("e") if name == "token" else -1] = math.nan
     engine.load_weights(weights)

@@ -1,0 +1,4 @@
+"""The float32 kernel that trains, evaluates and audits any GPT. Start reading at `model.py`."""
+
+NUMERICS_VERSION = 1
+"""Part of a run's id. Raise it with any change that moves a bit of any result of this kernel."""

@@ -1,0 +1,239 @@
+"""Allocating a run's weights and buffers, and describing them to the kernel in the records of layout.py."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tinygpt.engines.fused.gpt import layout
+from tinygpt.engines.fused.gpt.activations import activation_names
+from tinygpt.engines.fused.gpt.arena import ABSENT, Arena, MatrixPlace, bytes_needed, fill
+from tinygpt.engines.fused.gpt.grouping import Grouping, round_up
+from tinygpt.engines.fused.gpt.layout import LANES, WEIGHT_BLOCK
+from tinygpt.engines.fused.gpt.portable_math import cos_and_sin, exp, log
+from tinygpt.models.registry import parameter_count, weight_shapes
+from tinygpt.settings.run import Settings
+
+Places = dict[str, MatrixPlace]
+
+_SHARD_VALUES = 2**14
+_MOST_SHARDS_PER_TENSOR = 64
+
+
+class Plan:
+    """The sizes of all that a run allocates. Making a plan allocates none of it."""
+
+    def __init__(self, settings: Settings, vocabulary: int) -> None:
+        self.settings, self.vocabulary = settings, vocabulary
+        model, context = settings.model, settings.context
+        self.shapes = weight_shapes(model, vocabulary, context)
+        self.grouping = Grouping(context, settings.training.batch_size, parameter_count(model, vocabulary, context))
+        self.activations = activation_names(model)
+        self.hidden = 0 if model.feedforward == "linear" else model.hidden_width
+
+    def uses_muon(self, name: str) -> bool:
+        return self.settings.optimizer.kind == "muon" and name.startswith("blocks.") and len(self.shapes[name]) == 2
+
+    def is_transposed(self, name: str) -> bool:
+        """The layers that write to the residual stream are stored [in, out], and the others as PyTorch does."""
+        return name.endswith(("attention.weight", "contract.weight"))
+
+    def lay_out_shared(self, arena: Arena) -> dict[str, Places]:
+        def tensor(name: str) -> MatrixPlace:
+            shape = self.shapes[name][:: -1 if self.is_transposed(name) else 1]
+            return arena.matrix(math.prod(shape[:-1]), shape[-1])
+
+        model, tokens = self.settings.model, self.grouping.tokens
+        pairs = model.head_width // 2 if model.positions == "rotary" else 0
+        # The kernel prefetches past a matrix's end, so weights and gradients each lie in the order of their use.
+        matrices_first = sorted(self.shapes, key=lambda name: len(self.shapes[name]) == 1)
+        return {
+            "value": {name: tensor(name) for name in matrices_first},
+            "tied_gradient": {"token": tensor("token")} if model.tied_head else {},
+            "gradient": {name: tensor(name) for name in reversed(matrices_first)},
+            "tables": {
+                "cosines": arena.matrix(pairs, tokens),
+                "sines": arena.matrix(pairs, tokens),
+                "mask": arena.matrix(self.grouping.score_rows, LANES),
+                "columns": arena.matrix(1, tokens),
+            },
+            "first_moment": {name: tensor(name) for name in self.shapes},
+            "second_moment": {name: tensor(name) for name in self.shapes if not self.uses_muon(name)},
+        }
+
+    def lay_out_worker(self, arena: Arena) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The matrices of `layout.WORKER`, and those of each layer's tape."""
+        model, tokens, hidden = self.settings.model, self.grouping.tokens, self.hidden
+        width, tallest = model.width, max(3 * model.width, hidden)
+
+        def by_token(rows: int) -> MatrixPlace:
+            return arena.matrix(rows, tokens)
+
+        def stream() -> MatrixPlace:
+            return by_token(round_up(width, LANES))._replace(rows=width)  # with room to be transposed
+
+        def norm() -> Places:
+            return {"unit": stream(), "inverse_deviation": by_token(1)}
+
+        def muon(rows: int) -> MatrixPlace:
+            return arena.matrix(max(rows, LANES), width)._replace(rows=rows)
+
+        worker: dict[str, Any] = {name: stream() for name in ("residual", "normed", "d_narrow")}
+        worker |= {name: by_token(1) for name in ("variance", "losses", "loss_factors")}
+        worker |= {name: by_token(tokens) for name in ("powers_by_query", "d_scores_by_query")}
+        worker |= {name: arena.matrix(tokens, LANES) for name in ("d_scores", "dropped")}
+        worker |= {name: arena.matrix(len(self.activations), LANES) for name in ("lows", "highs")}
+        worker |= {
+            "norm_final": norm(),
+            "branch": stream() if model.dropout else ABSENT,
+            "d_wide": by_token(tallest),
+            "by_token": arena.matrix(tokens, width),
+            "lane_sums": arena.matrix(max(tallest, self.vocabulary), LANES),
+            "logits": by_token(self.vocabulary),
+        }
+        tape = [
+            {
+                "norm1": norm(),
+                "qkv": by_token(3 * width),
+                "qk_inverse_deviation": by_token(2 * model.heads * model.qk_norm),
+                "powers": arena.matrix(model.heads * self.grouping.score_rows, LANES),
+                "inverse_total": by_token(model.heads),
+                "attended": by_token(width),
+                "norm2": norm(),
+                "hidden": by_token(hidden),
+                "slope": by_token(hidden),
+                "gate_slope": by_token(hidden if model.feedforward == "swiglu" else 0),
+            }
+            for _ in range(model.layers)
+        ]
+        if self.settings.optimizer.kind == "muon":
+            worker["muon"] = {name: muon(tallest) for name in ("update", "spare")}
+            worker["muon"] |= {name: muon(width) for name in ("gram", "factor", "product", "temporary")}
+        return worker, tape
+
+    def shared_bytes(self) -> int:
+        return bytes_needed(self.lay_out_shared)
+
+    def worker_bytes(self) -> int:
+        return bytes_needed(self.lay_out_worker)
+
+    def most_turns(self) -> int:
+        """A bound on the turns of one group: one for each block of a matrix's rows, and one for each other part."""
+        return 2 + sum(1 + max(shape) // WEIGHT_BLOCK for shape in self.shapes.values())
+
+
+class SharedMemory:
+    """The weights, their gradients and the optimizer's moments. `record` is the kernel's `model`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._arena = plan, Arena(plan.shared_bytes())
+        self._places = plan.lay_out_shared(self._arena)
+        settings, model, optimizer = plan.settings, plan.settings.model, plan.settings.optimizer
+
+        self._layers = np.zeros(model.layers, layout.LAYER)
+        for index, layer in enumerate(self._layers):
+            fill(layer, {part: self._affine(f"blocks.{index}.{part}") for part in layout.LAYER.names or ()})
+        # Threads claim shards in order, so the slow ones go first.
+        shards = sorted(self._cut_into_shards(), key=lambda it: (not it["muon_scale"], -it["value"].rows))
+        self._shards = np.zeros(len(shards), layout.SHARD)
+        for record, shard in zip(self._shards, shards, strict=True):
+            fill(record, shard)
+        self._write_tables()
+
+        head = self._parameter("head")
+        if model.tied_head:
+            head = {"value": self._places["value"]["token"], "gradient": self._places["tied_gradient"]["token"]}
+        feedforward = model.activation if model.feedforward == "mlp" else model.feedforward
+        self.record: NDArray[Any] = np.zeros((), layout.MODEL)
+        description = {
+            "context": settings.context,
+            "group_windows": plan.grouping.windows,
+            "heads": model.heads,
+            "layer_count": model.layers,
+            "feedforward": layout.FEEDFORWARDS.index(feedforward),
+            "centered": model.norm == "layer",
+            "qk_norm": model.qk_norm,
+            "norm_epsilon": model.norm_epsilon,
+            "attention_dropout": model.dropout,
+            "residual_dropout": model.dropout if model.dropout_on == "all" else 0.0,
+            "token": self._parameter("token"),
+            "position": self._parameter("position"),
+            "layers": self._layers,
+            "norm_final": self._affine("norm_final"),
+            "head": {"weight": head, "bias": self._parameter("head_bias")},
+            "query_blocks": plan.grouping.query_blocks,
+            **self._places["tables"],
+            "optimizer": {
+                "shards": self._shards,
+                "shard_count": len(shards),
+                "beta1": optimizer.beta1,
+                "beta2": optimizer.beta2,
+                # Any less could be zero in float32, and a weight with no gradient would then get 0 / 0.
+                "epsilon": max(optimizer.epsilon, float(np.finfo(np.float32).tiny)),
+                "decoupled": optimizer.kind != "adam",
+                "clip": optimizer.clip or 0.0,
+                "muon_rate": optimizer.muon_learning_rate / optimizer.learning_rate,
+                "muon_momentum": optimizer.muon_momentum,
+            },
+        }
+        fill(self.record, description)
+
+    def tensors(self, part: str) -> dict[str, NDArray[np.float32]]:
+        """Writable views of one field of `layout.SHARD` for each tensor that has it, in PyTorch's shapes."""
+        places, plan = self._places[part], self._plan
+        views = {name: self._arena.view(places[name]) for name in plan.shapes if name in places}
+        return {
+            name: view.T if plan.is_transposed(name) else view[0] if len(plan.shapes[name]) == 1 else view
+            for name, view in views.items()
+        }
+
+    def clear_gradients(self) -> None:
+        """Their padding too, where an overflow can leave NaN."""
+        for place in (*self._places["gradient"].values(), *self._places["tied_gradient"].values()):
+            self._arena.view(place._replace(columns=place.stride))[:] = 0
+
+    def _parameter(self, name: str) -> Places:
+        return {part: self._places[part].get(name, ABSENT) for part in ("value", "gradient")}
+
+    def _affine(self, name: str) -> dict[str, Places]:
+        return {part: self._parameter(f"{name}.{part}") for part in ("weight", "bias")}
+
+    def _cut_into_shards(self) -> Iterator[dict[str, Any]]:
+        optimizer = self._plan.settings.optimizer
+        for name, shape in self._plan.shapes.items():
+            parts = {part: places[name] for part, places in self._places.items() if name in places}
+            decay = optimizer.weight_decay if optimizer.decayed == "all" or len(shape) > 1 else 0.0
+            if self._plan.uses_muon(name):
+                yield parts | {"decay": decay, "muon_scale": math.sqrt(max(1, shape[0] / shape[1]))}
+                continue
+            whole = parts["value"]
+            rows = max(_SHARD_VALUES // whole.columns, 1 + whole.rows // _MOST_SHARDS_PER_TENSOR)
+            for first in range(0, whole.rows, rows):
+                yield {part: it.part(first, rows) for part, it in parts.items()} | {"decay": decay, "muon_scale": 0.0}
+
+    def _write_tables(self) -> None:
+        grouping, model = self._plan.grouping, self._plan.settings.model
+        tables = {name: self._arena.view(place) for name, place in self._places["tables"].items()}
+        grouping.write_mask(tables["mask"])
+        tables["columns"][:] = columns = np.arange(grouping.tokens)
+        if pairs := len(tables["cosines"]):
+            speeds = exp(-np.arange(pairs) / pairs * log(np.array([model.rotary_base], np.float64)))
+            turns = np.outer(speeds, columns % grouping.context) / math.tau
+            tables["cosines"][:], tables["sines"][:] = cos_and_sin(turns)
+
+
+class WorkerMemory:
+    """One thread's activations and scratch space. `record` is the kernel's `worker`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._arena = Arena(plan.worker_bytes())
+        places, tape = plan.lay_out_worker(self._arena)
+        self._tape = np.zeros(len(tape), layout.LAYER_TAPE)
+        for record, layer in zip(self._tape, tape, strict=True):
+            fill(record, layer)
+        self._tokens = np.zeros((2, plan.grouping.tokens), np.int64)
+        self.record: NDArray[Any] = np.zeros((), layout.WORKER)
+        fill(self.record, places | {"tape": self._tape, "inputs": self._tokens[0], "targets": self._tokens[1]})
+        self.lows, self.highs = self._arena.view(places["lows"]), self._arena.view(places["highs"])
