@@ -41,6 +41,7 @@ class Target(NamedTuple):
     def machine(self) -> Any:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
         target = llvm.Target.from_triple(llvm.get_process_triple())
         relocation = "static" if target.name.startswith("x86") else "default"
         return target.create_target_machine(self.cpu, self.features, opt=3, reloc=relocation, jit=True)

@@ -25,12 +25,11 @@ from tinygpt.engines.fused.gpt.matrices import (
     vector_at,
 )
 from tinygpt.engines.fused.gpt.norm import standardize, standardize_backward
-from tinygpt.engines.fused.gpt.products import add_product, multiply_one_vector
-from tinygpt.engines.fused.primitives import Reference, compiled, inlined, target_has
+from tinygpt.engines.fused.gpt.narrow_products import KEY_TILE, add_product, multiply_narrow
+from tinygpt.engines.fused.primitives import Reference, compiled
 from tinygpt.engines.fused.vectors import at_least, filled, fma, max_rows, sqrt, stack, sum_rows
 
 QUERY, KEY, VALUE = range(3)
-_KEY_TILE = 16 if target_has("avx512f") else 4  # keys whose scores fit in registers
 
 
 @compiled
@@ -38,12 +37,6 @@ def _head(model: Reference, qkv: Matrix, part: int, head: int) -> Matrix:
     """One head's queries, keys or values, as [feature, token]."""
     size = qkv.rows // (3 * model.heads)
     return rows_of(qkv, (part * model.heads + head) * size, size)
-
-
-@inlined
-def _multiply(c: Matrix, a: Matrix, b: Matrix) -> None:
-    """c = a · b, where c and b are one vector wide."""
-    multiply_one_vector(c, a, b, rows_of(c, 0, 0), False, c, 0)
 
 
 @compiled
@@ -72,9 +65,9 @@ def _attend_head(model: Reference, worker: Reference, tape: Reference, head: int
         powers = rows_of(tape.powers, head * mask.rows + offset, count)
 
         largest = filled(1, np.float32(-math.inf))
-        for k in range(0, count, _KEY_TILE):
-            tile_keys = columns_of(keys, first + k, _KEY_TILE).T
-            scores = add_product(load_down(mask, offset + k, 0, _KEY_TILE), tile_keys, columns_of(queries, t, LANES))
+        for k in range(0, count, KEY_TILE):
+            tile_keys = columns_of(keys, first + k, KEY_TILE).T
+            scores = add_product(load_down(mask, offset + k, 0, KEY_TILE), tile_keys, columns_of(queries, t, LANES))
             store_down(powers, k, 0, scores)
             largest = at_least(largest, max_rows(scores))
 
@@ -92,7 +85,7 @@ def _attend_head(model: Reference, worker: Reference, tape: Reference, head: int
                 dropped[k, 0] = vector_at(powers, k, 0) * dropout_factors(dropout_key, offset + k, share)
             powers = dropped
         # Dividing the output by the total is less work than dividing every power.
-        _multiply(columns_of(attended, t, LANES), columns_of(values, first, count), powers)
+        multiply_narrow(columns_of(attended, t, LANES), columns_of(values, first, count), powers, False)
         for i in range(attended.rows):
             attended[i, t] = vector_at(attended, i, t) * inverse_total
 
@@ -123,13 +116,13 @@ def _attend_head_backward(
             mean = fma(d_sum, vector_at(attended, i, t), mean)
         shift = mean * -scale
 
-        for k in range(0, count, _KEY_TILE):
-            tile_values = columns_of(values, first + k, _KEY_TILE).T
-            d_powers = add_product(filled(_KEY_TILE, np.float32(0)), tile_values, columns_of(d_attended, t, LANES))
+        for k in range(0, count, KEY_TILE):
+            tile_values = columns_of(values, first + k, KEY_TILE).T
+            d_powers = add_product(filled(KEY_TILE, np.float32(0)), tile_values, columns_of(d_attended, t, LANES))
             if share:
                 store_down(d_scores, k, 0, d_powers)
             else:
-                store_down(d_scores, k, 0, fma(d_powers, scale, shift) * load_down(powers, k, 0, _KEY_TILE))
+                store_down(d_scores, k, 0, fma(d_powers, scale, shift) * load_down(powers, k, 0, KEY_TILE))
         if share:
             dropped = rows_of(worker.dropped, 0, count)
             for k in range(count):
@@ -138,7 +131,7 @@ def _attend_head_backward(
                 dropped[k, 0] = power * factors
             powers = dropped
 
-        _multiply(columns_of(d_queries, t, LANES), columns_of(keys, first, count), d_scores)
+        multiply_narrow(columns_of(d_queries, t, LANES), columns_of(keys, first, count), d_scores, False)
         transpose(columns_of(rows_of(powers_by_query, t, LANES), first, count), powers)
         transpose(columns_of(rows_of(d_scores_by_query, t, LANES), first, count), d_scores)
 
@@ -147,8 +140,8 @@ def _attend_head_backward(
         count = model.query_blocks[t // LANES].queries
         d_scores = columns_of(rows_of(d_scores_by_query, t, count), t, LANES)
         powers = columns_of(rows_of(powers_by_query, t, count), t, LANES)
-        _multiply(columns_of(d_keys, t, LANES), columns_of(queries, t, count), d_scores)
-        _multiply(columns_of(d_values, t, LANES), columns_of(d_attended, t, count), powers)
+        multiply_narrow(columns_of(d_keys, t, LANES), columns_of(queries, t, count), d_scores, False)
+        multiply_narrow(columns_of(d_values, t, LANES), columns_of(d_attended, t, count), powers, False)
 
 
 @compiled
@@ -163,8 +156,8 @@ def _audit(model: Reference, worker: Reference, qkv: Matrix) -> None:
         for window in range(worker.used // context):
             first = window * context
             for t in range(first & -LANES, first + context, LANES):
-                for k in range(first & -LANES, first + context, _KEY_TILE):
-                    tile_keys, zeros = columns_of(keys, k, _KEY_TILE).T, filled(_KEY_TILE, np.float32(0))
+                for k in range(first & -LANES, first + context, KEY_TILE):
+                    tile_keys, zeros = columns_of(keys, k, KEY_TILE).T, filled(KEY_TILE, np.float32(0))
                     store_down(scores, k, t, add_product(zeros, tile_keys, columns_of(queries, t, LANES)))
             widen(model, worker, rows_of(scores, first, context), first, first + context, 1 / sqrt(float(keys.rows)))
     worker.probe += 1

@@ -9,6 +9,7 @@ import numpy as np
 
 from tinygpt.engines.fused.gpt.layout import LANES, TOKEN_MULTIPLE, WEIGHT_BLOCK
 from tinygpt.engines.fused.gpt.matrices import Matrix, columns_of, load_across, load_down, rows_of, transpose, vector_at
+from tinygpt.engines.fused.gpt.narrow_products import multiply_narrow
 from tinygpt.engines.fused.gpt.products import multiply
 from tinygpt.engines.fused.gpt.threads import begin_turn, end_turn
 from tinygpt.engines.fused.primitives import Reference, compiled
@@ -45,7 +46,10 @@ def add_weight_gradient(model: Reference, worker: Reference, gradient: Matrix, t
         count = min(WEIGHT_BLOCK, gradient.rows - row)
         block, upcoming = rows_of(gradient, row, count), rows_of(gradient, row + count, count)
         begin_turn(model, worker)
-        multiply(block, rows_of(tall, row, count), by_token, nothing, True, upcoming)
+        if gradient.columns <= LANES:
+            multiply_narrow(block, rows_of(tall, row, count), by_token, True)
+        else:
+            multiply(block, rows_of(tall, row, count), by_token, nothing, True, upcoming)
         end_turn(model, worker)
 
 
@@ -57,18 +61,17 @@ def add_token_sums(model: Reference, worker: Reference, gradient: Matrix, x: Mat
     """
     if not gradient.rows:
         return
-    sums, zero = worker.lane_sums, filled(1, np.float32(0))
-    for i in range(x.rows):
-        total = zero
-        for t in range(0, x.columns, TOKEN_MULTIPLE):
+    sums = worker.lane_sums
+    for t in range(0, x.columns, TOKEN_MULTIPLE):
+        for i in range(x.rows):
             terms = load_across(x, i, t, _VECTORS)
             if factors.rows:
-                total = dot(terms, load_across(factors, min(i, factors.rows - 1), t, _VECTORS), total)
+                total = dot(terms, load_across(factors, min(i, factors.rows - 1), t, _VECTORS), 0.0)
             else:
-                total += sum_rows(terms)
-        sums[i, 0] = total
+                total = sum_rows(terms)
+            sums[i, 0] = vector_at(sums, i, 0) + total if t else total
     for i in range(x.rows, (x.rows + LANES - 1) & -LANES):  # so that the gradient's padding stays zero
-        sums[i, 0] = zero
+        sums[i, 0] = filled(1, np.float32(0))
     begin_turn(model, worker)
     for i in range(0, x.rows, LANES):
         gradient[0, i] = vector_at(gradient, 0, i) + sum_each_row(load_down(sums, i, 0, LANES))

@@ -5,6 +5,7 @@ to `x[i, t]` stores them along the row. Nothing checks a bound, and rows are pad
 """
 
 import operator
+from copy import copy
 from typing import Any
 
 from llvmlite import ir
@@ -48,9 +49,9 @@ class View:
     """A matrix as primitives see it while they emit instructions."""
 
     def __init__(self, builder: Any, kind: MatrixType, value: Any) -> None:
-        self._builder = builder
+        self._builder, self.transposed = builder, kind.transposed
         self.address, self.stride, self.rows, self.columns = (builder.extract_value(value, i) for i in range(4))
-        self._steps = (OFFSET(1), self.stride) if kind.transposed else (self.stride, OFFSET(1))
+        self._steps = [OFFSET(1), self.stride] if kind.transposed else [self.stride, OFFSET(1)]
 
     def at(self, row: Any, column: Any, origin: Any = None) -> Any:
         """The address of an entry, counted from the matrix's first or from `origin`."""
@@ -60,6 +61,14 @@ class View:
             address = self._builder.gep(address, [offset])
         return address
 
+    def every_other(self, axis: int, first: int) -> "View":
+        """Every other row (axis 0) or column (axis 1), from the `first` on."""
+        view, name = copy(self), ("rows", "columns")[axis]
+        view.address = self.at(0, first) if axis else self.at(first, 0)
+        view._steps = [self._builder.shl(step, OFFSET(int(i == axis))) for i, step in enumerate(self._steps)]
+        setattr(view, name, self._builder.lshr(getattr(self, name), OFFSET(1)))
+        return view
+
 
 def emit_load(builder: Any, address: Any, kind: Any = VECTOR) -> Any:
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=4)
@@ -67,6 +76,11 @@ def emit_load(builder: Any, address: Any, kind: Any = VECTOR) -> Any:
 
 def emit_store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=4)
+
+
+def shuffle_quarters(builder: Any, a: Any, b: Any, *pattern: int) -> Any:
+    """Shuffle each four lanes alike. In the pattern, 0 to 3 are lanes of `a`, and 16 to 19 are lanes of `b`."""
+    return shuffle(builder, a, b, [start + lane for start in range(0, LANES, 4) for lane in pattern])
 
 
 def _matrix(builder: Any, *fields: Any) -> Any:
@@ -200,17 +214,17 @@ def _four_columns(of: Any, _row: Any, _column: Any) -> Lowering:
         def joined(a: Any, b: Any) -> Any:
             return shuffle(builder, a, b, list(range(2 * a.type.count)))
 
-        def interleaved(a: Any, b: Any, *pattern: int) -> Any:
-            return shuffle(builder, a, b, [start + lane for start in range(0, LANES, 4) for lane in pattern])
-
         view = View(builder, of, matrix)
         origin = view.at(row, column)
         parts = [emit_load(builder, view.at(i, 0, origin), quarter) for i in range(LANES)]
         a, b, c, d = (joined(joined(parts[i], parts[i + 4]), joined(parts[i + 8], parts[i + 12])) for i in range(4))
         columns = []
         for half in ((0, 16, 1, 17), (2, 18, 3, 19)):
-            upper, lower = interleaved(a, b, *half), interleaved(c, d, *half)
-            columns += [interleaved(upper, lower, 0, 1, 16, 17), interleaved(upper, lower, 2, 3, 18, 19)]
+            upper, lower = shuffle_quarters(builder, a, b, *half), shuffle_quarters(builder, c, d, *half)
+            columns += [
+                shuffle_quarters(builder, upper, lower, 0, 1, 16, 17),
+                shuffle_quarters(builder, upper, lower, 2, 3, 18, 19),
+            ]
         return pack(builder, columns)
 
     return VectorsType(4, LANES), emit

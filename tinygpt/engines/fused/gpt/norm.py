@@ -58,10 +58,9 @@ def norm_output(worker: Reference, layer: Reference, tape: Reference) -> Matrix:
     unit, scale, bias, y = tape.unit, layer.weight.value, layer.bias.value, worker.normed
     if not scale.rows:
         return unit
-    for i in range(unit.rows):
-        factor, offset = scale[0, i], bias[0, i] if bias.rows else np.float32(0)
-        for t in range(0, unit.columns, STRIP_TOKENS):
-            y[i, t] = fma(strip_at(unit, i, t), factor, offset)
+    for t in range(0, unit.columns, STRIP_TOKENS):
+        for i in range(unit.rows):
+            y[i, t] = fma(strip_at(unit, i, t), scale[0, i], bias[0, i] if bias.rows else np.float32(0))
     return y
 
 

@@ -14,17 +14,34 @@ from tinygpt.engines.fused.gpt.layout import LANES
 from tinygpt.engines.fused.gpt.matrices import FLOAT, VECTOR, Matrix, View, columns_of, emit_load, emit_store, rows_of
 from tinygpt.engines.fused.primitives import Lowering, compiled, primitive, target_has
 from tinygpt.engines.fused.references import BYTE, OFFSET
-from tinygpt.engines.fused.vectors import INDEX, call, emit_fma, pack, splat, unpack
+from tinygpt.engines.fused.vectors import INDEX, call, emit_fma, splat
 
 _HAS_32_REGISTERS = target_has("avx512f")
 _WIDEST = 4 if _HAS_32_REGISTERS else 1  # vectors in a tile's row
 _DEPTH = 128 if _HAS_32_REGISTERS else 256  # of the inner index at once, so that b's columns stay in the L1 cache
 
-_variable: Any = cgutils.alloca_once_value
-_loop: Any = cgutils.for_range_slice
+variable: Any = cgutils.alloca_once_value
+emit_loop: Any = cgutils.for_range_slice
 
 
-def _emit_products(
+def advance(builder: Any, pointer: Any, address: Any) -> None:
+    """Move a loop's pointer on to an address.
+
+    An empty piece of assembly hides the address from LLVM, which would otherwise trade the pointers for indexed
+    addressing and chains of additions.
+    """
+    builder.store(builder.asm(ir.FunctionType(address.type, [address.type]), "", "=r,0", [address], False), pointer)
+
+
+def emit_unrolled(builder: Any, count: Any, at_once: int, emit_steps: Callable[[int], None]) -> None:
+    """Emit a loop of `count` steps: `at_once` at a time, which is a power of two, and then the rest one by one."""
+    whole = builder.and_(count, OFFSET(-at_once))
+    for start, stop, steps in [(OFFSET(0), whole, at_once), (whole, count, 1)]:
+        with emit_loop(builder, start, stop, OFFSET(steps)):
+            emit_steps(steps)
+
+
+def emit_products(
     builder: Any, totals: list[list[Any]], a: View, first_row: Any, b: View, prefetch: tuple[Any, Any] | None = None
 ) -> list[list[Any]]:
     """Emit the loop that adds a · b to a tile of `totals` [row][vector].
@@ -32,39 +49,32 @@ def _emit_products(
     With `prefetch`, an address and a step in bytes, it also pulls memory into the L2 cache as it goes.
     """
     rows, vectors = len(totals), len(totals[0])
-    slots = [[_variable(builder, total) for total in row] for row in totals]
-    origin = a.at(first_row, 0)
+    slots = [[variable(builder, total) for total in row] for row in totals]
+    # The loop moves a pointer along each row of `a`, or a single one if those rows lie side by side, and one down `b`.
+    lefts = [variable(builder, a.at(i, 0, a.at(first_row, 0))) for i in range(1 if a.transposed else rows)]
+    right, ahead = variable(builder, b.address), prefetch and variable(builder, prefetch[0])
 
-    def emit_step(k: Any, unrolled: int) -> None:
-        left, right = a.at(0, k, origin), b.at(k, 0)
-        for extra in range(unrolled):
-            row_of_b = [emit_load(builder, b.at(extra, j * LANES, right)) for j in range(vectors)]
+    def emit_steps(count: int) -> None:
+        for k in range(count):
+            row_of_b = [emit_load(builder, b.at(0, j * LANES, builder.load(right))) for j in range(vectors)]
             for i in range(rows):
-                factor = splat(builder, emit_load(builder, a.at(i, extra, left), FLOAT), LANES)
+                entry = a.at(i, 0, builder.load(lefts[0])) if a.transposed else a.at(0, k, builder.load(lefts[i]))
+                factor = splat(builder, emit_load(builder, entry, FLOAT), LANES)
                 for slot, vector in zip(slots[i], row_of_b, strict=True):
                     builder.store(emit_fma(builder, factor, vector, builder.load(slot)), slot)
-        if prefetch:
-            address = builder.gep(prefetch[0], [builder.mul(k, prefetch[1])])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INDEX(0), INDEX(2), INDEX(1))
+            advance(builder, right, b.at(1, 0, builder.load(right)))
+            if a.transposed:
+                advance(builder, lefts[0], a.at(0, 1, builder.load(lefts[0])))
+            if prefetch and k % 2 == 0:
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.load(ahead), INDEX(0), INDEX(2), INDEX(1))
+                advance(
+                    builder, ahead, builder.gep(builder.load(ahead), [builder.mul(prefetch[1], OFFSET(min(2, count)))])
+                )
+        for left in [] if a.transposed else lefts:
+            advance(builder, left, a.at(0, count, builder.load(left)))
 
-    unrolled = 1 if rows == 1 else 2
-    whole = builder.and_(b.rows, OFFSET(-unrolled))
-    for start, stop, step in [(OFFSET(0), whole, unrolled), (whole, b.rows, 1)][: min(unrolled, 2)]:
-        with _loop(builder, start, stop, OFFSET(step)) as (k, _):
-            emit_step(k, step)
+    emit_unrolled(builder, b.rows, 4, emit_steps)
     return [[builder.load(slot) for slot in row] for row in slots]
-
-
-@primitive
-def add_product(start: Any, a: Any, b: Any) -> Lowering:
-    """start + a · b in registers, where `b` is one vector wide and `start` has a vector for each row of `a`."""
-
-    def emit(builder: Any, totals: Any, left: Any, right: Any) -> Any:
-        tile = [[total] for total in unpack(builder, totals)]
-        tile = _emit_products(builder, tile, View(builder, a, left), 0, View(builder, b, right))
-        return pack(builder, [total for (total,) in tile])
-
-    return start, emit
 
 
 @primitive
@@ -79,7 +89,7 @@ def _tile(*kinds: Any) -> Lowering:
         c, a, b, bias, upcoming = (View(builder, kinds[i], values[i]) for i in (3, 4, 5, 6, 8))
         origin = c.at(first, 0)
         places = [(i, c.at(i, j * LANES, origin)) for i in range(rows) for j in range(vectors)]
-        slots = [_variable(builder, VECTOR(None)) for _ in places]
+        slots = [variable(builder, VECTOR(None)) for _ in places]
         with builder.if_else(builder.icmp_signed("!=", bias.rows, OFFSET(0))) as (biased, unbiased):
             with biased:
                 for slot, (i, _) in zip(slots, places, strict=True):
@@ -97,7 +107,7 @@ def _tile(*kinds: Any) -> Lowering:
         stretch = builder.gep(builder.bitcast(upcoming.address, BYTE.as_pointer()), [skipped])
         prefetch = (stretch, builder.mul(step, OFFSET(rows))) if vectors == _WIDEST else None
         totals = [[builder.load(slot) for slot in slots[i * vectors : (i + 1) * vectors]] for i in range(rows)]
-        totals = _emit_products(builder, totals, a, first, b, prefetch)
+        totals = emit_products(builder, totals, a, first, b, prefetch)
         for (_, place), total in zip(places, (total for row in totals for total in row), strict=True):
             emit_store(builder, place, total)
 
@@ -114,7 +124,7 @@ def _column_multiplier(vectors: int, tall: int) -> Callable[..., None]:
         row = 0
         while row < c.rows:
             left = c.rows - row
-            if left >= tall and (tall == 8 or left != 8):  # eight rows go quicker as 4 + 4 than as 6 + 1 + 1
+            if left >= tall and (tall != 6 or left != 8):  # eight rows go quicker as 4 + 4 than as 6 + 1 + 1
                 _tile(tall, vectors, row, c, a, b, bias, accumulate, upcoming, step)
                 row += tall
             elif left >= 4:
@@ -128,9 +138,9 @@ def _column_multiplier(vectors: int, tall: int) -> Callable[..., None]:
 
 
 # AVX-512 has 32 registers of one vector each. AVX2 has 16 of half a vector, and uses the narrowest tile alone.
-multiply_one_vector = _column_multiplier(1, 8 if _HAS_32_REGISTERS else 6)
-_multiply_two_vectors = _column_multiplier(2, 8) if _HAS_32_REGISTERS else multiply_one_vector
-_multiply_widest = _column_multiplier(_WIDEST, 6) if _HAS_32_REGISTERS else multiply_one_vector
+_multiply_one_vector = _column_multiplier(1, 8 if _HAS_32_REGISTERS else 6)
+_multiply_two_vectors = _column_multiplier(2, 12) if _HAS_32_REGISTERS else _multiply_one_vector
+_multiply_widest = _column_multiplier(_WIDEST, 6) if _HAS_32_REGISTERS else _multiply_one_vector
 
 
 @compiled
@@ -156,6 +166,6 @@ def multiply(c: Matrix, a: Matrix, b: Matrix, bias: Matrix, accumulate: bool, up
                 _multiply_two_vectors(result, left, factor, bias, accumulate, upcoming, step)
                 column += 2 * LANES
             else:
-                multiply_one_vector(result, left, factor, bias, accumulate, upcoming, step)
+                _multiply_one_vector(result, left, factor, bias, accumulate, upcoming, step)
                 column += LANES
         bias, accumulate = rows_of(bias, 0, 0), True
