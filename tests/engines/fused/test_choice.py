@@ -42,6 +42,7 @@ def chosen(changes):
         ("xeon", "engine=torch", "torch float32"),
         ("zen4", "engine=torch", "torch bfloat16"),
         ("xeon", "model.width=384 context=8 training.batch_size=1", "torch float32"),
+        ("xeon", "model.width=2048", "torch float32"),
         ("xeon", "context=4096", "torch float32"),
         ("xeon", "precision=bfloat16", "torch bfloat16"),
         ("xeon", "precision=float64", "torch float64"),

@@ -34,7 +34,8 @@ class FusedSpec(EngineSpec):
             needs |= {f"{need} (or float32 precision)": met for need, met in in_float64.items()}
         else:
             needs["a GPT"] = settings.model.kind == "gpt"
-            needs["float32 precision"] = settings.precision in ("float32", "auto")
+            alternative = " (or the leanexe recipe's [model] unchanged)" if uses_leanexe_kernel(settings) else ""
+            needs[f"float32 precision{alternative}"] = settings.precision in ("float32", "auto")
         return [need for need, met in needs.items() if not met]
 
     def is_preferred(self, settings: Settings) -> bool:

@@ -162,6 +162,17 @@ def test_whole_updates(case):
         assert_each_close(moments(ours, kinds), moments(theirs, kinds), 1e-3)
 
 
+@pytest.mark.parametrize("scale", [6, 100, 1e4])
+def test_logits_far_above_the_targets_do_not_overflow(scale):
+    ours, theirs, tokens = with_random_weights(Settings(context=9, model={"width": 16, "tied_head": False}), 40)
+    weights, starts = ours.weights(), np.arange(30)
+    for engine in (ours, theirs):
+        engine.load_weights(weights | {"head": weights["head"] * scale})
+    expected = theirs.token_losses(tokens, starts)
+    assert expected.max() > 21
+    np.testing.assert_allclose(ours.token_losses(tokens, starts), expected, atol=1e-5 * scale)
+
+
 @pytest.mark.parametrize("dropout_on", ["all", "attention"])
 def test_dropout_spreads_the_loss_as_pytorchs_does(dropout_on):
     model = {"width": 16, "heads": 2, "dropout": 0.3, "dropout_on": dropout_on}

@@ -116,7 +116,7 @@ def test_each_query_reads_exactly_its_own_windows_past(context, batch_size, para
     grouping = Grouping(context, batch_size, parameters)
     mask, seen = np.empty((grouping.score_rows, 16), np.float32), np.zeros((grouping.tokens,) * 2, bool)
     grouping.write_mask(mask)
-    for index, (first_key, keys, offset, _) in enumerate(grouping.query_blocks.tolist()):
+    for index, (first_key, keys, offset, *_) in enumerate(grouping.query_blocks.tolist()):
         seen[16 * index : 16 * index + 16, first_key : first_key + keys] = mask[offset : offset + keys].T == 0
     expected, used = np.eye(grouping.tokens, dtype=bool), grouping.windows * context
     expected[:used, :used] = np.kron(np.eye(grouping.windows), np.tri(context))

@@ -21,7 +21,7 @@ from tinygpt.engines.fused.gpt.matrices import (
     rows_of,
     store_down,
     strip_at,
-    transpose,
+    transpose_square,
     vector_at,
 )
 from tinygpt.engines.fused.gpt.norm import standardize, standardize_backward
@@ -132,14 +132,16 @@ def _attend_head_backward(
             powers = dropped
 
         multiply_narrow(columns_of(d_queries, t, LANES), columns_of(keys, first, count), d_scores, False)
-        transpose(columns_of(rows_of(powers_by_query, t, LANES), first, count), powers)
-        transpose(columns_of(rows_of(d_scores_by_query, t, LANES), first, count), d_scores)
+        for k in range(0, count, LANES):
+            row = model.query_blocks[(first + k) // LANES].query_offset + t - (first + k)
+            transpose_square(powers_by_query, row, powers, k)
+            transpose_square(d_scores_by_query, row, d_scores, k)
 
     # The gradients of keys and values are sums over queries, so here a lane is a key.
     for t in range(0, keys.columns, LANES):
-        count = model.query_blocks[t // LANES].queries
-        d_scores = columns_of(rows_of(d_scores_by_query, t, count), t, LANES)
-        powers = columns_of(rows_of(powers_by_query, t, count), t, LANES)
+        block = model.query_blocks[t // LANES]
+        count, offset = block.queries, block.query_offset
+        d_scores, powers = rows_of(d_scores_by_query, offset, count), rows_of(powers_by_query, offset, count)
         multiply_narrow(columns_of(d_keys, t, LANES), columns_of(queries, t, count), d_scores, False)
         multiply_narrow(columns_of(d_values, t, LANES), columns_of(d_attended, t, count), powers, False)
 
@@ -150,7 +152,7 @@ def _audit(model: Reference, worker: Reference, qkv: Matrix) -> None:
     width, context = qkv.rows // 3, model.context
     for part in range(3):
         probe(model, worker, rows_of(qkv, part * width, width))
-    scores = rows_of(worker.powers_by_query, 0, 0)
+    scores = worker.d_scores
     for head in range(model.heads):
         queries, keys = _head(model, qkv, QUERY, head), _head(model, qkv, KEY, head)
         for window in range(worker.used // context):
@@ -158,8 +160,9 @@ def _audit(model: Reference, worker: Reference, qkv: Matrix) -> None:
             for t in range(first & -LANES, first + context, LANES):
                 for k in range(first & -LANES, first + context, KEY_TILE):
                     tile_keys, zeros = columns_of(keys, k, KEY_TILE).T, filled(KEY_TILE, np.float32(0))
-                    store_down(scores, k, t, add_product(zeros, tile_keys, columns_of(queries, t, LANES)))
-            widen(model, worker, rows_of(scores, first, context), first, first + context, 1 / sqrt(float(keys.rows)))
+                    store_down(scores, k, 0, add_product(zeros, tile_keys, columns_of(queries, t, LANES)))
+                own, factor = rows_of(scores, first, context), 1 / sqrt(float(keys.rows))
+                widen(model, worker, own, max(first - t, 0), min(first + context - t, LANES), factor)
     worker.probe += 1
 
 

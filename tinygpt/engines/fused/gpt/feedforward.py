@@ -48,8 +48,8 @@ def _gelu(x: Vectors) -> tuple[Vectors, Vectors]:
 @compiled
 def _activate(kind: int, hidden: Matrix, slopes: Matrix) -> None:
     """Replace `hidden` by its activation."""
-    for t in range(0, hidden.columns, STRIP_TOKENS):
-        for i in range(hidden.rows):
+    for i in range(hidden.rows):
+        for t in range(0, hidden.columns, STRIP_TOKENS):
             x = strip_at(hidden, i, t)
             if kind == GELU_TANH:
                 value, slope = _gelu_tanh(x)
@@ -66,8 +66,8 @@ def _activate(kind: int, hidden: Matrix, slopes: Matrix) -> None:
 @compiled
 def _swiglu(hidden: Matrix, gates: Matrix, slopes: Matrix) -> None:
     """Multiply `hidden` by SiLU of `gates`, and replace those by the result's slope by them."""
-    for t in range(0, hidden.columns, STRIP_TOKENS):
-        for i in range(hidden.rows):
+    for i in range(hidden.rows):
+        for t in range(0, hidden.columns, STRIP_TOKENS):
             x, gate = strip_at(hidden, i, t), strip_at(gates, i, t)
             sigmoid = _sigmoid_of_negated(-gate)
             silu = gate * sigmoid
@@ -77,8 +77,8 @@ def _swiglu(hidden: Matrix, gates: Matrix, slopes: Matrix) -> None:
 
 @compiled
 def _times_slopes(result: Matrix, d_hidden: Matrix, slopes: Matrix) -> None:
-    for t in range(0, result.columns, STRIP_TOKENS):
-        for i in range(result.rows):
+    for i in range(result.rows):
+        for t in range(0, result.columns, STRIP_TOKENS):
             result[i, t] = strip_at(d_hidden, i, t) * strip_at(slopes, i, t)
 
 

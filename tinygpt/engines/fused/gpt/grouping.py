@@ -43,11 +43,12 @@ class Grouping:
         self.query_blocks["first_key"] = first_keys = self._first_keys[starts] // LANES * LANES
         self.query_blocks["keys"] = keys = starts + LANES - first_keys
         self.query_blocks["offset"] = np.cumsum(keys) - keys
-        self.query_blocks["queries"] = np.searchsorted(first_keys, starts, side="right") * LANES - starts
+        self.query_blocks["queries"] = queries = np.searchsorted(first_keys, starts, side="right") * LANES - starts
+        self.query_blocks["query_offset"] = np.cumsum(queries) - queries
         self.score_rows = int(keys.sum())
 
     def write_mask(self, mask: NDArray[np.float32]) -> None:
         """Fill [score_rows, LANES] with 0 where a query sees a key, and −∞ elsewhere."""
-        for index, (first_key, keys, offset, _) in enumerate(self.query_blocks.tolist()):
+        for index, (first_key, keys, offset, *_) in enumerate(self.query_blocks.tolist()):
             key, query = first_key + np.arange(keys)[:, None], index * LANES + np.arange(LANES)
             mask[offset : offset + keys] = np.where((self._first_keys[query] <= key) & (key <= query), 0, -np.inf)

@@ -62,7 +62,7 @@ def _run_group(model: Reference, worker: Reference, step: int, group: int) -> No
 
     normed = forward(model, worker)
     if worker.training or call.mode == EVALUATE:
-        cross_entropy(worker)
+        cross_entropy(model, worker, normed)
     if not worker.training:
         _write_results(model, worker, first, count)
         return

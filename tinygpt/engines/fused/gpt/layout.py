@@ -37,7 +37,9 @@ QUERY_BLOCK = record(
     first_key=INT,
     keys=INT,
     offset=INT,  # of its rows in `mask`, and in one head's `powers`
-    queries=INT,  # how many queries, from its first token on, have its tokens among their keys
+    # The backward pass also takes the same sixteen tokens as keys:
+    queries=INT,  # how many queries read them, from the block's first token on
+    query_offset=INT,  # of those queries' rows in `powers_by_query` and `d_scores_by_query`
 )
 
 # A part of a tensor that one thread updates. Under Muon it is a whole matrix, and `first_moment` is its momentum.
@@ -156,10 +158,11 @@ WORKER = record(
     lane_sums=MATRIX,  # [feature, lane]
     d_scores=MATRIX,  # [key, query] of one query block
     dropped=MATRIX,  # that block's powers after dropout
-    powers_by_query=MATRIX,  # [query, key] of one head
+    powers_by_query=MATRIX,  # [query, key] for each block of keys, of one head
     d_scores_by_query=MATRIX,
     logits=MATRIX,
     losses=MATRIX,
+    shifts=MATRIX,  # what the softmax subtracts from the logits
     loss_factors=MATRIX,
     lows=MATRIX,  # [audited activation, lane]
     highs=MATRIX,

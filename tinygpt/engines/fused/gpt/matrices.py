@@ -14,7 +14,7 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 
 from tinygpt.engines.fused.gpt.layout import LANES, MATRIX
-from tinygpt.engines.fused.primitives import Lowering, compiled, define, primitive, target_has
+from tinygpt.engines.fused.primitives import Lowering, compiled, define, inlined, primitive, target_has
 from tinygpt.engines.fused.references import OFFSET, VALUE_RECORDS
 from tinygpt.engines.fused.vectors import ROW, VectorsType, pack, shuffle, unpack
 
@@ -228,6 +228,15 @@ def _four_columns(of: Any, _row: Any, _column: Any) -> Lowering:
         return pack(builder, columns)
 
     return VectorsType(4, LANES), emit
+
+
+@inlined
+def transpose_square(target: Matrix, target_row: int, source: Matrix, source_row: int) -> None:
+    """Sixteen rows of a matrix that is one vector wide."""
+    store_down(target, target_row, 0, _four_columns(source, source_row, 0))
+    store_down(target, target_row + 4, 0, _four_columns(source, source_row, 4))
+    store_down(target, target_row + 8, 0, _four_columns(source, source_row, 8))
+    store_down(target, target_row + 12, 0, _four_columns(source, source_row, 12))
 
 
 @compiled

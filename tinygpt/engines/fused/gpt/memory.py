@@ -67,6 +67,7 @@ class Plan:
         """The matrices of `layout.WORKER`, and those of each layer's tape."""
         model, tokens, hidden = self.settings.model, self.grouping.tokens, self.hidden
         width, tallest = model.width, max(3 * model.width, hidden)
+        score_rows = self.grouping.score_rows
 
         def by_token(rows: int) -> MatrixPlace:
             return arena.matrix(rows, tokens)
@@ -81,8 +82,8 @@ class Plan:
             return arena.matrix(max(rows, LANES), width)._replace(rows=rows)
 
         worker: dict[str, Any] = {name: stream() for name in ("residual", "normed", "d_narrow")}
-        worker |= {name: by_token(1) for name in ("variance", "losses", "loss_factors")}
-        worker |= {name: by_token(tokens) for name in ("powers_by_query", "d_scores_by_query")}
+        worker |= {name: by_token(1) for name in ("variance", "losses", "shifts", "loss_factors")}
+        worker |= {name: arena.matrix(score_rows, LANES) for name in ("powers_by_query", "d_scores_by_query")}
         worker |= {name: arena.matrix(tokens, LANES) for name in ("d_scores", "dropped")}
         worker |= {name: arena.matrix(len(self.activations), LANES) for name in ("lows", "highs")}
         worker |= {
@@ -98,7 +99,7 @@ class Plan:
                 "norm1": norm(),
                 "qkv": by_token(3 * width),
                 "qk_inverse_deviation": by_token(2 * model.heads * model.qk_norm),
-                "powers": arena.matrix(model.heads * self.grouping.score_rows, LANES),
+                "powers": arena.matrix(model.heads * score_rows, LANES),
                 "inverse_total": by_token(model.heads),
                 "attended": by_token(width),
                 "norm2": norm(),
