@@ -69,6 +69,8 @@ class Dispatcher:
                 future = running[batch[0].run_id] = self.runner.submit(train_runs, parameters)
                 ended = _TaskEnded(batch, future)
                 future.wrapped_future.add_done_callback(lambda _, ended=ended: inbox.put(ended))
+            if self.is_local:
+                pool_for(self.pool_spec).has_waiting_runs = bool(waiting) or len(running) > self.capacity()
             try:
                 message = inbox.get(timeout=0.25)
             except queue.Empty:

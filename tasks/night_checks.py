@@ -1,10 +1,12 @@
 """What a night checks besides training: that a stored run can be reproduced, and what changed since earlier nights."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-import polars as pl
 from prefect import get_run_logger
 
+from tinygpt.analysis.comparison import Comparison
 from tinygpt.analysis.selection import select_plans
 from tinygpt.analysis.stored_sweeps import compare_plans
 from tinygpt.execution.messages import RunFinished, RunResult
@@ -69,11 +71,17 @@ def announce_changes(state: SweepState, pooled: Findings) -> None:
             events.corpus_changed(plan, corpus, known[corpus], after)
 
     _, before_tonight = compare_plans(state.store, earlier, rule=plan.rule)
-    verdicts = dict(before_tonight.table.select("config_id", "verdict").iter_rows())
-    tonight = [it.config_id for it in plan.configurations]
-    for row in pooled.comparison.table.filter(pl.col("config_id").is_in(tonight)).iter_rows(named=True):
+    # By config_id, of which a group has several if its nights were trained on different engines.
+    verdicts = {name: row["verdict"] for row, names in _with_config_ids(before_tonight) for name in names}
+    tonight = {it.config_id for it in plan.configurations}
+    for row, names in _with_config_ids(pooled.comparison):
         # A group without a verdict yet counts as undecided.
-        before, after = verdicts.get(row["config_id"]) or "undecided", row["verdict"] or "undecided"
-        if before != after:
+        before, after = next(filter(None, map(verdicts.get, names)), "undecided"), row["verdict"] or "undecided"
+        if before != after and not tonight.isdisjoint(names):
             logger.warning("%s on %s was %s and is now %s", row["group"], row["corpus"], before, after)
             events.verdict_changed(plan, row["corpus"], row["group"], before, after)
+
+
+def _with_config_ids(comparison: Comparison) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    for row, group in zip(comparison.table.iter_rows(named=True), comparison.groups, strict=True):
+        yield row, [each.config_id for each in group.configurations]

@@ -10,7 +10,7 @@ from tinygpt.execution.messages import RunFinished, RunsSubmitted
 from tinygpt.execution.pool import pool_for
 from tinygpt.execution.trainer import handle_request
 from tinygpt.store.store import Store
-from tinygpt.store.texts import fetch_corpus, put_corpus
+from tinygpt.store.texts import fetch_corpus, put_corpus, put_tokens
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.state import start_sweep
@@ -84,7 +84,10 @@ def sweep_here(store, seeds="0-1", name="sweep", *, night=None, stop_after=None,
         start_sweep(submission) as state,
     ):
         scratch = submission.corpora.scratch
-        put_corpus(state.store, fetch_corpus(state.store, state.plan.configurations[0].corpus_sha256, scratch))
+        for each in state.plan.configurations:
+            put_corpus(state.store, fetch_corpus(state.store, each.corpus_sha256, scratch))
+            if each.tokens:
+                put_tokens(state.store, each.tokens, scratch)
         while True:
             state.progress.start_round(runs := state.missing_runs(), 0)
             for run in runs:

@@ -112,6 +112,11 @@ def _on_pooling(grouping: Grouping, rows: Sequence[Mapping[str, Any]], names: Ma
     for name, versions in texts.items():
         if len(versions) > 1:
             yield f"The corpus {name} changed between sweeps, which started new groups: {listed(versions)}."
+    if "precision" not in grouping.axes and "recipe" not in grouping.axes and grouping.differences("precision"):
+        yield (
+            "The runs differ in precision, because stored runs of either are reused under precision = auto. "
+            "Set precision to train them all in one."
+        )
     if grouping.edited:
         yield f"The sweeps differ in {', '.join(grouping.edited)}, so each value has its own groups."
     if pooled := [group for group in groups if group.pools]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -50,7 +50,10 @@ class ConfigurationFacts:
         return repr(sorted(item for item in drawn.items() if not item[0].startswith(_LEAVES_DRAWS_ALONE)))
 
 
-def configurations(selection: Selection) -> dict[tuple[str, str], ConfigurationFacts]:
+Known = dict[tuple[str, str], ConfigurationFacts]
+
+
+def configurations(selection: Selection) -> Known:
     """Describe every configuration in a selection, keyed by (sweep_id, config_id), in planned order."""
     examples = selection.runs.unique("config_id", keep="first").select(
         "config_id", "corpus_sha256", "settings", "extra"
@@ -64,7 +67,7 @@ def configurations(selection: Selection) -> dict[tuple[str, str], ConfigurationF
         .to_dicts()
     )
     names = _corpus_names(planned)
-    found = {}
+    found: Known = {}
     for row in planned:
         varied = json.loads(row["varied"] or "{}")
         facts = flatten(json.loads(row["settings"] or "{}")) | varied
@@ -80,7 +83,26 @@ def configurations(selection: Selection) -> dict[tuple[str, str], ConfigurationF
             facts=facts,
             stored=row["settings"] is not None,
         )
-    return found
+    return _with_substitutes_joined(found)
+
+
+def _with_substitutes_joined(found: Known) -> Known:
+    """Give one experiment id to the configurations that a sweep planned for the same point of its grid.
+
+    Under `auto`, a stored run of another engine or precision stands in for one that would be trained now.
+    """
+    first: dict[tuple[str, str, str], ConfigurationFacts] = {}
+    joined: dict[str, str] = {}
+
+    def root(experiment: str) -> str:
+        return root(joined[experiment]) if experiment in joined else experiment
+
+    for (sweep_id, _), each in found.items():
+        other = first.setdefault((sweep_id, each.corpus, repr(each.varied)), each)
+        is_same_point = other is not each and not differing([each, other], each.facts.keys() - {"engine", "precision"})
+        if is_same_point and root(each.experiment) != root(other.experiment):
+            joined[root(each.experiment)] = root(other.experiment)
+    return {key: replace(it, experiment=root(it.experiment)) for key, it in found.items()} if joined else found
 
 
 def _corpus_names(planned: Iterable[Mapping[str, Any]]) -> dict[str, str]:
@@ -112,7 +134,7 @@ def edited_keys(every: Iterable[ConfigurationFacts], varied: Iterable[str]) -> l
 
     Differences that merely follow from another recipe are left out.
     """
-    stored = {configuration.config_id: configuration for configuration in every if configuration.stored}.values()
+    stored = {(it.experiment, it.facts.get("recipe")): it for it in every if it.stored}.values()
     by_recipe: dict[str, list[ConfigurationFacts]] = {}
     for configuration in stored:
         by_recipe.setdefault(as_text(configuration.facts.get("recipe")), []).append(configuration)

@@ -7,26 +7,29 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.checkpoints.writing import checkpoint_suffix
 from tinygpt.data.corpora import locate, read_corpus
 from tinygpt.data.datasets import Dataset, prepare_dataset
 from tinygpt.outcomes import Event, Outcome, RunStatus
+from tinygpt.settings.identity import identifying_settings
 from tinygpt.settings.layers import Layer, flatten, read_layer
 from tinygpt.settings.resolve import resolve, warn_of_replaced_values
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, Problems
+from tinygpt.system.limits import allowed_threads
 from tinygpt.training import parents
-from tinygpt.training.auto import resolve_auto
+from tinygpt.training.auto import other_choices, resolve_auto
 from tinygpt.training.checks import check_dataset, check_device, check_memory
 from tinygpt.training.finished import finished_outcome
-from tinygpt.training.history import DamagedState
+from tinygpt.training.history import DamagedState, run_of_state
 from tinygpt.training.loop import Stopped, run
 from tinygpt.training.output import Output
 from tinygpt.training.resuming import resume_newest
@@ -92,9 +95,10 @@ def train_layers(
     """Like `train`, with the settings already read into layers. The command calls this."""
     warn_of_replaced_values(layers)
     parent = _fetch(os.fspath(start_from), store, layers) if start_from is not None else None
-    settings, dataset, files = _prepare(layers, os.fspath(corpus), output, parent)
+    settings, dataset, files = _prepare(layers, os.fspath(corpus), output, parent, resume=resume)
     if resume and (done := finished_outcome(files, settings, dataset, parent)):
         return done
+    cores = allowed_threads()
     with _stop_signals() as received:
         attempt = partial(
             run,
@@ -105,6 +109,7 @@ def train_layers(
             save_state=files.save_state,
             on_kept=files.keep,
             should_stop=lambda: bool(received),
+            threads=lambda: cores,
         )
         try:
             outcome = _resumed(attempt, files) if resume else _afresh(attempt, files)
@@ -132,12 +137,13 @@ def _fetch(source: str, store: str | None, layers: Sequence[Layer]) -> Checkpoin
 
 
 def _prepare(
-    layers: Sequence[Layer], source: str, output: Location, parent: Checkpoint | None
+    layers: Sequence[Layer], source: str, output: Location, parent: Checkpoint | None, *, resume: bool
 ) -> tuple[Settings, Dataset, Output]:
     """Resolve the settings, tokenize the corpus and check the output. All problems are reported at once."""
     problems = Problems()
     with problems.gather():
-        settings = resolve_auto(parents.inherit(parent, layers) if parent else resolve(layers))
+        asked = parents.inherit(parent, layers) if parent else resolve(layers)
+        settings = resolve_auto(asked)
         with problems.gather():
             check_device(settings)
         if parent:
@@ -158,6 +164,8 @@ def _prepare(
         with problems.gather():
             check_dataset(settings, dataset, corpus.name)
 
+    if resume:
+        settings = _as_begun(files, asked, settings)
     suffix = checkpoint_suffix(settings)
     if settings.checkpoint.keep_state is None:
         checkpoint = settings.checkpoint.model_copy(update={"keep_state": suffix == ".safetensors"})
@@ -168,6 +176,22 @@ def _prepare(
     if files.path.suffix in {".json", ".safetensors"} - {suffix}:
         _log.warning("this model's checkpoint is %s, whatever the name %s suggests", suffix[1:], files.name)
     return settings, dataset, files
+
+
+def _as_begun(files: Output, asked: Settings, chosen: Settings) -> Settings:
+    """The settings with the engine and precision that the run to be resumed had, if `auto` allows those."""
+    if not (others := other_choices(asked, chosen)):
+        return chosen
+    begun = next(filter(None, (run_of_state(path.read_bytes()) for path in files.saved_states())), None)
+    if begun is None and files.path.is_file():
+        with suppress(InputError):
+            begun = identifying_settings(read_checkpoint(files.path, files.name).settings)
+
+    def is_as_begun(settings: Settings) -> bool:
+        ours = identifying_settings(settings)
+        return begun is not None and all(ours.get(key) == begun.get(key) for key in ("engine", "precision"))
+
+    return next(filter(is_as_begun, others), chosen)
 
 
 def _afresh(attempt: Callable[..., Outcome], files: Output) -> Outcome:

@@ -105,7 +105,7 @@ def _show_plan(request: "SweepRequest", *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(summary) | {"failed": 0}))  # A run that failed before is simply one to train.
         return
-    for each in plan.configurations:
+    for each in (it for it in plan.configurations if it.seeds):
         runs = list(zip(each.seeds, each.run_ids(), strict=True))
         fates = {"train": [s for s, name in runs if name in missing], "reuse": [s for s, n in runs if n not in missing]}
         what = "; ".join(f"{fate} seeds {format_seeds(seeds)}" for fate, seeds in fates.items() if seeds)

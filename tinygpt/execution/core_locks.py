@@ -40,3 +40,14 @@ def _first_free(names: list[str], stopped: threading.Event) -> int | None:
                 return lock
         stopped.wait(0.02)
     return None
+
+
+def free_cores() -> int:
+    """How many of the machine's cores no run holds just now."""
+    free = 0
+    for core in allowed_cores()[: usable_cores()]:
+        (path := private_folder() / f"core-{core}").touch()
+        if (lock := try_lock(path)) is not None:
+            os.close(lock)
+            free += 1
+    return free

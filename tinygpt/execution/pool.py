@@ -8,7 +8,7 @@ from typing import cast
 
 from tenacity import RetryCallState, Retrying, retry_if_result, stop_after_attempt
 
-from tinygpt.execution.core_locks import hold_core
+from tinygpt.execution.core_locks import free_cores, hold_core
 from tinygpt.execution.messages import Listener, RunRequest, RunResult, RunWarned
 from tinygpt.execution.placement import place, visible_gpus
 from tinygpt.execution.trainer_handle import TrainerHandle, TrainerLost, WarmUp
@@ -43,6 +43,8 @@ class Pool:
         self._free = queue.LifoQueue[int]()  # Last in, first out: a trainer that has just worked is warm.
         for slot in reversed(range(self.size)):
             self._free.put(slot)
+        self.has_waiting_runs = True
+        """The dispatcher clears this once every run has a trainer."""
         self._stopped, self._changing = threading.Event(), threading.Lock()
 
     def warm_up(self, count: int, what: WarmUp) -> None:
@@ -84,12 +86,19 @@ class Pool:
 
     def _attempt(self, slot: int, request: RunRequest, listener: Listener) -> RunResult:
         try:
-            return self._trainer(slot).train(request, listener, self.spec.stall_seconds)
+            return self._trainer(slot).train(request, listener, self.spec.stall_seconds, self._threads_per_run)
         except TrainerLost as loss:
             self._close(slot)
             if self._stopped.is_set():
                 return RunResult(request.run_id, RunStatus.CANCELLED)
             return RunResult(request.run_id, RunStatus.FAILED, str(loss))
+
+    def _threads_per_run(self) -> int:
+        """One while runs are waiting. The last runs share the cores that are idle, up to the number of workers."""
+        if self.has_waiting_runs:
+            return 1
+        busy = max(1, self.size - self._free.qsize())
+        return max(1, min(busy + free_cores(), self.spec.workers or usable_cores()) // busy)
 
     def _close(self, slot: int) -> None:
         with self._changing:

@@ -7,8 +7,9 @@ when its input closes, or after a minute without a request.
 import json
 import os
 import platform
-import select
+import queue
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -38,16 +39,17 @@ from tinygpt.training.resuming import resume_newest
 
 _IDLE_SECONDS = 60
 
+Threads = Callable[[], int]
 OnEvent = Callable[[Event], None]
 
 
-def handle_request(request: RunRequest, scratch: Path, on_event: OnEvent) -> RunResult:
+def handle_request(request: RunRequest, scratch: Path, on_event: OnEvent, threads: Threads = lambda: 1) -> RunResult:
     try:
         settings = Settings.model_validate_json(request.settings)
         store = _store(request.store, request.sweep_id)
         if request.replay:
-            return _replay(request, settings, store, scratch, on_event)
-        return _train(request, settings, store, scratch, on_event)
+            return _replay(request, settings, store, scratch, on_event, threads)
+        return _train(request, settings, store, scratch, on_event, threads)
     except TinyGPTError as error:
         return RunResult(request.run_id, RunStatus.FAILED, str(error), store_failed=isinstance(error, StoreError))
     except Exception as error:  # One run's accident must not end the trainer.
@@ -69,7 +71,9 @@ def _dataset(request: RunRequest, settings: Settings, store: Store, scratch: Pat
     return open_dataset(corpus, settings, fetch_tokens(store, request.tokens, folder) if request.tokens else None)
 
 
-def _train(request: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: OnEvent) -> RunResult:
+def _train(
+    request: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: OnEvent, threads: Threads
+) -> RunResult:
     if (ours := numerics_version(settings)) != request.numerics_version:
         raise TinyGPTError(
             f"the worker on {platform.node()} has numerics version {ours}, not {request.numerics_version}. "
@@ -84,7 +88,7 @@ def _train(request: RunRequest, settings: Settings, store: Store, scratch: Path,
         except DamageError:
             runs.set_aside(store, request.run_id)
     states = runs.ResumeStates(store, request.run_id, present)
-    outcome = _run_from_newest_state(settings, _dataset(request, settings, store, scratch), states, on_event)
+    outcome = _run_from_newest_state(settings, _dataset(request, settings, store, scratch), states, on_event, threads)
     files = {
         **outcome.files,
         "curve.json": Curve(points=outcome.curve).to_bytes(),
@@ -118,12 +122,12 @@ def _train(request: RunRequest, settings: Settings, store: Store, scratch: Path,
 
 
 def _run_from_newest_state(
-    settings: Settings, dataset: Dataset, states: runs.ResumeStates, on_event: OnEvent
+    settings: Settings, dataset: Dataset, states: runs.ResumeStates, on_event: OnEvent, threads: Threads
 ) -> Outcome:
     def train(resume: bytes | None = None) -> Outcome:
         if resume:
             on_event({"event": "warning", "text": "continuing from its last saved state"})
-        return run(settings, dataset, on_event=on_event, resume=resume, save_state=states.save)
+        return run(settings, dataset, on_event=on_event, resume=resume, save_state=states.save, threads=threads)
 
     def warn(_: str, error: InputError) -> None:
         on_event({"event": "warning", "text": f"that state cannot be used: {error}"})
@@ -148,7 +152,9 @@ def _provenance() -> dict[str, str]:
     return packages | {"python": platform.python_version(), "host": platform.node(), "machine": platform.machine()}
 
 
-def _replay(request: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: OnEvent) -> RunResult:
+def _replay(
+    request: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: OnEvent, threads: Threads
+) -> RunResult:
     """Train a stored run again and compare, unless this machine could not be expected to give the same bits."""
     key = record_key(request.run_id)
     record = RunRecord.from_bytes(store.read(key), key)
@@ -163,7 +169,7 @@ def _replay(request: RunRequest, settings: Settings, store: Store, scratch: Path
     here = environment(settings)
     if changed := sorted(key for key, value in record.environment.items() if here.get(key) != value):
         return RunResult(request.run_id, RunStatus.SKIPPED, f"its environment has changed ({', '.join(changed)})")
-    outcome = run(settings, _dataset(request, settings, store, scratch), on_event=on_event)
+    outcome = run(settings, _dataset(request, settings, store, scratch), on_event=on_event, threads=threads)
     then = {"weights": record.extra.get("weights_sha256"), **asdict(record.figures)}
     again = {"weights": outcome.extra.get("weights_sha256"), **asdict(outcome.figures)}
     # The first release counted the bytes of text that needs cleaning otherwise.
@@ -182,6 +188,28 @@ def _warm_up(store: str | None = None, *settings: str) -> None:
         engine_spec(each).warm_up(each)
 
 
+class _Inbox:
+    """Reads the parent's messages in a thread, since a new number of threads may arrive during a run."""
+
+    def __init__(self) -> None:
+        self.threads = 1
+        self._requests = queue.SimpleQueue[RunRequest | None]()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        for message in map(json.loads, sys.stdin):
+            self.threads = message.get("threads", self.threads)
+            if "request" in message:
+                self._requests.put(RunRequest(**message["request"]))
+        self._requests.put(None)
+
+    def next_request(self) -> RunRequest | None:
+        """None once the input has closed, or after a minute without a request."""
+        with suppress(queue.Empty):
+            return self._requests.get(timeout=_IDLE_SECONDS)
+        return None
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
@@ -189,11 +217,12 @@ def main() -> None:
     def answer(message: dict[str, Any]) -> None:
         print(json.dumps(message), file=answers)
 
+    inbox = _Inbox()
     with suppress(Exception):  # The run that needs it will meet the error again, and report it.
         _warm_up(*sys.argv[1:])
     with scratch_folder() as scratch:
-        while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
-            answer({"result": asdict(handle_request(RunRequest(**json.loads(line)), scratch, answer))})
+        while request := inbox.next_request():
+            answer({"result": asdict(handle_request(request, scratch, answer, lambda: inbox.threads))})
     os._exit(0)  # Unloading PyTorch or LLVM takes longer than a short run.
 
 

@@ -6,15 +6,16 @@ import select
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from tinygpt.execution.messages import Listener, RunAdvanced, RunRequest, RunResult, RunWarned
 from tinygpt.outcomes import RunStatus
 from tinygpt.system.child_process import ChildProcess
 
-# One thread each: the cores are filled with runs, and a `torch` run's bits then do not depend on the worker count.
+# The libraries get one thread each, so that a `torch` run's bits do not depend on the worker count.
 _ONE_THREAD = {
     **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA", "RAYON")},
     "TOKENIZERS_PARALLELISM": "false",
@@ -42,11 +43,16 @@ class TrainerHandle:
         command = ["tinygpt.execution.trainer", *([warm_up.store, *warm_up.settings] if warm_up else [])]
         self.process = ChildProcess(command, environment, stdin=pipe, stdout=pipe, stderr=self._errors)
 
-    def train(self, request: RunRequest, listener: Listener, stall_seconds: float) -> RunResult:
-        """Raises TrainerLost if the trainer dies, or is silent for `stall_seconds`."""
-        assert self.process.stdin and self.process.stdout
-        with suppress(BrokenPipeError):  # A dead trainer is noticed below.
-            os.write(self.process.stdin.fileno(), json.dumps(asdict(request)).encode() + b"\n")
+    def train(
+        self, request: RunRequest, listener: Listener, stall_seconds: float, threads: Callable[[], int]
+    ) -> RunResult:
+        """Raises TrainerLost if the trainer dies, or is silent for `stall_seconds`.
+
+        Whenever the run reports its progress, it is told how many `threads` it may use from then on.
+        """
+        assert self.process.stdout
+        self._send({"threads": 1})
+        self._send({"request": asdict(request)})
         answers, unread = select.poll(), b""
         answers.register(self.process.stdout)
         while answers.poll(min(1000 * stall_seconds, 2**31 - 1)):
@@ -59,9 +65,15 @@ class TrainerHandle:
                         return RunResult(**result | {"status": RunStatus(result["status"])})
                     case {"event": "progress", "step": step, "steps": steps}:
                         listener(RunAdvanced(request, step, steps))
+                        self._send({"threads": threads()})
                     case {"event": "warning", "text": text}:
                         listener(RunWarned(request, text))
         raise TrainerLost(f"the trainer hung, silent for {stall_seconds:g} s. If it is only slow, raise stall_seconds.")
+
+    def _send(self, message: dict[str, Any]) -> None:
+        assert self.process.stdin
+        with suppress(BrokenPipeError):  # A dead trainer is noticed by the end of its output.
+            os.write(self.process.stdin.fileno(), json.dumps(message).encode() + b"\n")
 
     def _cause_of_death(self) -> str:
         if (status := self.process.wait()) < 0:

@@ -219,11 +219,12 @@ class Settings(Section):
     context: int = Field(64, ge=1, le=2**16)
     """Tokens that the model sees at once; at most 1,024 for the `leanexe` model."""
     engine: Literal["auto", "fused", "torch"] = "auto"
-    """`auto` takes `fused` where it applies."""
+    """`auto` takes `fused` wherever it can train the run and is not slower."""
     device: Literal["cpu", "cuda", "mps", "auto"] = "cpu"
-    """Where to train. `auto` takes a GPU if there is one, unless the fused engine applies."""
+    """Where to train. `auto` takes a GPU if there is one, unless the run is on the `leanexe` kernel."""
     precision: Literal["float64", "float32", "bfloat16", "auto"] = "float32"
-    """The arithmetic. `bfloat16` keeps float32 weights. `auto` takes it on hardware that has it, and else `float32`."""
+    """The arithmetic. `bfloat16` keeps float32 weights. `auto` takes it only where that is
+    faster, and else `float32`."""
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     training: TrainingSettings = Field(default_factory=TrainingSettings)

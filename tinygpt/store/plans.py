@@ -4,11 +4,14 @@ Nothing else records a sweep's baseline or the order of its groups, so each plan
 """
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import date
+from typing import Any
 
+from tinygpt.settings.identity import digest
 from tinygpt.store.packs import read_packed
-from tinygpt.store.records import Plan
+from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
 from tinygpt.system.errors import DamageError, InputError, did_you_mean
 from tinygpt.system.store_paths import plan_copy_key, plan_key, slug, slug_of, sweep_of
@@ -66,3 +69,11 @@ def find_plans(store: Store, sweeps: Sequence[str]) -> list[Plan]:
     known = [*names, *(plan.sweep_id for plan in plans)]
     hint = f" The newest are: {', '.join(names[:5])}."
     raise InputError(*(f"there is no sweep {it!r} in {store.url}.{did_you_mean(it, known) or hint}" for it in unknown))
+
+
+def sweep_id_of(
+    name: str, night: date | None, rule: Mapping[str, Any] | None, configurations: Sequence[Configuration]
+) -> str:
+    """The same submission always gets the same id."""
+    runs = [[it.config_id, it.corpus, it.varied, it.seeds] for it in configurations]
+    return f"{slug(name)}-{digest([name, str(night), rule, runs], 12)}"

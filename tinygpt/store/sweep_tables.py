@@ -13,15 +13,13 @@ import polars as pl
 from tinygpt.outcomes import RunStatus
 from tinygpt.store.files import Entry
 from tinygpt.store.records import Outcomes, Plan, RunEntry, StoredFile, sha256
-from tinygpt.store.runs import StoredRun, fingerprints, read_runs, set_aside
+from tinygpt.store.runs import StoredRun, fingerprints, list_runs, read_runs, set_aside
 from tinygpt.store.store import CHECKED_ON_SUBMISSION, Store
 from tinygpt.store.tables import RUN_TABLES, SCHEMAS, derived_files, derived_keys, read_table, run_frames, sweep_frames
 from tinygpt.system.errors import DamageError
 from tinygpt.system.store_paths import is_resume_state, outcomes_key, record_key, table_key
 
 _log = logging.getLogger(__name__)
-_LISTED_ONE_BY_ONE = 1500
-"""Beyond this many runs, one listing of the whole store is quicker."""
 _READ_AT_ONCE = 250
 MOST_REWRITES = 5
 """Two writers that disagree, as two versions of Polars do about the bytes, must not take turns for ever."""
@@ -83,8 +81,7 @@ class SweepTables:
     def scan(self, run_ids: Collection[str] | None = None) -> None:
         """List these runs, or all, in the store, and read those that are new or have changed."""
         run_ids = list(self.entries if run_ids is None else run_ids)
-        whole = len(run_ids) > _LISTED_ONE_BY_ONE
-        listing = self.store.files.list_under(["runs"] if whole else [f"runs/{name}" for name in run_ids])
+        listing = list_runs(self.store, run_ids)
         found = fingerprints(listing)
         changed = [name for name in run_ids if found.get(name) != self.entries[name].fingerprint]
 

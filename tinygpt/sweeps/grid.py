@@ -15,7 +15,7 @@ from tinygpt.settings.run import Settings
 from tinygpt.sweeps.seeds import MOST_RUNS
 from tinygpt.sweeps.sweep_file import SweepSpec
 from tinygpt.system.errors import InputError, Problems
-from tinygpt.training.auto import resolve_auto
+from tinygpt.training.auto import other_choices, resolve_auto
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class Point:
     excluded_seeds: frozenset[int]
     layers: Sequence[Layer]
     """What its settings were resolved from."""
+    other_choices: Sequence[Settings]
+    """The other engines and precisions that `auto` allows."""
 
 
 def check_size(spec: SweepSpec, seeds: int) -> None:
@@ -45,7 +47,7 @@ def expand(spec: SweepSpec, corpora: Sequence[str], problems: Problems) -> Itera
     points = [dict(zip(keys, values, strict=True)) for values in product(*(spec.axes[k].values for k in keys))]
     resolved = [_resolve(spec.layers_at(point)) for point in points]
     unused, planned = list(spec.exclusions), set(spec.seeds or ())
-    for corpus, (point, (settings, mistakes)) in product(corpora, zip(points, resolved, strict=True)):
+    for corpus, (point, (settings, others, mistakes)) in product(corpora, zip(points, resolved, strict=True)):
         rules = [rule for rule in spec.exclusions if _matches(rule, point | {"corpus": corpus}, settings)]
         used = [rule for rule in rules if not planned or not planned.isdisjoint(rule.get("seed", planned))]
         unused = [rule for rule in unused if rule not in used]
@@ -55,17 +57,21 @@ def expand(spec: SweepSpec, corpora: Sequence[str], problems: Problems) -> Itera
         if settings:
             excluded = frozenset(seed for rule in rules for seed in rule["seed"])
             if seeds := [seed for seed in spec.seeds or [settings.seed] if seed not in excluded]:
-                yield Point(corpus, settings, seeds, excluded, spec.layers_at(point))
+                yield Point(corpus, settings, seeds, excluded, spec.layers_at(point), others)
     for rule in unused:
         values = ", ".join(f"{key} = {reprlib.repr(value)}" for key, value in rule.items())
         names = f"; the corpora are called {', '.join(corpora)}" if "corpus" in rule else ""
         _log.warning("no run has %s, so that [[exclude]] leaves nothing out%s", values, names)
 
 
-def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[str]]:
-    """The settings and their mistakes. With mistakes, only the data settings are kept, to check the corpus with."""
+def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[Settings], Sequence[str]]:
+    """The settings, `auto`'s other choices, and the mistakes.
+
+    With mistakes only the data settings are kept, to check the corpus with.
+    """
     try:
-        return resolve_auto(resolve(layers)), ()
+        settings = resolve_auto(asked := resolve(layers))
+        return settings, other_choices(asked, settings), ()
     except InputError as error:
         mistakes = error.problems
     about_data = [
@@ -73,8 +79,8 @@ def _resolve(layers: Sequence[Layer]) -> tuple[Settings | None, Sequence[str]]:
         for layer in layers
     ]
     with suppress(InputError):
-        return resolve_auto(resolve(about_data)), mistakes
-    return None, mistakes
+        return resolve_auto(resolve(about_data)), (), mistakes
+    return None, (), mistakes
 
 
 def _matches(rule: Mapping[str, Any], point: Mapping[str, Any], settings: Settings | None) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, date, datetime
@@ -12,9 +12,9 @@ from pathlib import Path
 from tinygpt.analysis.comparison import check_options
 from tinygpt.execution.cluster import check_cluster
 from tinygpt.execution.pool import PoolSpec
-from tinygpt.settings.identity import digest
 from tinygpt.settings.resolve import value_of
 from tinygpt.settings.run import LARGEST_SEED
+from tinygpt.store.plans import sweep_id_of
 from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
 from tinygpt.sweeps.corpora import SweepCorpora
@@ -24,11 +24,11 @@ from tinygpt.sweeps.nights import SEEDS_PER_NIGHT, seeds_for
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.seeds import format_seeds, warn_of_equivalent_seeds
 from tinygpt.sweeps.submission import Submission, check_run, configuration_of
+from tinygpt.sweeps.substitutes import Substitutes
 from tinygpt.sweeps.sweep_file import SweepSpec, merge_layers
 from tinygpt.sweeps.until_decided import UntilDecided, check_until_decided, first_seeds
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.paths import scratch_folder
-from tinygpt.system.store_paths import slug
 
 MOST_WORKERS = 1024
 
@@ -90,11 +90,13 @@ def _submission(request: SweepRequest, scratch: Path) -> Submission:
     assert store
     distinct, configurations = _configurations(spec, points, corpora)
     plan = _plan(request, spec.name, rule, configurations)
+    substitutes = Substitutes(store, configurations, _substitutes(spec, distinct, corpora))
+    plan = plan.model_copy(update={"sweep_id": substitutes.earlier_id(plan)})
     cuda = any(point.settings.device == "cuda" for point in points)
     pool_spec = PoolSpec(secrets.token_hex(8), workers, memory, cuda, spec.stall_seconds)
     excluded = {name: point.excluded_seeds for name, point in distinct.items()}
     strategy = UntilDecided(max_seeds, excluded) if max_seeds else None
-    return Submission(request, store, plan, corpora, pool_spec, strategy, distinct)
+    return Submission(request, store, plan, corpora, pool_spec, strategy, distinct, substitutes)
 
 
 def _workers(given: int | str | None) -> int | None:
@@ -140,15 +142,25 @@ def _configurations(
     return distinct, [it.model_copy(update={"varied": {key: it.varied[key] for key in keys}}) for it in configurations]
 
 
+def _substitutes(spec: SweepSpec, points: Mapping[str, Point], corpora: SweepCorpora) -> dict[str, list[Configuration]]:
+    """By config_id. Where the engine or the precision is an axis, each of its values means just itself."""
+    found: dict[str, list[Configuration]] = {}
+    for name, point in points.items() if spec.axes.keys().isdisjoint(["engine", "precision"]) else ():
+        corpus = corpora.by_name[point.corpus]
+        assert corpus
+        others = (configuration_of(corpus, settings, {}, []) for settings in point.other_choices)
+        found[name] = [it for it in others if it.config_id not in points]
+    return found
+
+
 def _plan(request: SweepRequest, name: str, rule: DecisionRule | None, configurations: list[Configuration]) -> Plan:
     for seeds in {tuple(it.seeds) for it in configurations if it.settings["training"]["streams"] == "single"}:
         warn_of_equivalent_seeds(seeds)
     every_seed = list(dict.fromkeys(seed for it in configurations for seed in it.seeds))
     recorded_rule = asdict(rule) if rule else None
-    runs = [[it.config_id, it.corpus, it.varied, it.seeds] for it in configurations]
     return Plan(
         sweep=name,
-        sweep_id=f"{slug(name)}-{digest([name, str(request.night), recorded_rule, runs], 12)}",
+        sweep_id=sweep_id_of(name, request.night, recorded_rule, configurations),
         night=request.night,
         submitted_at=datetime.now(UTC),
         command=request.command(name, format_seeds(every_seed)),

@@ -60,10 +60,9 @@ def warm_up_trainers(submission: Submission, runs: int) -> None:
 @contextmanager
 def early_trainers(submission: Submission) -> Iterator[None]:
     """For a sweep that the store has not seen, start the trainers before anything is written."""
-    pool_spec = submission.pool_spec
     try:
         if submission.store.read(plan_key(submission.plan.sweep_id)) is None:
             warm_up_trainers(submission, len(submission.plan.run_ids()))
         yield
     finally:
-        stop_pool(pool_spec)
+        stop_pool(submission.pool_spec)

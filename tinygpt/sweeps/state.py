@@ -28,21 +28,15 @@ _SCAN_SECONDS = 5
 
 def preview(submission: Submission) -> SweepTables:
     """What the store already has of a sweep. Writes nothing."""
-    tables = SweepTables(submission.store, _with_stored_plan(submission, submission.plan))
+    tables = SweepTables(submission.store, submission.as_stored(submission.plan))
     tables.scan()
     return tables
-
-
-def _with_stored_plan(submission: Submission, plan: Plan) -> Plan:
-    """The plan, with what its strategy added in other submissions: a run that left the plan would lose its rows."""
-    stored = read_plan(submission.store, plan.sweep_id) if submission.strategy else None
-    return submission.merged(plan, stored.configurations) if stored else plan
 
 
 def _record_plan(submission: Submission, plan: Plan) -> Plan:
     """Write the plan, so that from now on `prune` spares its runs."""
     while True:
-        recorded = _with_stored_plan(submission, plan)
+        recorded = submission.as_stored(plan)
         write_plan(submission.store, recorded)
         # A pruning that is under way may not have seen the plan, or may be deleting one with the same id.
         if not wait_for_pruning(submission.store):
@@ -134,12 +128,12 @@ class SweepState:
         strategy = self.submission.strategy
         if strategy is None or self.comparison is None or self.summary().failed:
             return False
-        if (extension := strategy.next_round(self.plan, self.comparison)) is None:
+        plan = self.submission.substitutes.removed(self.plan)
+        # The comparison names a group by the configurations that it has runs of, which may all be substitutes.
+        undecided = self.submission.substitutes.with_preferred(self.comparison.undecided)
+        if (extension := strategy.next_round(plan, replace(self.comparison, undecided=undecided))) is None:
             return False
-        pool_spec = self.submission.pool_spec
-        plan = self.submission.extended(self.plan, extension)
-        if self.submission.pool_spec != pool_spec:
-            stop_pool(pool_spec)
+        plan = self.submission.extended(plan, extension)
         if len(plan.run_ids()) == len(self.plan.run_ids()):
             return False
         self.tables.replan(_record_plan(self.submission, plan))

@@ -1,24 +1,26 @@
 """A checked sweep: its plan, what training it needs, and how a strategy extends it."""
 
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.datasets import dataset_key
 from tinygpt.engines.registry import numerics_version, process_bytes
-from tinygpt.execution.pool import PoolSpec
+from tinygpt.execution.pool import PoolSpec, stop_pool
 from tinygpt.settings.identity import config_id
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve, value_of
 from tinygpt.settings.run import Settings
+from tinygpt.store.plans import read_plan
 from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
 from tinygpt.sweeps.corpora import SweepCorpora
 from tinygpt.sweeps.grid import Point
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.strategy import Extension, Strategy
+from tinygpt.sweeps.substitutes import Substitutes
 from tinygpt.system.errors import Problems
 from tinygpt.system.urls import without_secrets
 from tinygpt.training.auto import resolve_auto
@@ -36,6 +38,9 @@ class Submission:
     strategy: Strategy | None
     points: Mapping[str, Point]
     """By config_id."""
+    substitutes: Substitutes
+    _checked: set[str] = field(default_factory=set)
+    """The config_ids beyond `points` that have been checked."""
 
     def extended(self, plan: Plan, extension: Extension) -> Plan:
         """The plan with more seeds and configurations. A new configuration is checked like one from the sweep file."""
@@ -48,20 +53,31 @@ class Submission:
             varied = {key: value_of(settings, key) for key in variant.values}
             self._make_room(settings, base.corpus)
             grown.append(configuration_of(self._corpus(base.corpus), settings, varied, list(variant.seeds)))
+            self._checked.add(grown[-1].config_id)
         return plan.including(grown)
 
-    def merged(self, plan: Plan, configurations: Sequence[Configuration]) -> Plan:
-        """The plan with these configurations' seeds added, and with any of them that it lacks."""
-        known = {it.config_id for it in plan.configurations}
-        for new in (it for it in configurations if it.config_id not in known):
-            self._make_room(Settings.model_validate(new.settings), new.corpus)
-        return plan.including(configurations)
+    def as_stored(self, plan: Plan) -> Plan:
+        """The plan to record: with what the strategy added in other submissions, and with substitutes for runs.
+
+        A run that left its sweep's plan would lose its rows, so a plan only ever grows.
+        """
+        earlier = read_plan(self.store, plan.sweep_id)
+        plan = self.substitutes.removed(plan)
+        if earlier and self.strategy:
+            plan = plan.including(self.substitutes.removed(earlier).configurations)
+        plan = self.substitutes.applied(plan, earlier)
+        for each in plan.configurations:
+            if each.seeds and each.config_id not in self.points and each.config_id not in self._checked:
+                self._make_room(Settings.model_validate(each.settings), each.corpus)
+                self._checked.add(each.config_id)
+        return plan
 
     def _make_room(self, settings: Settings, corpus: str) -> None:
         """Check a further configuration. A pool's size and devices are fixed, so a larger run needs a new pool."""
         needed = check_run(settings, self._corpus(corpus), self.corpora, here=not self.request.dask)
         memory, cuda = max(needed, self.pool_spec.memory), self.pool_spec.cuda or settings.device == "cuda"
         if (memory, cuda) != (self.pool_spec.memory, self.pool_spec.cuda):
+            stop_pool(self.pool_spec)
             self.pool_spec = replace(self.pool_spec, pool_id=secrets.token_hex(8), memory=memory, cuda=cuda)
 
     def _corpus(self, name: str) -> Corpus:

@@ -21,6 +21,12 @@ def usable_cores() -> int:
     return max(1, round(min(len(allowed_cores()), cgroup_cores())))
 
 
+def allowed_threads() -> int:
+    """For one run that has the machine to itself: a thread for each core, or fewer if OMP_NUM_THREADS says so."""
+    limit = os.environ.get("OMP_NUM_THREADS", "").strip()
+    return max(1, min(usable_cores(), int(limit))) if limit.isdecimal() else usable_cores()
+
+
 def available_memory() -> int:
     """The bytes that the system has free, or fewer if a control group allows fewer."""
     return min([int(psutil.virtual_memory().available), *cgroup_headroom()])

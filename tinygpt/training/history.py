@@ -64,6 +64,12 @@ def pack_state(run: dict[str, Any], history: History, engine_state: Arrays) -> b
     return content + hashlib.sha256(content).digest()
 
 
+def run_of_state(state: bytes) -> dict[str, Any] | None:
+    """The description of the run that saved this state; None if the state is damaged."""
+    content = state[:-_CHECKSUM_BYTES]
+    return unpack(content)[1]["run"] if hashlib.sha256(content).digest() == state[-_CHECKSUM_BYTES:] else None
+
+
 def unpack_state(state: bytes, run: dict[str, Any]) -> tuple[History, Arrays]:
     """Read a resume state. Raises DamagedState if its checksum fails, and InputError if it is not of `run`."""
     content = state[:-_CHECKSUM_BYTES]

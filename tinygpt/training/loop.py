@@ -58,14 +58,16 @@ def run(
     should_stop: Callable[[], bool] | None = None,
     on_kept: Callable[[dict[str, bytes]], None] | None = None,
     parent: Checkpoint | None = None,
+    threads: Callable[[], int] = lambda: 1,
 ) -> Outcome:
     """Train one run. Its settings must be checked, with no `auto` left. Divergence is an outcome, not an error.
 
     `save_state` is called now and then with bytes that can be passed back as `resume`.
-    `on_kept` is given the newest and best checkpoints whenever they change.
+    `on_kept` is given the newest and best checkpoints whenever they change. `threads` is asked between updates how
+    many threads the engine may use, which changes no result.
     Once `should_stop` returns true, the state is saved and Stopped is raised.
     """
-    training = _Run(settings, dataset, parent, on_event, save_state, should_stop, on_kept)
+    training = _Run(settings, dataset, parent, on_event, save_state, should_stop, on_kept, threads)
     training.begin(resume)
     try:
         training.train()
@@ -84,7 +86,9 @@ class _Run:
         save_state: Callable[[bytes], None] | None,
         should_stop: Callable[[], bool] | None,
         on_kept: Callable[[dict[str, bytes]], None] | None,
+        threads: Callable[[], int],
     ) -> None:
+        self.threads = threads
         self.settings, self.dataset, self.parent = settings, dataset, parent
         self.on_event, self.save_state, self.should_stop, self.on_kept = on_event, save_state, should_stop, on_kept
         self.clock = self.saved_at = self.reported_at = time.monotonic()
@@ -129,6 +133,7 @@ class _Run:
         history, last = self.history, self.length.steps
         per_call = 1
         while True:
+            self.engine.use_threads(self.threads())
             is_due = history.step == last or any(history.step % steps == 0 for steps in self.evaluation_steps)
             if is_due and not history.is_evaluated():
                 self.evaluate()
