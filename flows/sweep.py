@@ -56,6 +56,10 @@ def sweep(
 
 
 def run_sweep(request: SweepRequest, started: SweepState | None = None) -> dict[str, Any]:
+    """Plan, train, compare and publish. Returns the sweep's id and its counts of runs.
+
+    Only `tinygpt sweep` passes `started`: it plans first, so as to report mistakes without waiting for a server.
+    """
     with planned(request, started) as state:
         with open_dispatcher(state.submission) as dispatcher:
             findings = train_and_compare(state, dispatcher, state.plan.sweep_id)

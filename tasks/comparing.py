@@ -10,7 +10,7 @@ from tinygpt.analysis.selection import Selection
 from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.store.store import Store
 from tinygpt.sweeps.state import SweepState
-from tinygpt.tasks.step import step
+from tinygpt.tasks.decorator import flow_task
 
 
 class Findings:
@@ -24,13 +24,13 @@ class Findings:
         return Findings(replace(self.selection, detailed_sweeps=sweeps), self.comparison)
 
 
-@step("gather tables")
+@flow_task("gather tables")
 def gather_tables(state: SweepState) -> None:
     state.write_tables()
     get_run_logger().info("The tables are in %s/tables", state.store.url)
 
 
-@step("compare")
+@flow_task("compare")
 def compare_groups(store: Store, sweep: str | None) -> Findings:
     """Compare the runs of a sweep's id, or of every sweep with a name, or of the newest sweep."""
     selection, comparison = select_and_compare(store, sweep)

@@ -13,13 +13,13 @@ from tinygpt.execution.messages import RunFinished, RunResult
 from tinygpt.outcomes import RunStatus
 from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Plan
-from tinygpt.sweeps.scheduling import run_request
+from tinygpt.sweeps.run_requests import run_request
 from tinygpt.sweeps.state import SweepState
 from tinygpt.system.errors import TinyGPTError
 from tinygpt.tasks import events
 from tinygpt.tasks.comparing import Findings
+from tinygpt.tasks.decorator import flow_task
 from tinygpt.tasks.dispatch import Dispatcher
-from tinygpt.tasks.step import step
 
 
 def earlier_nights(state: SweepState) -> list[Plan]:
@@ -58,7 +58,7 @@ def raise_if_drifted(result: RunResult | None) -> None:
         raise TinyGPTError(describe_replay(result))
 
 
-@step("announce changes")
+@flow_task("announce changes")
 def announce_changes(state: SweepState, pooled: Findings) -> None:
     """Emit an event for each corpus and each pooled verdict that tonight has changed."""
     plan, earlier, logger = state.plan, earlier_nights(state), get_run_logger()

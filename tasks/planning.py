@@ -8,7 +8,7 @@ from prefect import get_run_logger
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.state import SweepState, start_sweep
-from tinygpt.tasks.step import step
+from tinygpt.tasks.decorator import flow_task
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def planned(request: SweepRequest, started: SweepState | None = None) -> Iterato
         yield plan_sweep(request, started, cleanup)
 
 
-@step("plan sweep")
+@flow_task("plan sweep")
 def plan_sweep(request: SweepRequest, state: SweepState | None, cleanup: ExitStack) -> SweepState:
     if state:
         cleanup.enter_context(state.stopping())

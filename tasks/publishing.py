@@ -21,7 +21,7 @@ from tinygpt.store.store import Store
 from tinygpt.sweeps.progress import Progress
 from tinygpt.system.store_paths import slug
 from tinygpt.tasks.comparing import Findings
-from tinygpt.tasks.step import step
+from tinygpt.tasks.decorator import flow_task
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 3
@@ -61,7 +61,7 @@ def publish(findings: Findings, store: Store, key: str, remarks: Sequence[str] =
     return f"{store.url}/{key}"
 
 
-@step("publish results")
+@flow_task("publish results")
 def publish_results(findings: Findings, renderer: Renderer, tables: str, report: str, remarks: Sequence[str]) -> None:
     """Make three artifacts: the comparison, where the results are, and the loss curves."""
     from tinygpt.reports.charts import loss_curves_chart
@@ -79,7 +79,7 @@ def publish_results(findings: Findings, renderer: Renderer, tables: str, report:
         _log.warning("the Prefect server does not answer, so its page for this flow run lacks the results")
 
 
-@step("write report")
+@flow_task("write report")
 def write_report(findings: Findings, renderer: Renderer, store: Store, key: str) -> None:
     from tinygpt.reports.html_report import render_report
 

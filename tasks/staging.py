@@ -7,10 +7,10 @@ from prefect import get_run_logger
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus, put_tokens
 from tinygpt.sweeps.state import SweepState
-from tinygpt.tasks.step import step
+from tinygpt.tasks.decorator import flow_task
 
 
-@step("stage {name}")
+@flow_task("stage {name}")
 def stage_corpus(name: str, sha256: str, tokens: list[str], scratch: str, store: str) -> None:
     """Upload a corpus and its tokenized forms, unless the store has them."""
     opened, folder = Store(store), Path(scratch)

@@ -36,7 +36,10 @@ def web(tmp_path):
 def test_a_token_in_a_url_is_used_and_then_found_nowhere(tinygpt, api, web, tmp_path):
     files = json.dumps([f"{web}/{size}.json?token=hunter2" for size in (257, 260)])
     sweep = ("sweep", *QUICK, "--corpus", f"{web}/text.txt?key=hunter2", "--set", f"grid.data.tokenizer_file={files}")
-    done = tinygpt(*sweep, "--name", "secret")
+    done = tinygpt(*sweep, "--name", "secret", "--baseline", f"tokenizer_file={web}/260.json?token=hunter2")
+    assert {row["baseline"] for row in json.loads(tinygpt("compare", "--json").stdout)} == {
+        f"tokenizer_file={web}/260.json"
+    }
     shown = [done.stdout, done.stderr, tinygpt("runs", "--json").stdout]
     shown += [tinygpt("describe", "--set", f"data.tokenizer_file={web}/257.json?token=hunter2").stdout]
     shown += [tinygpt("sweep", "--set", f"data.tokenizer_file={web}/no.json?token=hunter2", status=2).stderr]
@@ -58,6 +61,11 @@ def test_a_token_in_a_url_is_used_and_then_found_nowhere(tinygpt, api, web, tmp_
         ("cannot read https://h/a?hunter2 or tcp://u:hunter2@h:1. Why?", "cannot read https://h/a or tcp://h:1. Why?"),
         ('["http://h/a?k=hunter2", "s3://bucket/part-?.txt"]', '["http://h/a", "s3://bucket/part-?.txt"]'),
         ("http://h/a and http://h/b?k=hunter2 failed", "http://h/a and http://h/b failed"),
+        ("--corpus http://h/a?x=it's&k=hunter2 or 'http://h/b?hunter2'.", "--corpus http://h/a or 'http://h/b'."),
+        ("http://h/a#access_token=hunter2", "http://h/a"),
+        ("http://me:pa/hunter2@h:80/a", "http://h:80/a"),
+        ("http://h:80/me@home", "http://h:80/me@home"),
+        ("s3://bucket/a#1?X-Amz-Signature=hunter2", "s3://bucket/a#1"),
         ("what?.txt", "what?.txt"),
     ],
 )

@@ -79,8 +79,8 @@ def test_any_description_gives_a_tokenizer_or_an_input_error(kind, definition, v
 def test_wordpiece_is_refused_where_memory_would_run_out_and_a_sample_fits(monkeypatch):
     chance = np.random.default_rng(0)
     unspaced = "。".join("".join(map(chr, row)) for row in chance.integers(0x4E00, 0x4E40, (8000, 10)))
-    monkeypatch.setattr(wordpiece, "available_memory", lambda: 2**22)
-    with pytest.raises(InputError, match=r"more than the 4 MiB.*data.fit_bytes=100000"):
+    monkeypatch.setattr(wordpiece, "available_memory", lambda: 12 * 2**20)
+    with pytest.raises(InputError, match=r"more than the 12 MiB.*data.fit_bytes=100000"):
         fitted("wordpiece", unspaced + "z", vocabulary=200)
     assert fitted("wordpiece", unspaced + "z", vocabulary=200, fit_bytes=100_000).encode("z")
     assert fitted("wordpiece", TEXT * 4000, vocabulary=60).vocabulary == 60  # As large, but its words repeat.

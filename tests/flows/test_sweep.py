@@ -93,10 +93,11 @@ def test_the_flow_trains_until_decided_and_shows_its_planning_and_comparing(api,
 
 
 def test_a_strategy_can_add_configurations_and_they_outlast_the_submission(api, tmp_path):
-    class OneMoreContext:
+    class Variants:
         def next_round(self, plan, comparison):
             base = plan.configurations[0].config_id
-            return Extension({base: [2]}, [Variant(base, {"context": 6}, [0, 1])])
+            added = [Variant(it.config_id, {"training.steps": 30}, [0]) for it in plan.configurations[1:2]]
+            return Extension({base: [2]}, [Variant(base, {"context": 6}, [0, 1]), *added])
 
     def submit(strategy):
         request = SweepRequest([], {"seeds": "0-1"}, QUICK, tmp_path, 1)
@@ -104,13 +105,14 @@ def test_a_strategy_can_add_configurations_and_they_outlast_the_submission(api, 
             resumed = len(state.plan.run_ids())
             return resumed, tinygpt.flows.sweep.bind("extended", started=state)()
 
-    planned, summary = submit(OneMoreContext())
-    assert (planned, summary["planned"], summary["trained"]) == (2, 5, 5)
+    planned, summary = submit(Variants())
+    assert (planned, summary["planned"], summary["trained"]) == (2, 6, 6)
     assert tinygpt.results(tmp_path).compare().select("group", "completed").rows() == [
-        ("context=4", 3),
-        ("context=6", 2),
+        ("context=4, steps=20", 3),
+        ("context=6, steps=20", 2),
+        ("context=6, steps=30", 1),
     ]
-    assert submit(OneMoreContext()) == (5, summary | {"trained": 0, "reused": 5})
+    assert submit(Variants()) == (6, summary | {"trained": 0, "reused": 6})
 
 
 def test_the_server_is_shown_no_token_and_no_private_parameter():
@@ -123,6 +125,7 @@ def test_the_server_is_shown_no_token_and_no_private_parameter():
         "corpora": ["https://host/a.txt"],
         "overrides": ["data.tokenizer_file=https://h/t"],
     }
+    assert flow.serialize_parameters({"a": range(2), "b": range(10**12)}) == {"a": [0, 1], "b": "0-999999999999"}
     assert "until_decided" in flow.parameters.properties and "started" not in flow.parameters.properties
 
 

@@ -113,6 +113,13 @@ def test_expired_credentials_are_named_and_not_retried(gateway, s3_store):
     assert len(gateway.requests) == 1
 
 
+@pytest.mark.parametrize("code", ["ExpiredToken", "AuthorizationHeaderMalformed"])
+def test_a_refused_corpus_points_to_the_credentials_and_the_region(gateway, s3_store, tmp_path, code):
+    gateway.answer = lambda request: (400, code)
+    with pytest.raises(InputError, match="credentials may have expired, or AWS_REGION"):
+        read_corpus(f"{s3_store}/a.txt", tmp_path)
+
+
 @pytest.fixture
 def https(minio, aws, tmp_path):
     """A gateway with a certificate of its own, which is in `certificate.pem`."""
@@ -164,8 +171,8 @@ def test_requests_do_not_grow_with_the_nights_and_a_pack_never_misleads(gateway,
     costs_after(range(6, 15))
     assert sweep_and_pack(15)
     many = costs_after(range(15, 16))
-    # Ten more nights have 30 more files to read. Each of the two packs may lag behind by a few.
-    assert many[0] <= few[0] + 2 * MOST_UNPACKED and many[1] <= few[1] + MOST_UNPACKED
+    # Ten more nights have 30 more files to read. Each pack may lag behind by a few, and a sweep may rewrite one.
+    assert many[0] <= few[0] + 2 * MOST_UNPACKED and many[1] <= few[1] + MOST_UNPACKED + 2
 
     harm(s3_store, "packs/tables", "alter")
     harm(s3_store, "tables/runs/nightly", "delete")

@@ -5,6 +5,7 @@ import shlex
 import tracemalloc
 from datetime import date
 
+import numpy as np
 import pytest
 
 from tinygpt.sweeps.planning import prepare
@@ -263,7 +264,7 @@ def test_a_night_that_trains_until_decided_starts_in_its_own_block_of_seeds():
     [
         ({"training.steps": 10}, "training.tokens=9000", "training.steps = 10 is used, and training.tokens = 9000"),
         ({"contexts": [4, 8]}, "context=16", "contexts = [4, 8] is used, and context = 16 (from --set) is not"),
-        ({"seeds": "0-1"}, "seed=5", "seeds = '0-1' is used, and seed = 5"),
+        ({"seeds": "0-1"}, "seed=5", "seeds = 0-1 is used, and seed = 5"),
         ({}, "training.epochs=1", "training.epochs = 1 is used, and training.steps = 40"),
     ],
 )
@@ -275,3 +276,20 @@ def test_a_value_that_loses_to_another_is_pointed_out(caplog, flags, override, w
 def test_overriding_a_file_as_intended_is_not_pointed_out(caplog):
     plan("sweeps/clean.toml", overrides=["training.steps=5"], contexts=[4, 8, 9], seeds="3")
     assert not caplog.text
+
+
+def test_every_mistake_in_a_rule_gets_its_line_and_no_false_advice(folder):
+    text = 'contexts = [4, 8]\nuntil_decided = true\nmetric = "bpb"\nbaseline = "context=5"\nmargin = -1\n'
+    found = mistakes(written(folder, text + "[training]\nseeds = 3\n"))
+    assert sorted(problem.partition("line ")[2][:11] for problem in found) == [
+        *("2: until_de", "3: metric: ", "4: baseline", "5: margin i", "7: seeds st")
+    ]
+    assert len(mistakes(contexts=[4, 8], until_decided=True, max_seeds="many")) == 1
+    assert len(mistakes(contexts=[4, 8], until_decided="maybe", max_seeds=8)) == 1
+    assert plan(written(folder, 'metric = "seconds"'), overrides=["metric=none", "baseline=[]"]).rule is None
+
+
+def test_numpys_values_count_as_pythons():
+    plain = plan(seeds=[0, 1], contexts=[4, 8], margin=0.1, overrides={"training.steps": 5})
+    arrays = {"seeds": np.arange(2), "contexts": [np.int64(4), 8], "margin": np.float64(0.1)}
+    assert plan(**arrays, overrides={"training.steps": np.int32(5)}).sweep_id == plain.sweep_id

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import tinygpt
 from tests.rigs.stores import sweep_here
-from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.data import scored_text
 from tinygpt.data.corpora import read_corpus
 from tinygpt.data.datasets import prepare_dataset
@@ -73,7 +72,7 @@ def test_an_untrained_model_of_bytes_pays_eight_bits_for_each_byte_that_was_save
 
 
 @pytest.mark.parametrize(("line", "factor"), [(b"abc\r\n", 5 / 4), (b"abc\n", 1)])
-def test_values_of_the_first_release_are_rescaled_where_they_meet_new_ones(tmp_path, line, factor):
+def test_values_of_the_first_release_are_rescaled_where_they_meet_new_ones(tmp_path, caplog, line, factor):
     (tmp_path / "text.txt").write_bytes(line * 500)
     store = Store(tmp_path / "store")
     request = {"corpora": [str(tmp_path / "text.txt")]}
@@ -87,6 +86,5 @@ def test_values_of_the_first_release_are_rescaled_where_they_meet_new_ones(tmp_p
         store.files.write(key, record.model_copy(update={"figures": figures, "extra": extra}).to_bytes())
     verify(store, repair=True)
 
-    _, found = select_and_compare(store, None, metric="bits_per_byte")
-    assert found.table["mean"][0] == pytest.approx(before)
-    assert any("2 runs from an earlier release" in note for note in found.notes) == (factor != 1)
+    assert tinygpt.results(store.url).compare(metric="bits_per_byte")["mean"][0] == pytest.approx(before)
+    assert ("2 runs from an earlier release" in caplog.text) == (factor != 1)

@@ -58,7 +58,7 @@ def _on_metric(grouping: Grouping, names: Mapping[Group, str], metric: str, aske
 def _on_tokens(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
     for groups in grouping.by_corpus().values():
         seen = sorted(
-            (fmean(run.figures["tokens_seen"] or 0 for run in group.completed), names[group])
+            (fmean(run.metrics["tokens_seen"] or 0 for run in group.completed), names[group])
             for group in groups
             if group.completed
         )

@@ -187,8 +187,8 @@ def _summary(group: Group, values: Mapping[int, float], metric: str) -> dict[str
         "planned": len(group.runs),
     }
     if values:
-        best = min(group.scored(metric), key=lambda run: run.figures[metric])
-        row |= {"mean": fmean(values.values()), "best": best.figures[metric], "best_run_id": best.run_id}
+        best = min(group.scored(metric), key=lambda run: run.metrics[metric])
+        row |= {"mean": fmean(values.values()), "best": best.metrics[metric], "best_run_id": best.run_id}
     if len(values) > 1:
         sample = Sample.of(list(values.values()))
         row |= {"std": math.sqrt(sample.variance)} | _interval("mean", sample.mean, radius([sample]))

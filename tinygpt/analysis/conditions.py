@@ -9,6 +9,7 @@ from datetime import date
 from typing import Any
 
 from tinygpt.system.errors import InputError, Problems, did_you_mean
+from tinygpt.system.urls import redacted
 
 Conditions = str | Sequence[str] | Mapping[str, Any]
 
@@ -129,7 +130,7 @@ def read_conditions(given: Conditions, keys: Collection[str], option: str) -> li
         if parts := _CONDITION.fullmatch(text):
             with problems.gather():
                 key = full_key(parts[1], keys, option)
-                value = _date(parts[3].strip(), option) if key == "night" else parts[3].strip()
+                value = _date(parts[3].strip(), option) if key == "night" else redacted(parts[3].strip())
                 conditions.append(Condition(key, parts[2].replace("==", "="), value))
         else:
             problems.add(f"{option} takes KEY=VALUE, such as context=4, not {text[:80]!r}.")

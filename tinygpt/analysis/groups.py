@@ -32,7 +32,7 @@ class Run(NamedTuple):
     seed: int
     status: str
     configuration: ConfigurationFacts
-    figures: Mapping[str, Any]
+    metrics: Mapping[str, Any]
     """Its row of results: the metrics, `validation_loss_before`, `tokens_seen` and `error`."""
 
 
@@ -57,7 +57,7 @@ class Group:
 
     @cached_property
     def blown_up(self) -> int:
-        ends = ((run.figures["validation_loss_before"], run.figures["validation_loss"]) for run in self.completed)
+        ends = ((run.metrics["validation_loss_before"], run.metrics["validation_loss"]) for run in self.completed)
         return sum(bool(before and after and after > BLOWN_UP * before) for before, after in ends)
 
     @property
@@ -70,13 +70,13 @@ class Group:
         return len({configuration.experiment for configuration in self.configurations}) > 1
 
     def scored(self, metric: str) -> list[Run]:
-        return [run for run in self.completed if run.figures[metric] is not None]
+        return [run for run in self.completed if run.metrics[metric] is not None]
 
     def by_seed(self, metric: str) -> dict[int, float]:
         """The metric's value for each seed. Runs of one seed are not independent, so pooled ones are averaged."""
         values: dict[int, list[float]] = {}
         for run in self.scored(metric):
-            values.setdefault(run.configuration.effective_seed(run.seed), []).append(run.figures[metric])
+            values.setdefault(run.configuration.effective_seed(run.seed), []).append(run.metrics[metric])
         return {seed: fmean(each) for seed, each in values.items()}
 
     def mix(self, keys: Sequence[str], metric: str) -> set[tuple[str, ...]]:

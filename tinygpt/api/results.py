@@ -1,5 +1,6 @@
 """`tinygpt.results`: a store's tables as Polars frames."""
 
+import logging
 import os
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from tinygpt.analysis.selection import select, select_plans
 from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.store.plans import read_plans
 from tinygpt.store.store import Store
+
+_log = logging.getLogger(__name__)
 
 
 class Results:
@@ -44,7 +47,11 @@ class Results:
         margin: float | None = None,
     ) -> pl.DataFrame:
         """One row per group, with the options of `tinygpt compare`. The default sweep is the newest."""
-        return select_and_compare(self._store, sweep, by, where, metric, baseline, margin)[1].table
+        selection, comparison = select_and_compare(self._store, sweep, by, where, metric, baseline, margin)
+        for note in comparison.notes:
+            if note in (*selection.notes, *selection.bits_notes):  # No column shows these.
+                _log.warning("%s", note)
+        return comparison.table
 
     def _table(self, table: str, sweep: str | None) -> pl.LazyFrame:
         if sweep is None:

@@ -58,6 +58,11 @@ def _run() -> int:
     except OSError as error:
         print(visible_lines(f"error: {error}"), file=sys.stderr)
         return 1
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "can't start new thread" not in str(error):
+            raise
+        print("error: out of memory or threads. Raise `ulimit -v` and `ulimit -u`, or free memory.", file=sys.stderr)
+        return 1
     return 0
 
 

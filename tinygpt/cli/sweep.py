@@ -93,7 +93,7 @@ def sweep(
 
 def _show_plan(request: "SweepRequest", *, as_json: bool) -> None:
     from tinygpt.sweeps.planning import prepare
-    from tinygpt.sweeps.scheduling import label
+    from tinygpt.sweeps.run_requests import label
     from tinygpt.sweeps.seeds import format_seeds
     from tinygpt.sweeps.state import preview
     from tinygpt.sweeps.summary import summarize
@@ -120,7 +120,7 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
     """Plan the sweep before Prefect is imported, so that a mistake is reported at once, and then run the flow."""
     from tinygpt.cli.sweep_progress import terminal_progress
     from tinygpt.sweeps.planning import prepare
-    from tinygpt.sweeps.scheduling import early_trainers
+    from tinygpt.sweeps.run_requests import early_trainers
     from tinygpt.sweeps.state import start_sweep
     from tinygpt.system.store_paths import report_key
 

@@ -25,7 +25,7 @@ _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _STORE_MARKER = b'{"format": "tinygpt-store"'
 
 
-class Part(NamedTuple):
+class CorpusFile(NamedTuple):
     """One file of a folder or glob, and where it lies in the joined bytes."""
 
     name: str
@@ -42,7 +42,7 @@ class Corpus:
     """The private copy."""
     sha256: str
     size: int
-    parts: tuple[Part, ...] = ()
+    parts: tuple[CorpusFile, ...] = ()
     """The files that were joined to make it. Empty for a single file."""
 
 
@@ -86,11 +86,11 @@ def read_corpus(source: str, scratch: Path, name: str | None = None) -> Corpus:
 
 
 def _copy(source: str, scratch: Path, name: str) -> Corpus:
-    digest, size, parts = hashlib.sha256(), 0, dict[str, Part]()
+    digest, size, parts = hashlib.sha256(), 0, dict[str, CorpusFile]()
     with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
         for member, chunk in _chunks(source):
             if member:
-                parts[member] = Part(member, parts[member].start if member in parts else size, size + len(chunk))
+                parts[member] = CorpusFile(member, parts[member].start if member in parts else size, size + len(chunk))
             size += len(chunk)
             if size > LARGEST_CORPUS:
                 raise InputError(f"corpus {redacted(source)} is over {LARGEST_CORPUS:,} bytes. Use a part of it.")

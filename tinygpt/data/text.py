@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from typing import IO
 
-from tinygpt.data.corpora import Corpus, Part
+from tinygpt.data.corpora import Corpus, CorpusFile
 from tinygpt.system.errors import InputError
 
 _CHUNK = 2**20
@@ -37,24 +37,24 @@ def clean_text(corpus: Corpus, encoding: str | None) -> Iterator[bytes]:
             yield from _clean_part(file, part, encoding, f"corpus {corpus.name}{part.name and f': {part.name}'}")
 
 
-def _parts(corpus: Corpus) -> tuple[Part, ...]:
-    return corpus.parts or (Part("", 0, corpus.size),)
+def _parts(corpus: Corpus) -> tuple[CorpusFile, ...]:
+    return corpus.parts or (CorpusFile("", 0, corpus.size),)
 
 
-def _marked_encoding(file: IO[bytes], part: Part) -> str | None:
+def _marked_encoding(file: IO[bytes], part: CorpusFile) -> str | None:
     file.seek(part.start)
     start = file.read(min(4, part.end - part.start))
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
 
 
-def _unmarked_utf16(file: IO[bytes], part: Part) -> str | None:
+def _unmarked_utf16(file: IO[bytes], part: CorpusFile) -> str | None:
     file.seek(part.start)
     start = file.read(min(512, part.end - part.start))
     few, many = sorted(start[offset::2].count(0) for offset in (0, 1))
     return "utf-16" if many > len(start) / 4 and few < many / 8 else None
 
 
-def _clean_part(file: IO[bytes], part: Part, encoding: str | None, what: str) -> Iterator[bytes]:
+def _clean_part(file: IO[bytes], part: CorpusFile, encoding: str | None, what: str) -> Iterator[bytes]:
     name = _marked_encoding(file, part) or encoding or "utf-8"
     decoder = codecs.getincrementaldecoder(name)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)

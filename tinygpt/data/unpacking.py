@@ -2,6 +2,7 @@
 
 import lzma
 import re
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 PACKED_STARTS = {".gz": b"\x1f\x8b\x08", ".bz2": b"BZh91AY&SY", ".xz": b"\xfd7zXZ\0", ".zip": b"PK\3\4"}
 
 _CHUNK = 2**20
+_LARGEST_ZIP_DOWNLOAD = 8 * 2**30
 
 
 class Archive(InputError):
@@ -35,6 +37,8 @@ def file_chunks(location: str) -> Iterator[bytes]:
             is_url = "://" in location
             file = stack.enter_context(download(location)) if is_url else stack.enter_context(Path(location).open("rb"))
             if compression := COMPRESSIONS.get(suffixes[-1]):
+                if compression == "zip" and is_url and not file.seekable():  # A zip archive is read from its end.
+                    file = _copied(file, stack.enter_context(tempfile.TemporaryFile()))
                 file = stack.enter_context(_unpacked(file, compression))
             while chunk := file.read(_CHUNK):
                 yield chunk
@@ -51,6 +55,13 @@ def _unpacked(file: IO[bytes], compression: str) -> IO[bytes]:
     options = {"filename": _only_member(file)} if compression == "zip" else {}
     unpacked: IO[bytes] = compr[compression](file, mode="rb", **options)
     return unpacked
+
+
+def _copied(source: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
+    while chunk := source.read(_CHUNK):
+        if copy.write(chunk) + copy.tell() > _LARGEST_ZIP_DOWNLOAD:
+            raise Archive(f"it is over {_LARGEST_ZIP_DOWNLOAD:,} bytes. Use a part of it.")
+    return copy
 
 
 def _only_member(file: IO[bytes]) -> str:

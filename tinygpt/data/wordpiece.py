@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 _SPECIAL = ["[UNK]", "[SEP]", "[PAD]"]
 _ALPHABET_BYTES = 2**21
 """How much text is searched for its characters at once."""
-_MEMORY_PER_BYTE = 40
-"""The library needs up to this much for each byte of distinct words. Text without spaces, such as Chinese, has few
-words that repeat."""
+# About what the library needs for each byte and each character of the distinct words. Text without spaces, such as
+# Chinese, has few words that repeat.
+_MEMORY_PER_BYTE, _MEMORY_PER_CHARACTER = 50, 70
 
 
 def fit_wordpiece(text: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
@@ -59,14 +59,16 @@ def _train(parts: Sequence[NDArray[np.uint8]], size: int, first: list[str]) -> d
 def _check_memory(parts: Sequence[NDArray[np.uint8]]) -> None:
     """Refuse what would not fit. Sampling unasked would make the tokens depend on the machine."""
     available = available_memory()
-    room = available // _MEMORY_PER_BYTE
+    room = available // (_MEMORY_PER_BYTE + _MEMORY_PER_CHARACTER)  # Bytes of any text that surely fit.
     if sum(map(len, parts)) <= room:
         return
-    words, size = set[str](), 0
+    words, needed = set[str](), 0
     for part in parts:
         new = set(re.findall(r"\w+|[^\w\s]+", part.tobytes().decode())) - words
         words |= new
-        if (size := size + len("".join(new).encode())) > room:
+        joined = "".join(new)
+        needed += _MEMORY_PER_BYTE * len(joined.encode()) + _MEMORY_PER_CHARACTER * len(joined)
+        if needed > available:
             raise InputError(
                 f"fitting WordPiece to this corpus needs more than the {readable_bytes(available)} of memory that is "
                 f"available. Set data.fit_bytes={max(2**16, 10 ** (len(str(room)) - 1))} to fit it to a sample."

@@ -35,8 +35,8 @@ class RunRequest:
         settings = Settings.model_validate_json(self.settings)
         training = settings.training
         steps = training.steps or 1000 * (training.epochs or 1)  # An epoch's true length depends on the corpus.
-        tokens = training.tokens or steps * training.batch_size * settings.context
-        return engine_spec(settings).estimated_seconds(settings, tokens)
+        token_count = training.tokens or steps * training.batch_size * settings.context
+        return engine_spec(settings).estimated_seconds(settings, token_count)
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def seeds_chart(groups: Sequence[Group], rows: Rows, metric: str) -> Chart:
     """A dot for every run, with each group's mean. A large group shows evenly spaced quantiles instead."""
     data: list[dict[str, Any]] = []
     for label, group, row in zip(_labels(groups), groups, rows, strict=True):
-        values = [run.figures[metric] for run in group.scored(metric)]
+        values = [run.metrics[metric] for run in group.scored(metric)]
         if len(values) > MOST_DOTS:
             values = np.quantile(values, np.linspace(0, 1, MOST_DOTS), method="nearest").tolist()
         # The golden ratio spreads any number of dots evenly over the row's height.
@@ -188,7 +188,7 @@ def nights_chart(groups: Sequence[Group], metric: str) -> Chart | None:
     """Chart each night's mean, with the range of its runs. None with fewer than two nights."""
     runs = pl.DataFrame(
         [
-            (visible(group.label), run.configuration.facts["night"], run.figures[metric])
+            (visible(group.label), run.configuration.facts["night"], run.metrics[metric])
             for group in groups
             for run in group.scored(metric)
         ],

@@ -198,7 +198,7 @@ def _failures(selection: Selection, groups: Sequence[Group]) -> list[dict[str, A
     extras = _extras(selection, [run.run_id for _, run in lost])
     found: dict[tuple[Group, str, str], dict[str, Any]] = {}
     for group, run in lost:
-        error = (run.figures["error"] or "")[:300] if run.status == RunStatus.FAILED else ""
+        error = (run.metrics["error"] or "")[:300] if run.status == RunStatus.FAILED else ""
         blank: dict[str, Any] = {"group": group, "status": run.status, "error": error, "seeds": [], "steps": []}
         entry = found.setdefault((group, run.status, error), blank)
         entry["seeds"].append(run.seed)

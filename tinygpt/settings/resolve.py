@@ -151,6 +151,11 @@ def _explain(error: ValidationError, sources: dict[str, Layer]) -> Iterator[str]
             yield reason
 
 
+def _as_typed(value: Any) -> str:
+    """Flags arrive as text, which should not show as quotes."""
+    return reprlib.repr(value).replace("'", "")
+
+
 def warn_of_replaced_values(layers: Sequence[Layer], aliases: Mapping[str, str] = {}) -> None:
     """Say which value won where a user may not expect one to lose. `aliases` has other spellings of keys.
 
@@ -167,6 +172,6 @@ def warn_of_replaced_values(layers: Sequence[Layer], aliases: Mapping[str, str] 
             if old is not layer and (is_other_length or (not old.text and str(old.values[old_key]) != str(value))):
                 _log.warning(
                     "%s = %s is used, and %s = %s (from %s) is not. Give only one of them",
-                    *(key, reprlib.repr(value), old_key, reprlib.repr(old.values[old_key]), old.origin),
+                    *(key, _as_typed(value), old_key, _as_typed(old.values[old_key]), old.origin),
                 )
             seen[slot] = key, layer

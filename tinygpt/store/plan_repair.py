@@ -37,7 +37,6 @@ def rebuilt_plan(own: Sequence[RunRecord], members: pl.DataFrame | None, example
         submitted_at=min(record.finished_at for record in own),
         command="",
         pruned=members is not None and members.is_empty(),
-        rebuilt=True,
         configurations=configurations or _labelled(own),
     )
     return with_runs(plan, own)

@@ -24,11 +24,11 @@ def _seal(fields: dict[str, Any]) -> str:
     return sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
-class Part(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Record(Part):
+class Record(_Frozen):
     """A whole JSON file. Reading one checks its hash and its version."""
 
     format: ClassVar[str]
@@ -53,7 +53,7 @@ class Record(Part):
         return cls.model_validate(fields)
 
 
-class StoredFile(Part):
+class StoredFile(_Frozen):
     name: str
     size: int
     sha256: str
@@ -98,7 +98,7 @@ class Audit(Record):
     ranges: dict[str, tuple[float, float]]
 
 
-class Configuration(Part):
+class Configuration(_Frozen):
     """The runs of a sweep that differ only in their seed."""
 
     config_id: str
@@ -128,9 +128,12 @@ class Plan(Record):
     """How the sweep is judged, and up to how many seeds it adds until every verdict is in."""
     pruned: bool = False
     """The sweep is gone, but runs that it trained are kept for other sweeps."""
-    rebuilt: bool = False
-    """The plan was lost, and `verify --repair` made this one from the sweep's runs. Its rule is unknown."""
     configurations: list[Configuration]
+
+    @property
+    def rebuilt(self) -> bool:
+        """Whether `verify --repair` made it from the sweep's runs, because it was lost. Then its rule is unknown."""
+        return not self.command
 
     def run_ids(self) -> list[str]:
         return [name for configuration in self.configurations for name in configuration.run_ids()]
@@ -160,7 +163,7 @@ class Plan(Record):
         return self.model_copy(update={"configurations": groups})
 
 
-class RunEntry(Part):
+class RunEntry(_Frozen):
     """What is known of one planned run."""
 
     status: RunStatus = RunStatus.PENDING

@@ -1,5 +1,6 @@
 """Reading sweeps' rows. A table that is missing, damaged or behind is made up for from the records, in memory."""
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence, Set
@@ -14,7 +15,7 @@ from tinygpt.store.records import Outcomes, Plan, RunEntry
 from tinygpt.store.runs import StoredRun, read_runs
 from tinygpt.store.store import Store
 from tinygpt.store.sweep_tables import SweepTables
-from tinygpt.store.tables import SCHEMAS, members_frame, read_table, run_frames
+from tinygpt.store.tables import SCHEMAS, members_frame, read_table, run_frames, settings_json
 from tinygpt.system.errors import DamageError
 from tinygpt.system.store_paths import outcomes_key, slug_of, table_key
 
@@ -33,6 +34,12 @@ class SweepRows:
         self.members = _concat("members", [frames["members"] for frames in own])
         runs = _concat("runs", [frames["runs"] for frames in own])
         self.runs = _concat("runs", [runs, *self._reused_runs(runs)]).unique("run_id", keep="last", maintain_order=True)
+        if self.runs["settings"].str.contains("://", literal=True).any():  # The first release stored URLs whole.
+            self.runs = self.runs.with_columns(pl.Series("settings", map(_redacted, self.runs["settings"])))
+        is_lost = pl.col("status").is_in(STORED) & ~pl.col("run_id").is_in(self.runs["run_id"].implode())
+        self.members = self.members.with_columns(
+            status=pl.when(is_lost).then(pl.lit(RunStatus.PENDING.value)).otherwise("status")
+        )
 
     def _own_frames(self, plan: Plan, files: Mapping[str, bytes | None]) -> Mapping[str, pl.DataFrame]:
         frames = {}
@@ -112,6 +119,10 @@ def _members_and_runs(store: Store, plans: Sequence[Plan]) -> dict[str, bytes | 
     for name, keys in by_slug.items():
         files |= read_packed(store, f"tables-{name}", listing, keys)
     return files
+
+
+def _redacted(settings: str) -> str:
+    return settings_json(json.loads(settings))
 
 
 def _concat(table: str, frames: Sequence[pl.DataFrame]) -> pl.DataFrame:

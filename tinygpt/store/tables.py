@@ -88,6 +88,11 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def settings_json(settings: dict[str, Any]) -> str:
+    """The `settings` column. A record of the first release may have a URL with a token."""
+    return _json(settings | {"data": without_secrets(settings["data"])})
+
+
 def _run_row(run: StoredRun, store_url: str) -> dict[str, Any]:
     record, settings = run.record, run.record.settings
     checkpoint = record.files.get("checkpoint")
@@ -99,7 +104,7 @@ def _run_row(run: StoredRun, store_url: str) -> dict[str, Any]:
         "batch_size": settings["training"]["batch_size"],
         "learning_rate": settings["optimizer"]["learning_rate"],
         "checkpoint": checkpoint and f"{store_url}/runs/{record.run_id}/{checkpoint.name}",
-        "settings": _json(settings | {"data": without_secrets(settings["data"])}),
+        "settings": settings_json(settings),
         "extra": _json(record.extra),
     }
 

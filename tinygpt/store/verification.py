@@ -11,7 +11,7 @@ import polars as pl
 from tinygpt.store.files import Entry
 from tinygpt.store.leases import live_holders
 from tinygpt.store.plan_repair import rebuilt_plan, with_runs
-from tinygpt.store.plans import write_plan
+from tinygpt.store.plans import read_plans, write_plan
 from tinygpt.store.records import Outcomes, Plan, RunEntry, RunRecord
 from tinygpt.store.refresh import finish_interrupted_work, refresh_tables
 from tinygpt.store.runs import StoredRun, fingerprints, read_runs, set_aside, state_is_intact
@@ -31,6 +31,7 @@ from tinygpt.system.errors import DamageError
 from tinygpt.system.paths import scratch_folder
 from tinygpt.system.store_paths import (
     is_resume_state,
+    outcomes_key,
     plan_copy_key,
     plan_key,
     report_key,
@@ -108,7 +109,10 @@ class _Verifier:
 
     def _runs(self) -> None:
         """A run also counts as damaged if a sweep saw it stored and its record is gone."""
-        outcomes = self.store.read_intact(Outcomes, [key for key in self.listing if key.endswith("/outcomes.json")])
+        # The runs of a pruned sweep are meant to be gone.
+        pruned = {outcomes_key(plan.sweep_id) for plan in read_plans(self.store) if plan.pruned}
+        keys = [key for key in self.listing if key.endswith("/outcomes.json") and key not in pruned]
+        outcomes = self.store.read_intact(Outcomes, keys)
         seen = {name for each in outcomes.values() for name, run in each.runs.items() if run.fingerprint}
         listed = fingerprints(self.listing)
         run_ids = sorted(seen | listed.keys())

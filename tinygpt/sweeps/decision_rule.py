@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from tinygpt.analysis.comparison import DEFAULT_MARGIN
+from tinygpt.analysis.comparison import DEFAULT_MARGIN, check_options
 from tinygpt.analysis.conditions import as_text
 from tinygpt.settings.layers import flatten
-from tinygpt.system.errors import InputError
+from tinygpt.system.errors import InputError, Problems
+from tinygpt.system.urls import without_secrets
 
 RULE_KEYS = ("until_decided", "max_seeds", "baseline", "metric", "margin")
 
@@ -35,8 +36,19 @@ class DecisionRule:
     baseline: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class RuleValue:
+    value: Any
+    """None if it is unset, or was refused."""
+    where: str
+    """A prefix for a message about it: the file and the line."""
+    is_refused: bool = False
+
+
 def read_rule_value(key: str, written: Any) -> Any:
-    """The value of one of `RULE_KEYS`, from a file, a flag or a flow's parameter."""
+    """The value of one of `RULE_KEYS`, from a file, a flag or a flow's parameter. None unsets it."""
+    if written == [] or (isinstance(written, str) and written.strip().lower() == "none"):
+        return None
     kind, expected = _TYPES[key]
     value = written.strip() if isinstance(written, str) and key != "metric" else written
     if key == "baseline" and isinstance(value, Mapping):
@@ -45,16 +57,28 @@ def read_rule_value(key: str, written: Any) -> Any:
         value = [written]
     with suppress(ValidationError):
         if kind is bool or not isinstance(value, bool):  # Pydantic would take true for 1.
-            return TypeAdapter(kind).validate_python(value)
+            return TypeAdapter(kind).validate_python(without_secrets(value) if key == "baseline" else value)
     raise InputError(f"{key} is {reprlib.repr(written)}, but should be {expected}")
 
 
-def decision_rule(given: Mapping[str, Any]) -> DecisionRule | None:
+def decision_rule(given: Mapping[str, RuleValue], problems: Problems) -> DecisionRule | None:
     """The rule that the values of `RULE_KEYS` make. None if they leave everything at its default."""
-    if given.get("until_decided") and "max_seeds" not in given:
-        raise InputError("until_decided needs a limit. Give max_seeds (--max-seeds N).")
-    if "max_seeds" in given and "until_decided" not in given:
-        raise InputError("max_seeds goes with until_decided (--until-decided). Add that, or leave max_seeds out.")
-    wanted = RULE_KEYS[1:] if given.get("until_decided") else RULE_KEYS[2:]
-    values = {key: given[key] for key in wanted if key in given}
-    return DecisionRule(**values) if values else None
+    values = {key: it.value for key, it in given.items() if it.value is not None}
+    mentioned = values.keys() | {key for key, it in given.items() if it.is_refused}
+    if values.get("until_decided") and "max_seeds" not in mentioned:
+        problems.add(f"{given['until_decided'].where}until_decided needs a limit. Give max_seeds (--max-seeds N).")
+    if "max_seeds" in values and "until_decided" not in mentioned:
+        problems.add(f"{given['max_seeds'].where}max_seeds goes with until_decided (--until-decided). Add that.")
+    wanted = RULE_KEYS[1:] if values.get("until_decided") else RULE_KEYS[2:]
+    fields = {key: values[key] for key in wanted if key in values}
+    return DecisionRule(**fields) if fields else None
+
+
+def check_rule(given: Mapping[str, RuleValue], planned: Sequence[Mapping[str, Any]], problems: Problems) -> None:
+    """Note what `compare` would refuse. `planned` has each configuration's values on the sweep's axes."""
+    for key in ("baseline", "metric", "margin"):
+        if key in given and given[key].value is not None and (planned or key != "baseline"):
+            try:
+                check_options(planned, **{key: given[key].value})
+            except InputError as error:  # These name the flags of `compare`. Here the value may come from anywhere.
+                problems.found += [given[key].where + problem.replace(f"--{key}", key) for problem in error.problems]

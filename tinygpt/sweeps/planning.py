@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 
-from tinygpt.analysis.comparison import check_options
 from tinygpt.execution.cluster import check_cluster
 from tinygpt.execution.pool import PoolSpec
 from tinygpt.settings.resolve import value_of
@@ -18,7 +17,7 @@ from tinygpt.store.plans import sweep_id_of
 from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
 from tinygpt.sweeps.corpora import SweepCorpora
-from tinygpt.sweeps.decision_rule import DecisionRule, decision_rule
+from tinygpt.sweeps.decision_rule import DecisionRule, check_rule, decision_rule
 from tinygpt.sweeps.grid import Point, check_size, expand
 from tinygpt.sweeps.nights import SEEDS_PER_NIGHT, seeds_for
 from tinygpt.sweeps.request import SweepRequest
@@ -29,6 +28,7 @@ from tinygpt.sweeps.sweep_file import SweepSpec, merge_layers
 from tinygpt.sweeps.until_decided import UntilDecided, check_until_decided, first_seeds
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.paths import scratch_folder
+from tinygpt.system.urls import without_secrets
 
 MOST_WORKERS = 1024
 
@@ -47,13 +47,11 @@ def _submission(request: SweepRequest, scratch: Path) -> Submission:
     problems, paths = Problems(), request.paths()
     default_name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
     spec = merge_layers(request.layers(problems), default_name, problems)
-    store, rule = None, None
+    store, rule = None, decision_rule(spec.rule, problems)
     with problems.gather():
         workers = _workers(request.workers)
     with problems.gather():
         store = _checked_store(request)
-    with problems.gather():
-        rule = decision_rule(spec.rule)
     max_seeds = rule.max_seeds if rule else None
     try:
         check_size(spec, max(len(spec.seeds or [0]), max_seeds or 0))
@@ -71,10 +69,8 @@ def _submission(request: SweepRequest, scratch: Path) -> Submission:
     if request.dask:
         with problems.gather():
             check_cluster(request.dask, [point.settings for point in points])
-    if rule:
-        with problems.gather():
-            planned = [{key: value_of(point.settings, key) for key in ("context", *spec.axes)} for point in points]
-            check_options(planned, rule.baseline if points else (), rule.metric, rule.margin)
+    planned = [{key: value_of(point.settings, key) for key in ("context", *spec.axes)} for point in points]
+    check_rule(spec.rule, without_secrets(planned), problems)
     if max_seeds is not None:
         with problems.gather():
             check_until_decided(max_seeds, points, SEEDS_PER_NIGHT - 1 if request.night else LARGEST_SEED)

@@ -46,7 +46,7 @@ class SweepRequest:
         overrides: dict[str, Any] = {}
         if isinstance(self.overrides, Mapping):
             with problems.gather():
-                overrides = flatten(self.overrides)
+                overrides = {key: _plain(value) for key, value in flatten(self.overrides).items()}
         else:
             for text in filter(None, [self.overrides] if isinstance(self.overrides, str) else self.overrides or ()):
                 with problems.gather():
@@ -58,9 +58,9 @@ class SweepRequest:
         ]
 
     def _given_flags(self) -> dict[str, Any]:
-        flags = {
-            key: [item for item in value if item not in (None, "")] if isinstance(value, list | tuple) else value
-            for key, value in self.flags.items()
+        flags = {key: _plain(value) for key, value in self.flags.items()}
+        flags |= {
+            key: [it for it in value if it not in (None, "")] for key, value in flags.items() if type(value) is list
         }
         return {key: value for key, value in flags.items() if value not in (None, "", [])}
 
@@ -85,6 +85,13 @@ class SweepRequest:
             if key not in ("name", "seeds", "seed"):
                 words += _as_flags(key, value, flags.folder)
         return shlex.join(without_secrets(words))
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's, and a tuple as a list."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _as_flags(key: str, value: Any, folder: Path) -> list[str]:

@@ -17,7 +17,7 @@ from tinygpt.store.refresh import finish_interrupted_work, refresh_related, rela
 from tinygpt.store.sweep_tables import SweepTables
 from tinygpt.sweeps.early_failure import stop_if_all_fail
 from tinygpt.sweeps.progress import Progress
-from tinygpt.sweeps.scheduling import run_requests, warm_up_trainers
+from tinygpt.sweeps.run_requests import run_requests, warm_up_trainers
 from tinygpt.sweeps.submission import Submission
 from tinygpt.sweeps.summary import Summary, summarize
 from tinygpt.system.errors import RunsFailed, StoreError
@@ -70,7 +70,7 @@ class SweepState:
         self.results: dict[str, RunResult] = {}
         """What this submission's trainers have answered, by run id."""
         self.comparison: Comparison | None = None
-        """The latest."""
+        """The comparison after the latest round, which the strategy goes by."""
         self.staged: set[tuple[str, str | None]] = set()
         """The corpora that are known to be in the store: each one's hash, and the name of its tokenized form."""
         self._unscanned: set[str] = set()

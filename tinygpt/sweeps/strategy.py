@@ -10,7 +10,7 @@ from tinygpt.store.records import Plan
 
 @dataclass(frozen=True)
 class Variant:
-    """A new configuration: one from the sweep file, with some settings changed."""
+    """A new configuration: one that the plan has, with some settings changed."""
 
     base: str
     """The config_id of the one that it starts from."""

@@ -1,7 +1,8 @@
 """A checked sweep: its plan, what training it needs, and how a strategy extends it."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from tinygpt.sweeps.grid import Point
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.strategy import Extension, Strategy
 from tinygpt.sweeps.substitutes import Substitutes
-from tinygpt.system.errors import Problems
+from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.urls import without_secrets
 from tinygpt.training.auto import resolve_auto
 from tinygpt.training.checks import check_dataset, check_device, check_memory
@@ -48,13 +49,26 @@ class Submission:
             it.model_copy(update={"seeds": list(extension.seeds.get(it.config_id, ()))}) for it in plan.configurations
         ]
         for variant in extension.variants:
-            base = self.points[variant.base]
-            settings = resolve_auto(resolve([*base.layers, Layer(variant.values)]))
+            base = next(it for it in plan.configurations if it.config_id == variant.base)
+            settings = resolve_auto(resolve([*self._layers_of(base), Layer(variant.values)]))
             varied = {key: value_of(settings, key) for key in variant.values}
             self._make_room(settings, base.corpus)
             grown.append(configuration_of(self._corpus(base.corpus), settings, varied, list(variant.seeds)))
             self._checked.add(grown[-1].config_id)
         return plan.including(grown)
+
+    def _layers_of(self, configuration: Configuration) -> Sequence[Layer]:
+        """What a configuration's settings come from. For a variant: a point of the grid, and what it varies."""
+        if point := self.points.get(configuration.config_id):
+            return point.layers
+        corpus, varied = self._corpus(configuration.corpus), configuration.varied
+        for point in self.points.values():
+            changed = {k: v for k, v in varied.items() if k != "corpus" and v != value_of(point.settings, k)}
+            with suppress(InputError):
+                settings = resolve_auto(resolve(layers := [*point.layers, Layer(changed)]))
+                if configuration_of(corpus, settings, {}, []).config_id == configuration.config_id:
+                    return layers
+        raise ValueError(f"configuration {configuration.config_id} is no variant of the sweep file's")
 
     def as_stored(self, plan: Plan) -> Plan:
         """The plan to record: with what the strategy added in other submissions, and with substitutes for runs.

@@ -14,7 +14,7 @@ from tinygpt.data.corpora import locate
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.resolve import LENGTHS, fields, unknown_key, warn_of_replaced_values
 from tinygpt.settings.section import alternatives
-from tinygpt.sweeps.decision_rule import RULE_KEYS, read_rule_value
+from tinygpt.sweeps.decision_rule import RULE_KEYS, RuleValue, read_rule_value
 from tinygpt.sweeps.seeds import parse_seeds
 from tinygpt.system.errors import InputError, Problems, did_you_mean
 
@@ -51,7 +51,7 @@ class SweepSpec:
     axes: dict[str, Axis] = field(default_factory=dict)
     exclusions: list[dict[str, Any]] = field(default_factory=list)
     stall_seconds: float = 1800
-    rule: dict[str, Any] = field(default_factory=dict)
+    rule: dict[str, RuleValue] = field(default_factory=dict)
     """The values given for `RULE_KEYS`."""
     layers: list[Layer] = field(default_factory=list)
     """Each layer's plain settings."""
@@ -123,14 +123,17 @@ def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None
     elif key.startswith("exclude."):
         raise InputError("an exclusion starts with [[exclude]], in double brackets")
     elif key in RULE_KEYS:
-        spec.rule[key] = read_rule_value(key, value)
+        spec.rule[key] = RuleValue(None, layer.where(key), is_refused=True)
+        spec.rule[key] = RuleValue(read_rule_value(key, value), layer.where(key))
     elif key.startswith("baseline."):  # baseline = { context = 4 }
         table = {
             name.removeprefix("baseline."): it for name, it in layer.values.items() if name.startswith("baseline.")
         }
-        spec.rule["baseline"] = read_rule_value("baseline", table)
+        spec.rule["baseline"] = RuleValue(read_rule_value("baseline", table), layer.where("baseline"))
     elif key == "stall_seconds":
         spec.stall_seconds = _seconds(value)
+    elif "." in key and (own := key.rpartition(".")[2]) in _OWN_KEYS:
+        raise InputError(f"{own} stands below [{key.rpartition('.')[0]}]. Move it above the file's first table.")
     elif key.startswith("grid."):
         axis = key.removeprefix("grid.")
         if axis not in fields():

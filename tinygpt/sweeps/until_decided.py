@@ -43,7 +43,9 @@ def _seeds_after(seeds: Sequence[int], number: int, excluded: Collection[int]) -
 
 def check_until_decided(max_seeds: int, points: Sequence[Point], largest_seed: int) -> None:
     problems = Problems()
-    if max_seeds < (least := max([2, *(len(point.seeds) for point in points)])):
+    if max_seeds < 2:
+        problems.add(f"max_seeds is {max_seeds}, but one seed gives no verdict. Raise it.")
+    elif max_seeds < (least := max((len(point.seeds) for point in points), default=0)):
         problems.add(f"max_seeds is {max_seeds}, but the first round has {least} seeds. Raise it.")
     if points and len({point.corpus for point in points}) == len(points):
         problems.add("until_decided needs two groups on a corpus to compare. Vary something, such as the context.")

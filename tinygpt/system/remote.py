@@ -6,7 +6,7 @@ import string
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from tinygpt.system.errors import InputError
 from tinygpt.system.urls import redacted
@@ -37,20 +37,26 @@ def _from_s3(url: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _from_web(url: str) -> Iterator[IO[bytes]]:
+    from urllib.request import getproxies, proxy_bypass
+
     from aiohttp import ClientError, ClientTimeout
     from fsspec.implementations.http import HTTPFileSystem
 
-    if "@" in url.partition("://")[2].partition("/")[0]:
+    if not url.startswith(redacted(url)):
         raise InputError(f"{redacted(url)} was given with a user and password. Download it and give the file.")
     client = {
         "timeout": ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS),
-        "trust_env": True,  # Use the proxy that the environment names.
+        "max_line_size": 2**16,
+        "max_field_size": 2**16,
         "headers": {"Accept-Encoding": "identity"},  # The file's own bytes: a .gz is unpacked later, by its name.
         "auto_decompress": False,
     }
     try:
+        # aiohttp could find the proxy itself, but would then also send the passwords in ~/.netrc.
+        parts = urlsplit(url)
+        proxy = None if proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
         # `encoded` leaves a signed URL as it is. With a size and no blocks, fsspec makes one streaming request.
-        web = HTTPFileSystem(encoded=True, client_kwargs=client)
+        web = HTTPFileSystem(encoded=True, proxy=proxy, client_kwargs=client)
         with web.open(quote(url, safe=string.punctuation), block_size=0, size=-1) as response:
             yield io.BufferedReader(_Stream(response, response.read))
     except InputError:
@@ -85,12 +91,14 @@ class _Stream(io.RawIOBase):
 
 def _cause(error: Exception) -> str:
     """aiohttp's own messages quote the whole URL, with any token in it."""
-    from aiohttp import ClientPayloadError
+    from aiohttp import ClientPayloadError, TooManyRedirects
 
     if isinstance(error, FileNotFoundError):
         return "the server answered 404 Not Found"
+    if isinstance(error, TooManyRedirects):
+        return "it redirects in a loop"
     if status := getattr(error, "status", None):
-        return f"the server answered {status}"
+        return f"the server answered {status} {getattr(error, 'message', '')}".strip()
     if isinstance(error, ClientPayloadError):
         return "the connection closed early"
     if isinstance(error, ValueError):

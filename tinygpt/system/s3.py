@@ -45,6 +45,7 @@ _TRANSIENT_CODES = {"SlowDown", "RequestTimeout", "IncompleteBody", "Conditional
 
 
 _EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "InvalidToken", "RequestExpired", "TokenRefreshRequired"}
+_REGION_CODES = {"AuthorizationHeaderMalformed", "PermanentRedirect", "IllegalLocationConstraintException", "301"}
 _NOT_RENEWED = (CredentialRetrievalError, SSOError, TokenRetrievalError, RefreshWithMFAUnsupportedError)
 _CONNECTION_ERRORS = (ConnectionFailure, BotoConnectionError, HTTPClientError, IncompleteReadError)
 _CONNECTION_ERRORS_OF_PYTHON = (ConnectionError, TimeoutError, asyncio.IncompleteReadError)
@@ -149,6 +150,10 @@ def explain(error: BaseException) -> str:
     server = redacted(os.environ.get("AWS_ENDPOINT_URL", "S3"))
     if fault := _tls_fault(error):
         return f"{server} {fault}"
+    if code in _REGION_CODES or isinstance(error, RecursionError):  # botocore follows a bare redirect for ever.
+        return "the bucket is in another region. Set AWS_REGION to the bucket's."
+    if code == "400":  # The answer to a HEAD request has no body, and so no cause.
+        return f"{server} refused the request (400). The credentials may have expired, or AWS_REGION may be wrong."
     if code == "RequestTimeTooSkewed":
         return "this machine's clock differs too much from the server's. Set the clock."
     if isinstance(error, _MISCONFIGURED) or not (status or is_transient(error) or isinstance(error, FileNotFoundError)):

@@ -8,28 +8,32 @@ from typing import Any
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,20}://"
 
 
+# Within a text, a URL ends at a closing quote or a space, unless what follows the space goes on to a query.
+_IN_TEXT = re.compile(_SCHEME + r"""(?:[^"'\n?]{0,2000}?\?[\w.%-]+=)?(?:[^\s"']|'(?=[^\s,.:?)\]}]))*""")
+# A user and a password. A password may have a slash in it, and then does not look like a port.
+_USER = re.compile(r"[^/]*@|[^/:@\[]*:(?![0-9]*(?:[/?#]|$))[^@]*@")
+
+
 def redacted(url: str) -> str:
-    """A URL without its user, password and query. A path is returned as it is."""
+    """A URL without its user, password, query and fragment. A path is returned as it is."""
     if not (scheme := re.match(_SCHEME, url)):
         return url
     rest = url[scheme.end() :]
-    host, slash, path = rest.partition("/")
-    rest = host.rpartition("@")[2] + slash + path
-    return scheme[0] + (rest if scheme[0] == "s3://" else rest.partition("?")[0])  # On S3, ? is part of a glob.
+    rest = rest[user.end() :] if (user := _USER.match(rest)) else rest
+    # On S3 a lone ? is part of a glob, and # part of a name.
+    return scheme[0] + re.split(r"\?[\w-]+=" if scheme[0] == "s3://" else "[?#]", rest, maxsplit=1)[0]
 
 
 def without_secrets(value: Any) -> Any:
     """A JSON value like `value`, with every URL in it redacted, also one inside a longer text."""
     if isinstance(value, Mapping):
         return {str(key): without_secrets(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return without_secrets(value.tolist())
+    if isinstance(value, list | tuple) or (isinstance(value, range) and not value[10_000:]):
         return [without_secrets(item) for item in value]
+    if isinstance(value, range) and value.step == 1:
+        return f"{value.start}-{value.stop - 1}"
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    # A URL ends at a quote or a space, unless what follows the space goes on to a query.
-    return re.sub(_SCHEME + r"""(?:[^"'\n?]{0,2000}?\?[\w.%-]+=)?[^\s"']*""", _redact_match, str(value))
-
-
-def _redact_match(found: re.Match[str]) -> str:
-    first, *others = re.split(rf"(?<=\s)(?={_SCHEME})", found[0])
-    return redacted(first) + "".join(map(redacted, others))
+    return _IN_TEXT.sub(lambda found: "".join(map(redacted, re.split(rf"(?<=\s)(?={_SCHEME})", found[0]))), str(value))

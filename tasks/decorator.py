@@ -14,7 +14,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def step(run_name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def flow_task(run_name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a task that the UI shows as `run_name`. Nothing is cached, since the store already knows what is done.
 
     An expected error fails the task with its message and no traceback, and is then raised in the flow.
