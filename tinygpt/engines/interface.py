@@ -25,24 +25,25 @@ class Engine(Protocol):
         """Let later calls use up to this many threads, which changes no result. An engine starts with one."""
 
     def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
-        """One update per rate. Returns each batch's loss before its update, and its number of windows.
+        """Train: one update per learning rate. Returns each batch's loss before its update, and its number of windows.
 
         What follows a non-finite loss may be missing.
         """
 
-    def loss(self, tokens: Tokens, starts: Starts) -> float: ...
+    def loss(self, tokens: Tokens, starts: Starts) -> float:
+        """The mean cross-entropy over the windows of context + 1 tokens at `starts`, without dropout."""
 
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
-        """As [windows, context]."""
+        """Each prediction's cross-entropy, as [windows, context]."""
 
     def logits(self, inputs: Tokens, first: int = 0) -> Floats:
-        """From inputs [n, length], no longer than the context: [n, length − first, vocabulary], from `first` on."""
+        """The logits [n, length − first, vocabulary] of inputs [n, length ≤ context], from position `first` on."""
 
     def ranges(self, inputs: Tokens) -> Ranges:
         """Each activation's least and greatest value over inputs [n, context]."""
 
     def weights(self) -> Arrays:
-        """Copies, keyed like `state_dict()`."""
+        """Copies of the weights, keyed like `state_dict()`."""
 
     def load_weights(self, weights: Arrays) -> None: ...
 

@@ -61,7 +61,7 @@ def export_gpt2(checkpoint: Checkpoint, folder: Path) -> list[str]:
 
 
 def _tensors(checkpoint: Checkpoint) -> Arrays:
-    """Where the model lacks a part of GPT-2, that part is one that changes nothing."""
+    """The weights under GPT-2's names. A part that the model lacks becomes an identity map or a zero bias."""
     model, weights = checkpoint.settings.model, dict(checkpoint.weights)
     dtype, names = weights["token"].dtype, tensor_names(model.layers)
     for key in names:
@@ -118,7 +118,7 @@ def _config(checkpoint: Checkpoint, tensors: Arrays, end: int | None) -> dict[st
 
 
 def _library_tokenizer(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
-    """Bytes and characters become byte-pair encodings with no merges."""
+    """The tokenizer in the `tokenizers` library's form: bytes and characters become BPE with no merges."""
     if isinstance(tokenizer, LibraryTokenizer):
         return tokenizer.library
     assert isinstance(tokenizer, ByteTokenizer | CharacterTokenizer)

@@ -40,7 +40,7 @@ def has_gpt2_names(file: IO[bytes]) -> bool:
 
 
 def import_gpt2(files: Iterable[bytes], beside: Beside, given: Mapping[str, Any], name: str) -> Checkpoint:
-    """`files` are the contents of the safetensors files, and `name` is what messages call them."""
+    """A checkpoint from the contents of safetensors `files`, which error messages call `name`."""
     try:
         tensors, inside = _read(files)
 
@@ -180,7 +180,7 @@ def _weights(tensors: Arrays, model: ModelSettings, context: int) -> Arrays:
 
 
 def _drop_padding(weights: Arrays, vocabulary: int, name: str) -> None:
-    """Tables are often padded to a round size, with rows that no text can reach."""
+    """Drop the rows beyond the tokenizer's vocabulary, with which tables are often padded to a round size."""
     rows = len(weights["token"])
     if rows < vocabulary:
         raise InputError(f"the tokenizer has {vocabulary:,} ids, but the weights only {rows:,}. Is it theirs?")
@@ -190,7 +190,7 @@ def _drop_padding(weights: Arrays, vocabulary: int, name: str) -> None:
 
 
 def _merge_linear_maps(settings: Settings, weights: Arrays) -> Settings:
-    """Two maps with no activation between them are one."""
+    """Multiply the two maps of a feed-forward layer that has no activation into one."""
     for block in (f"blocks.{i}" for i in range(settings.model.layers)):
         contract = weights[f"{block}.contract.weight"]
         weights[f"{block}.contract.weight"] = contract @ weights.pop(f"{block}.expand.weight")

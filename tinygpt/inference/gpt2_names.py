@@ -14,7 +14,7 @@ _PARTS = {
 
 
 def tensor_names(layers: int) -> dict[str, str]:
-    """GPT-2's name, without `transformer.`, by ours."""
+    """A map from our tensors' names to GPT-2's, without their `transformer.` prefix."""
     modules = {f"blocks.{i}.{ours}": f"h.{i}.{theirs}" for i in range(layers) for ours, theirs in _PARTS.items()}
     modules["norm_final"] = "ln_f"
     names = {f"{ours}.{kind}": f"{theirs}.{kind}" for ours, theirs in modules.items() for kind in ("weight", "bias")}

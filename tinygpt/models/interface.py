@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tinygpt.settings.model import ModelSettings
 
 Probe = Callable[[str, Tensor], None]
-"""Is shown each audited activation by name, in the order of the forward pass, with the batch as its first axis."""
+"""A hook that is called with each audited activation and its name, in forward order. The batch is the first axis."""
 
 Reader = Callable[[Tensor], Tensor]
 """Takes the next tokens [B,T] of a text, remembers them, and gives the logits [B,V] that follow the last."""
@@ -26,7 +26,7 @@ def show(probe: Probe | None, **activations: Tensor) -> None:
 
 
 class LanguageModel(nn.Module, ABC):
-    """Its parameters hold no values until `models.build` draws or loads them."""
+    """The base of every PyTorch model. Its parameters hold no values until `models.build` draws or loads them."""
 
     def __init__(self, settings: ModelSettings, vocabulary: int, context: int) -> None:
         super().__init__()
@@ -48,4 +48,4 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def reader(self, window: int | None = None) -> tuple[Reader, int | None]:
-        """A fresh reader that looks over at most `window` tokens, and how many it can take in all (None: any)."""
+        """An incremental decoder that sees at most `window` tokens, and how many it can take in all (None: any)."""

@@ -33,7 +33,7 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def layers(self, settings: ModelSettings, vocabulary: int, context: int) -> Iterator[LayerSize]:
-        """In the order of the forward pass. A shared matrix appears once, with the FLOPs of all its uses."""
+        """Each layer's size, in forward order. A shared matrix appears once, with the FLOPs of all its uses."""
 
     @abstractmethod
     def weight_shapes(self, settings: ModelSettings, vocabulary: int, context: int) -> Shapes:

@@ -31,7 +31,7 @@ def _scored_starts(settings: Settings, tokens: int, most: int) -> Starts:
 
 
 def bits_per_byte(engine: Engine, settings: Settings, dataset: Dataset, validation_loss: float) -> float | None:
-    """Score each token of the stretch once, in windows side by side. None where the tokenizer loses text."""
+    """Bits per byte of the validation text, scoring each token once. None where the tokenizer loses text."""
     context, tokens = settings.context, dataset.stretch_tokens
     if not tokens:
         return None

@@ -11,7 +11,7 @@ from tinygpt.system.hardware import has_gpu, processor_facts
 from tinygpt.system.limits import MIB
 
 _LEANEXE_PROCESS_BYTES = 200 * MIB
-_GPT_PROCESS_BYTES = 150 * MIB
+_GPT_PROCESS_BYTES = 130 * MIB
 _GPT_FLOPS_PER_SECOND = 7e10
 
 

@@ -89,7 +89,7 @@ class TorchEngine:
 
     @contextmanager
     def _own_dropout_stream(self) -> Iterator[None]:
-        """Dropout draws from the device's global generator, which is this run's only while it trains."""
+        """Give the device's global generator, which dropout draws from, this run's state while it trains."""
         module = torch if self._device.type == "cpu" else torch.get_device_module(self._device)
         outer = module.get_rng_state()
         module.set_rng_state(self._dropout)
@@ -101,7 +101,7 @@ class TorchEngine:
 
     @contextmanager
     def _quickest_attention(self) -> Iterator[None]:
-        """In bfloat16 on a CPU, the fused kernel's backward pass is several times slower than plain products."""
+        """Use plain attention for bfloat16 on a CPU, where PyTorch's fused attention is several times slower."""
         if not keeps_attention_weights(self._settings):
             yield
             return
@@ -122,7 +122,7 @@ class TorchEngine:
         return np.concatenate(list(self._losses(tokens, starts)))
 
     def _losses(self, tokens: Tokens, starts: Starts) -> Iterator[Floats]:
-        """In the weights' own precision, so that a figure describes the checkpoint on any hardware."""
+        """Token losses, in the weights' own precision so that they describe the checkpoint on any hardware."""
         self.model.eval()
         for first in range(0, len(starts), self._rows):
             self._heartbeat()

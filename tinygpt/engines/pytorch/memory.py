@@ -23,13 +23,13 @@ def _scoring_values(settings: Settings, vocabulary: int) -> int:
 
 
 def keeps_attention_weights(settings: Settings) -> bool:
-    """Whether the torch engine trains with plain attention, which stores its weights, in place of the fused kernel."""
+    """Whether the torch engine trains with plain attention, which stores its weights, in place of the fused kind."""
     is_slow_when_fused = settings.device == "cpu" and settings.precision == "bfloat16"
     return is_slow_when_fused and model_spec(settings.model).has_softmax_attention
 
 
 def training_bytes(settings: Settings, vocabulary: int) -> int:
-    """On the device: weights, gradients and two moments, and the activations with their gradients."""
+    """The memory on the device: weights, gradients and two moments, and the activations with their gradients."""
     model, context = settings.model, settings.context
     per_window = activation_values(model, vocabulary, context) + 2 * context * vocabulary
     per_window += activation_values(model.model_copy(update={"layers": 1}), vocabulary, context) // 2
@@ -41,7 +41,7 @@ def training_bytes(settings: Settings, vocabulary: int) -> int:
 
 
 def host_bytes(settings: Settings, vocabulary: int) -> int:
-    """In the host's memory, for a whole process. The corpus is mapped and shared, so it does not count."""
+    """The host memory of a whole process. The corpus is mapped and shared, so it does not count."""
     weights = _value_bytes(settings) * parameter_count(settings.model, vocabulary, settings.context)
     kept = settings.checkpoint.keep_newest + settings.checkpoint.keep_best
     saving = 3 * (3 + kept) * weights  # the state and the kept checkpoints: copied, packed, and checksummed

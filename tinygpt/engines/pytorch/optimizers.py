@@ -93,7 +93,7 @@ class _Adam:
 
 
 class _Muon:
-    """Matrices of one shape, orthogonalized as one batch."""
+    """Muon for matrices of one shape, which are orthogonalized as one batch."""
 
     def __init__(self, parameters: Parameters, settings: OptimizerSettings, product_dtype: torch.dtype) -> None:
         self._parameters, self._settings, self._product_dtype = parameters, settings, product_dtype

@@ -69,7 +69,7 @@ class _StripScores(torch.autograd.Function):
 
 
 class TiledAttention:
-    """A whole window at once. Neighbouring tiles of a row make one strip; tiles left out are never multiplied."""
+    """Attention over a whole window. Neighbouring tiles of a row make one strip; tiles left out are skipped."""
 
     def __init__(self, settings: ModelSettings, decay: Decay, length: int) -> None:
         self.rows = computed_strips(settings, length)
@@ -89,7 +89,7 @@ class TiledAttention:
         return torch.cat(sums, dim=2)
 
     def weighted_scores(self, q: Tensor) -> Tensor:
-        """All of them [H,B,T,T], for the audit."""
+        """All attention scores [H,B,T,T] times their decay, for the audit."""
         whole = q.new_zeros(*q.shape[:3], q.shape[2])
         for scores, weights, (rows, columns) in zip(self._scores(q), self.weights, self.strips, strict=True):
             whole[:, :, rows, columns] = scores * weights

@@ -101,7 +101,7 @@ class BDH(LanguageModel):
         return rows if self.active is None else rows.index_select(1, self.active)
 
     def _fire(self, inputs: Tensor, encoder: Tensor) -> Tensor:
-        """Neurons [H,B,T,N] from inputs [H,B,T,D]."""
+        """The neurons' activations [H,B,T,N] from inputs [H,B,T,D]."""
         drive = inputs.flatten(1, 2) @ encoder.mT
         if self.settings.threshold:
             drive = drive - self.settings.threshold

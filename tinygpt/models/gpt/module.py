@@ -149,7 +149,7 @@ class GPT(LanguageModel):
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator) -> None:
-        """Draws in the order of the forward pass, as the `leanexe` trainer does."""
+        """Draw the initial weights in the order of the forward pass, as the `leanexe` trainer does."""
         settings = self.settings
         self.token.copy_(draw_table(settings, self.vocabulary, settings.token_std, generator))
         if self.position is not None:

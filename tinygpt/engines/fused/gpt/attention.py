@@ -24,8 +24,8 @@ from tinygpt.engines.fused.gpt.matrices import (
     transpose_square,
     vector_at,
 )
-from tinygpt.engines.fused.gpt.norm import standardize, standardize_backward
 from tinygpt.engines.fused.gpt.narrow_products import KEY_TILE, add_product, multiply_narrow
+from tinygpt.engines.fused.gpt.norm import standardize, standardize_backward
 from tinygpt.engines.fused.primitives import Reference, compiled
 from tinygpt.engines.fused.vectors import at_least, filled, fma, max_rows, sqrt, stack, sum_rows
 

@@ -26,7 +26,7 @@ from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 from tinygpt.system.limits import available_memory
 
-# Python sees signals only between calls into the kernel, so a call does about this much: a few tenths of a second.
+# Python sees signals only between calls into the kernel, so a call does about this much: a fraction of a second.
 FLOPS_PER_CALL = 2 * 10**10
 MOST_TOKENS_PER_CALL = 2**19
 
@@ -247,7 +247,8 @@ class GPTEngine:
         fill(self._model["call"], fields | (_waiting_functions() if threads > 1 else {}))
         work = entry_point()
 
-        def run(worker: WorkerMemory, _keep_alive: object = (self, fields)) -> None:
+        # Each thread holds on to the call's arrays, in case Ctrl-C ends this function while it still reads them.
+        def run(worker: WorkerMemory, _arrays: object = fields) -> None:
             work(self._model.ctypes.data, worker.record.ctypes.data)
 
         others = [threading.Thread(target=run, args=(worker,)) for worker in workers[1:]]

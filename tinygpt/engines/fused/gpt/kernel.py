@@ -88,6 +88,7 @@ def work(model: Reference, worker: Reference) -> int:
         step, index = worker.task // tasks_per_step, worker.task % tasks_per_step
         if step >= call.steps:
             return 0
+        # A step's tasks are numbered phase by phase, so the count of finished ones says which phases are over.
         phase_start = 0 if index < call.groups else call.groups if index < first_update else first_update
         wait_until(model, call.finished[0], step * tasks_per_step + phase_start)
 

@@ -13,8 +13,8 @@ from tinygpt.engines.fused.records import array, pointer, record
 LANES = 16
 TOKEN_MULTIPLE = 64
 """A group's token axis is padded to a multiple of this."""
-WEIGHT_BLOCK = 96
-"""The rows of a weight matrix that are worked on at once, while the next ones are fetched into the cache."""
+LEAST_WEIGHT_BLOCK = 48
+"""On any CPU, the kernel works on at least this many rows of a weight matrix at once."""
 
 FEEDFORWARDS = ("linear", "gelu-tanh", "gelu", "relu", "relu-squared", "swiglu")
 LINEAR, GELU_TANH, GELU, RELU, RELU_SQUARED, SWIGLU = range(len(FEEDFORWARDS))

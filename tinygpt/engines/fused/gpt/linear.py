@@ -7,10 +7,10 @@ Either way, only the operand that is `width` tall must be transposed for the wei
 
 import numpy as np
 
-from tinygpt.engines.fused.gpt.layout import LANES, TOKEN_MULTIPLE, WEIGHT_BLOCK
+from tinygpt.engines.fused.gpt.layout import LANES, TOKEN_MULTIPLE
 from tinygpt.engines.fused.gpt.matrices import Matrix, columns_of, load_across, load_down, rows_of, transpose, vector_at
 from tinygpt.engines.fused.gpt.narrow_products import multiply_narrow
-from tinygpt.engines.fused.gpt.products import multiply
+from tinygpt.engines.fused.gpt.products import WEIGHT_BLOCK, multiply
 from tinygpt.engines.fused.gpt.threads import begin_turn, end_turn
 from tinygpt.engines.fused.primitives import Reference, compiled
 from tinygpt.engines.fused.vectors import dot, filled, sum_each_row, sum_rows

@@ -20,7 +20,7 @@ from tinygpt.engines.fused.vectors import ROW, VectorsType, pack, shuffle, unpac
 
 Matrix = Any  # named for the reader alone, like the types in primitives.py
 
-STRIP = 4 if target_has("avx512f") else 2
+STRIP = 4 if target_has("avx512f") else 1
 """The vectors that a loop keeps in flight. They hold different tokens, so no value depends on their number."""
 STRIP_TOKENS = STRIP * LANES
 

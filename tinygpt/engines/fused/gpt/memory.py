@@ -11,7 +11,7 @@ from tinygpt.engines.fused.gpt import layout
 from tinygpt.engines.fused.gpt.activations import activation_names
 from tinygpt.engines.fused.gpt.arena import ABSENT, Arena, MatrixPlace, bytes_needed, fill
 from tinygpt.engines.fused.gpt.grouping import Grouping, round_up
-from tinygpt.engines.fused.gpt.layout import LANES, WEIGHT_BLOCK
+from tinygpt.engines.fused.gpt.layout import LANES, LEAST_WEIGHT_BLOCK
 from tinygpt.engines.fused.gpt.portable_math import cos_and_sin, exp, log
 from tinygpt.models.registry import parameter_count, weight_shapes
 from tinygpt.settings.run import Settings
@@ -122,7 +122,7 @@ class Plan:
 
     def most_turns(self) -> int:
         """A bound on the turns of one group: one for each block of a matrix's rows, and one for each other part."""
-        return 2 + sum(1 + max(shape) // WEIGHT_BLOCK for shape in self.shapes.values())
+        return 2 + sum(1 + max(shape) // LEAST_WEIGHT_BLOCK for shape in self.shapes.values())
 
 
 class SharedMemory:

@@ -9,7 +9,6 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from tinygpt.engines.fused.gpt.layout import LANES
 from tinygpt.engines.fused.gpt.matrices import VECTOR, Matrix, View, emit_load, emit_store, shuffle_quarters
 from tinygpt.engines.fused.gpt.products import advance, emit_loop, emit_products, emit_unrolled, variable
 from tinygpt.engines.fused.primitives import Lowering, compiled, primitive, target_has

@@ -7,9 +7,9 @@ computed afresh from X after at most three.
 
 import numpy as np
 
-from tinygpt.engines.fused.gpt.layout import LANES, WEIGHT_BLOCK
+from tinygpt.engines.fused.gpt.layout import LANES
 from tinygpt.engines.fused.gpt.matrices import Matrix, columns_of, rows_of, transpose, vector_at
-from tinygpt.engines.fused.gpt.products import multiply
+from tinygpt.engines.fused.gpt.products import WEIGHT_BLOCK, multiply
 from tinygpt.engines.fused.primitives import Reference, compiled
 from tinygpt.engines.fused.vectors import fma
 
@@ -47,6 +47,7 @@ def orthogonalize(scratch: Reference, rows: int) -> Matrix:
     x, spare = rows_of(scratch.update, 0, rows), rows_of(scratch.spare, 0, rows)
     gram, factor, product, temporary = scratch.gram, scratch.factor, scratch.product, scratch.temporary
     nothing = rows_of(x, 0, 0)
+    # `product` is that of the factors so far, and `latest` the last of them. The transposes are of symmetric matrices.
     at_once = 3 if rows >= 2 * x.columns else 1
     for round_ in range((_ITERATIONS + at_once - 1) // at_once):
         _symmetric_product(gram, x, x)

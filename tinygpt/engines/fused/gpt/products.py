@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from tinygpt.engines.fused.gpt.layout import LANES
+from tinygpt.engines.fused.gpt.layout import LANES, LEAST_WEIGHT_BLOCK
 from tinygpt.engines.fused.gpt.matrices import FLOAT, VECTOR, Matrix, View, columns_of, emit_load, emit_store, rows_of
 from tinygpt.engines.fused.primitives import Lowering, compiled, primitive, target_has
 from tinygpt.engines.fused.references import BYTE, OFFSET
@@ -18,7 +18,10 @@ from tinygpt.engines.fused.vectors import INDEX, call, emit_fma, splat
 
 _HAS_32_REGISTERS = target_has("avx512f")
 _WIDEST = 4 if _HAS_32_REGISTERS else 1  # vectors in a tile's row
-_DEPTH = 128 if _HAS_32_REGISTERS else 256  # of the inner index at once, so that b's columns stay in the L1 cache
+_DEPTH = 384 if _HAS_32_REGISTERS else 128  # of the inner index at once, so that b's columns stay in the cache
+
+WEIGHT_BLOCK = 72 if _HAS_32_REGISTERS else LEAST_WEIGHT_BLOCK
+"""The rows of a weight matrix that a layer works on at once, while it prefetches the next ones."""
 
 variable: Any = cgutils.alloca_once_value
 emit_loop: Any = cgutils.for_range_slice
@@ -89,6 +92,7 @@ def _tile(*kinds: Any) -> Lowering:
         c, a, b, bias, upcoming = (View(builder, kinds[i], values[i]) for i in (3, 4, 5, 6, 8))
         origin = c.at(first, 0)
         places = [(i, c.at(i, j * LANES, origin)) for i in range(rows) for j in range(vectors)]
+        # The sums start from zero, the bias, the old c, or the sum of those two.
         slots = [variable(builder, VECTOR(None)) for _ in places]
         with builder.if_else(builder.icmp_signed("!=", bias.rows, OFFSET(0))) as (biased, unbiased):
             with biased:
@@ -149,7 +153,7 @@ def multiply(c: Matrix, a: Matrix, b: Matrix, bias: Matrix, accumulate: bool, up
 
     `upcoming` is what the caller will need next. It is prefetched little by little, behind the arithmetic.
     """
-    # In bytes for each row of a tile and each inner index, of which the widest tiles have this many:
+    # Spread the prefetching evenly over the widest tiles: `step` bytes for each of their rows and inner indices.
     work = c.rows * b.rows * (c.columns // (_WIDEST * LANES))
     step = (4 * upcoming.rows * upcoming.stride + work - 1) // work if work else 0
     for k in range(0, b.rows, _DEPTH):

@@ -11,7 +11,7 @@ from tinygpt.engines.fused.vectors import at_least, at_most, fma, or_nan, stack
 
 @inlined
 def _widened(low: Vectors, high: Vectors, x: Vectors) -> tuple[Vectors, Vectors]:
-    """A NaN goes to `high` and stays there."""
+    """The range widened to include `x`. A NaN goes to `high` and stays there."""
     return at_most(low, x), or_nan(at_least(high, x), x)
 
 
@@ -30,7 +30,7 @@ def _widen_hidden(extremes: Reference, x: Vectors) -> None:
 
 @inlined
 def _audit_scores(memory: Reference, t: int) -> None:
-    """One query against every key, later ones too."""
+    """Audit one query's scores against every key, later ones too."""
     extremes, attention = memory.ranges.scores, memory.attention
     low, high = load(extremes.low), load(extremes.high)
     q, last = load(attention.query[t]) * SCORE_SCALE, memory.context - 1

@@ -30,7 +30,7 @@ LARGEST_UNIT = math.sqrt(WIDTH - 1)  # no standardized feature exceeds this
 
 @compiled
 def fold(head: Reference, weights: Reference) -> bool:
-    """Fill `folded`, and say whether it needs the guard."""
+    """Fold the final norm and the head into `folded`, and say whether the softmax must subtract its maximum."""
     scale, bias = spread(weights.norm_final_scale), spread(weights.norm_final_bias)
     bound = filled(1, SAFE_EXPONENT)
     for row in range(ROWS):
@@ -79,7 +79,7 @@ def _chunk(matrix: Reference, row: int) -> tuple[Vectors, Vectors, Vectors, Vect
 
 @inlined
 def _largest_logit(head: Reference, x: Vectors) -> Vectors:
-    """For each window. Only the guarded path pays for this, so here a lane stays a window."""
+    """Each window's largest logit. Only the guarded path pays for this, so here a lane stays a window."""
     largest = filled(1, -math.inf)
     for entry in range(VOCABULARY):
         w = spread(head.folded.T[entry])

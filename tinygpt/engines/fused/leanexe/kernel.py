@@ -62,7 +62,7 @@ def _sort(places: Reference, tokens: Pointer, position: int, starts: Pointer, or
 
 @compiled
 def _differentiate(memory: Reference, tokens: Pointer, starts: Pointer, count: int, spare: Pointer) -> float:
-    """The windows' mean loss. Fill `gradients`. This reorders `starts`, with the help of as many `spare` places."""
+    """Fill `gradients`, and return the windows' mean loss. This sorts `starts`, with `spare` as scratch space."""
     # Neighbours that begin alike share the head's work at their first positions.
     _sort(memory.token_counts, tokens, 1, starts, spare, count)
     _sort(memory.token_counts, tokens, 0, spare, starts, count)

@@ -48,7 +48,7 @@ def standardize_backward(d_unit: Vectors, kept: Reference) -> Vectors:
 
 @inlined
 def rescale(unit: Vectors, scale: Reference, bias: Reference) -> Vectors:
-    """The rest of a layer normalization."""
+    """Apply a layer normalization's scale and bias."""
     return fma(unit, spread(scale), spread(bias))
 
 
@@ -73,7 +73,7 @@ def linear_backward(d_y: Vectors, x: Vectors, matrix: Reference, d_matrix: Refer
 
 @inlined
 def gelu(x: Vectors) -> tuple[Vectors, Vectors]:
-    """The value, and the slope that is its whole backward pass."""
+    """GELU's value and its slope, which is all that the backward pass needs."""
     square = x * x
     exponent = x * fma(square, -LOG2_E * GELU_CUBIC, -LOG2_E * GELU_LINEAR)
     odds_against = exp2(at_most(at_least(exponent, -SAFE_EXPONENT), SAFE_EXPONENT))

@@ -39,7 +39,7 @@ def read_windows(memory: Reference, tokens: Pointer, starts: Pointer, first: int
 
 @compiled
 def embed(memory: Reference) -> bool:
-    """From the tokens to the queries, keys and values. Say whether their softmax needs the guard."""
+    """From the tokens to the queries, keys and values. Say whether their softmax must subtract its maximum."""
     w, attention = memory.weights, memory.attention
     largest_query = largest_key = filled(WIDTH, 0.0)
     for t in range(memory.context):
@@ -124,7 +124,7 @@ def feed_forward_backward(
 
 @compiled
 def forward(memory: Reference, guard_head: bool) -> None:
-    """Fill `losses`."""
+    """The forward pass, which fills `losses`."""
     guard_attention = embed(memory)
     for first in range(0, memory.context, TILE):
         attend(memory.attention, first, guard_attention)
@@ -136,7 +136,7 @@ def forward(memory: Reference, guard_head: bool) -> None:
 
 @compiled
 def forward_backward(memory: Reference, guard_head: bool, d_loss: Vectors) -> None:
-    """Fill `losses`, and add to the gradients those of the losses weighted by `d_loss`."""
+    """Both passes: fill `losses`, and add the gradients of the losses, weighted by `d_loss`."""
     w, d, attention = memory.weights, memory.lane_gradients, memory.attention
     guard_attention = embed(memory)
     for first in range(0, memory.context, TILE):
