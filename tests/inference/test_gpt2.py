@@ -95,6 +95,7 @@ def test_an_export_brings_its_tokenizer(random_checkpoint, tmp_path, make):
     [
         ({"kind": "bdh", "neuron_ratio": 2}, "BDH's linear attention"),
         ({"positions": "rotary", "qk_norm": True, "norm": "rms"}, "rotary.*normalised queries.*RMS norm"),
+        ({"feedforward": "swiglu"}, "gated feed-forward"),
     ],
 )
 def test_other_shapes_say_what_is_in_the_way(random_checkpoint, tmp_path, options, message):
