@@ -28,12 +28,11 @@ def test_fused_is_taken_where_it_applies(resolved, changes):
     [
         ("model.width=8", "model"),
         ("model.dropout=0.1", "model"),
-        ("precision=float32", "float64"),
+        ("precision=bfloat16", "float32"),
         ("device=cuda", "cpu"),
         ("data.tokenizer=characters", "bytes"),
         ("training.batches=sequential", "random batches"),
-        ("optimizer.weight_decay=0.1", "weight decay"),
-        ("optimizer.clip=1", "clipping"),
+        ("optimizer.kind=muon", "Adam"),
     ],
 )
 def test_elsewhere_auto_takes_torch_and_fused_says_why_not(resolved, changes, reason):
@@ -42,8 +41,8 @@ def test_elsewhere_auto_takes_torch_and_fused_says_why_not(resolved, changes, re
         resolved(changes, "engine=fused")
 
 
-def test_settling_leaves_no_auto(resolved):
-    settings = resolved("recipe=speedrun device=auto")
+def test_resolving_leaves_no_auto(resolved):
+    settings = resolved("recipe=speedrun device=auto engine=torch")
     assert "auto" not in (settings.engine, settings.device, settings.precision)
     check_device(settings)
     assert environment(settings)["threads"] == str(torch.get_num_threads())

@@ -114,7 +114,7 @@ def test_the_callers_random_stream_is_neither_read_nor_moved(job):
 def test_separate_streams_keep_the_batches_whatever_the_model(job):
     def batch_stream(changes):
         outcome = run(*job("flax-tinygpt", f"checkpoint.keep_state=true {changes}"))
-        return checkpoint_of(outcome).state["random/batches"].tobytes()
+        return checkpoint_of(outcome).state["random/twister"].tobytes()
 
     assert batch_stream("") == batch_stream("model.layers=2 model.dropout=0") != batch_stream(f"seed={2**32}")
 
