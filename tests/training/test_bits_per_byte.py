@@ -88,3 +88,10 @@ def test_values_of_the_first_release_are_rescaled_where_they_meet_new_ones(tmp_p
 
     assert tinygpt.results(store.url).compare(metric="bits_per_byte")["mean"][0] == pytest.approx(before)
     assert ("2 runs from an earlier release" in caplog.text) == (factor != 1)
+
+
+@pytest.mark.parametrize("how", ["clean", "crlf"])
+def test_a_run_is_scored_after_the_copy_of_its_corpus_is_deleted(tmp_path, how):
+    (tmp_path / "text.txt").write_bytes(SAVED.get(how, TEXT.encode()))
+    outcome = tinygpt.train(tmp_path / "text.txt", tmp_path / "model.json", steps=2)
+    assert outcome.extra["scored_text"] == {"clean": "clean", "crlf": "common"}[how]

@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.encoder import Encoder
 from tinygpt.data.fitting import fit, load_tokenizer_file
+from tinygpt.data.scored_text import ScoredBytes, scored_bytes
 from tinygpt.data.splits import Span, Split, character_start, pieces, split
 from tinygpt.data.text import clean_text
 from tinygpt.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_from_json
@@ -34,7 +35,7 @@ BYTE_TOKENIZERS = ("bytes", "seen-bytes")
 
 @dataclass(frozen=True)
 class Dataset:
-    """A tokenized corpus, split into training and validation tokens."""
+    """A tokenized corpus, split into training and validation tokens. It stays usable once its files are deleted."""
 
     corpus: Corpus
     tokenizer: Tokenizer
@@ -45,6 +46,8 @@ class Dataset:
     """How many of the first validation tokens `bits_per_byte` scores. 0 if the tokenizer loses text."""
     stretch_bytes: int
     """The length in bytes of the text that those tokens encode."""
+    scored: ScoredBytes | None = None
+    """What a tokenizer of bytes scores instead, if the corpus was not saved as clean text."""
 
     @property
     def training(self) -> NDArray[Any]:
@@ -101,6 +104,13 @@ def _keeps_text(tokenizer: Tokenizer, text: NDArray[Any], spans: list[Span]) -> 
 
 def open_dataset(corpus: Corpus, settings: Settings, prepared: Path | None) -> Dataset:
     """Memory-map the file that `write_dataset` wrote, or the corpus itself if `dataset_key` is None."""
+    dataset = _mapped_dataset(corpus, settings, prepared)
+    if dataset.tokenizer.kind in BYTE_TOKENIZERS and dataset.stretch_tokens:
+        return replace(dataset, scored=scored_bytes(corpus, settings.data))
+    return dataset
+
+
+def _mapped_dataset(corpus: Corpus, settings: Settings, prepared: Path | None) -> Dataset:
     if prepared is None:
         assert dataset_key(corpus.sha256, settings) is None
         if _is_npy(corpus):

@@ -39,6 +39,8 @@ class ScoredBytes:
     clean_bytes: int
     is_common: bool
     """Whether tokenizers of text score the same text."""
+    own: "ScoredBytes | None" = None
+    """With a `start`, what to score instead if a window does not fit on each side of it."""
 
 
 def scored_bytes(corpus: Corpus, data: DataSettings) -> ScoredBytes | None:
@@ -64,7 +66,7 @@ def _scored_bytes(path: Path, data: DataSettings) -> ScoredBytes | None:
     start, end = text.locate(first)[1], text.locate(last)[1]
     if end <= start or start < middle - _MOST_TRAINED_ON * (end - start):
         return own
-    return ScoredBytes(start, end - start, last - first, is_common=True)
+    return ScoredBytes(start, end - start, last - first, is_common=True, own=own)
 
 
 def _clean_size(text: str) -> int:

@@ -1,11 +1,12 @@
 """Scoring a model on a dataset. The windows are fixed by the settings, so no random stream of training is touched."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from tinygpt.checkpoints.checkpoint import Losses
-from tinygpt.data.datasets import Dataset
+from tinygpt.data.datasets import BYTE_TOKENIZERS, Dataset
 from tinygpt.data.windows import Starts, adjacent_windows, evenly_spaced, overlapping_windows
 from tinygpt.engines.interface import Engine
 from tinygpt.settings.identity import stream_seed
@@ -30,14 +31,36 @@ def _scored_starts(settings: Settings, tokens: int, most: int) -> Starts:
     return evenly_spaced(adjacent_windows(tokens, settings.context), most) * settings.context
 
 
-def bits_per_byte(engine: Engine, settings: Settings, dataset: Dataset, validation_loss: float) -> float | None:
-    """Bits per byte of the validation text, scoring each token once. None where the tokenizer loses text."""
+def score_text(
+    engine: Engine, settings: Settings, dataset: Dataset, validation_loss: float
+) -> tuple[float | None, str | None]:
+    """The bits per byte, and for a model of bytes which text they are of: docs/store.md lists the words."""
+    if dataset.tokenizer.kind not in BYTE_TOKENIZERS or not dataset.stretch_tokens:
+        return bits_per_byte(engine, settings, dataset, validation_loss), None
+    if (scored := dataset.scored) is None:
+        return bits_per_byte(engine, settings, dataset, validation_loss), "clean"
+    if scored.own and not settings.context <= (scored.start or 0) < len(dataset.tokens) - settings.context:
+        scored = scored.own
+    dataset = replace(dataset, stretch_tokens=scored.raw_bytes, stretch_bytes=scored.clean_bytes)
+    if scored.start is None:
+        bits = bits_per_byte(engine, settings, dataset, validation_loss)
+    else:
+        bits = bits_per_byte(engine, settings, replace(dataset, training_tokens=scored.start), None)
+    return bits, "common" if scored.is_common else "own"
+
+
+def bits_per_byte(engine: Engine, settings: Settings, dataset: Dataset, validation_loss: float | None) -> float | None:
+    """Bits per byte of the validation text, scoring each token once. None where the tokenizer loses text.
+
+    `validation_loss`, if known, saves scoring the same windows twice.
+    """
     context, tokens = settings.context, dataset.stretch_tokens
     if not tokens:
         return None
     whole, left_over = divmod(tokens - 1, context)
     side_by_side = np.arange(whole) * context
-    if np.array_equal(side_by_side, _scored_starts(settings, len(dataset.validation), settings.evaluation.windows)):
+    evaluated = _scored_starts(settings, len(dataset.validation), settings.evaluation.windows)
+    if validation_loss is not None and np.array_equal(side_by_side, evaluated):
         nats = [validation_loss * (whole * context)]
     else:
         nats = engine.token_losses(dataset.validation, side_by_side).ravel().tolist() if whole else []

@@ -11,8 +11,7 @@ import numpy as np
 
 from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
 from tinygpt.checkpoints.writing import checkpoint_bytes, checkpoint_suffix
-from tinygpt.data.datasets import BYTE_TOKENIZERS, Dataset
-from tinygpt.data.scored_text import own_stretch, scored_bytes
+from tinygpt.data.datasets import Dataset
 from tinygpt.engines.interface import Floats
 from tinygpt.engines.registry import environment, make_engine
 from tinygpt.models.registry import parameter_count
@@ -21,7 +20,7 @@ from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
 from tinygpt.training import parents
 from tinygpt.training.audit import audit
-from tinygpt.training.evaluation import bits_per_byte, evaluate, predict
+from tinygpt.training.evaluation import evaluate, predict, score_text
 from tinygpt.training.history import History, differences, pack_state, unpack_state
 from tinygpt.training.naming import describe_run, name_run
 from tinygpt.training.sample import sample
@@ -241,7 +240,7 @@ class _Run:
         settings, dataset = self.settings, self.dataset
         checkpoint = self.checkpoint()
         assert checkpoint.loss_after
-        bits, scored_text = self.score_text(checkpoint.loss_after.validation)
+        bits, scored_text = score_text(self.engine, settings, dataset, checkpoint.loss_after.validation)
         ranges = audit(self.engine, settings, dataset.tokenizer.vocabulary, dataset.training, self.heartbeat)
         self.check_finite(bits or 0.0, *(end for ends in ranges.values() for end in ends))
         state = self.engine.state() if settings.checkpoint.keep_state else {}
@@ -257,21 +256,6 @@ class _Run:
         if settings.generation.enabled:
             extra["sample"] = sample(checkpoint)
         return self.outcome(extra, checkpoint, bits)
-
-    def score_text(self, validation_loss: float) -> tuple[float | None, str | None]:
-        """The bits per byte, and for a model of bytes which text they are of: docs/store.md lists the words."""
-        settings, dataset = self.settings, self.dataset
-        if dataset.tokenizer.kind not in BYTE_TOKENIZERS or not dataset.stretch_tokens:
-            return bits_per_byte(self.engine, settings, dataset, validation_loss), None
-        if (scored := scored_bytes(dataset.corpus, settings.data)) is None:
-            return bits_per_byte(self.engine, settings, dataset, validation_loss), "clean"
-        if scored.start is not None and not settings.context <= scored.start < len(dataset.tokens) - settings.context:
-            scored = own_stretch(dataset.corpus, settings.data)  # The text is too short for a window on each side.
-        dataset = replace(dataset, stretch_tokens=scored.raw_bytes, stretch_bytes=scored.clean_bytes)
-        if scored.start is not None:
-            dataset = replace(dataset, training_tokens=scored.start)
-            validation_loss = evaluate(self.engine, settings, dataset).validation  # Its windows have moved too.
-        return bits_per_byte(self.engine, settings, dataset, validation_loss), "common" if scored.is_common else "own"
 
     def outcome(
         self, extra: dict[str, Any], checkpoint: Checkpoint | None = None, bits: float | None = None
