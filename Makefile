@@ -31,7 +31,7 @@ wheel-check: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
-	for name in kernel "torch_engine --compiled" analysis jobs scale growth; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in gpt_kernel kernel "torch_engine --compiled" analysis jobs scale growth; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak
