@@ -62,6 +62,8 @@ def test_a_token_in_a_url_is_used_and_then_found_nowhere(tinygpt, api, web, tmp_
         ('["http://h/a?k=hunter2", "s3://bucket/part-?.txt"]', '["http://h/a", "s3://bucket/part-?.txt"]'),
         ("http://h/a and http://h/b?k=hunter2 failed", "http://h/a and http://h/b failed"),
         ("--corpus http://h/a?x=it's&k=hunter2 or 'http://h/b?hunter2'.", "--corpus http://h/a or 'http://h/b'."),
+        ("file=http://h/a?as=attachment; name=a b&k=hunter2 seed=3", "file=http://h/a seed=3"),
+        ("http://h/a?k=hunter2 and http://h/b?x=1&k=hunter2", "http://h/a and http://h/b"),
         ("http://h/a#access_token=hunter2", "http://h/a"),
         ("http://me:pa/hunter2@h:80/a", "http://h:80/a"),
         ("http://h:80/me@home", "http://h:80/me@home"),

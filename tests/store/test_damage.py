@@ -5,7 +5,7 @@ import json
 import pytest
 
 import tinygpt as package
-from tests.rigs.stores import HARMS, bits, fill, harm, table
+from tests.rigs.stores import HARMS, bits, fill, harm, sweep_here, table
 from tinygpt.store.leases import lease
 from tinygpt.store.lookup import checkpoint_of
 from tinygpt.store.runs import ResumeStates
@@ -99,3 +99,11 @@ def test_a_sweep_that_seems_to_run_still_has_its_tables_restored(tmp_path):
     with lease(Store(store), sweep.sweep_id):
         assert faults(store, repair=True) == {key}
     assert table(store).height == 1
+
+
+def test_a_stray_copy_of_a_table_is_set_aside(tmp_path):
+    sweep_id, store = sweep_here(tmp_path).sweep_id, Store(tmp_path)
+    copy = f"tables/runs/{sweep_id} (copy).parquet"
+    store.files.write(copy, store.read(f"tables/runs/{sweep_id}.parquet"))
+    assert [fault.file for fault in verify(store, repair=True).faults] == [copy]
+    assert table(tmp_path).height == 2 and not verify(store, repair=False).faults

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import tinygpt as package
-from tests.rigs.stores import bits, fill, table
+from tests.rigs.stores import bits, fill, sweep_here, table
 from tinygpt.store.leases import lease
 from tinygpt.store.pruning import preview, prune
 from tinygpt.store.store import Store
@@ -72,3 +72,12 @@ def test_the_command_previews_before_it_deletes(tinygpt, tmp_path):
     assert table(store).height == 1
     assert json.loads(tinygpt("prune", "sweep", "--yes", "--json").stdout)["sweeps"] == [sweep.sweep_id]
     assert not list(store.glob("runs/*"))
+
+
+def test_runs_that_lost_every_trace_of_their_sweep_keep_their_corpus(tmp_path):
+    sweep_here(tmp_path)
+    store = Store(tmp_path)
+    store.files.delete(list(store.list_own(["sweeps", "tables"])))
+    prune(store, [])
+    verify(store, repair=True)
+    assert not verify(store, repair=False).faults and table(tmp_path).height == 2

@@ -88,6 +88,8 @@ def test_values_of_the_first_release_are_rescaled_where_they_meet_new_ones(tmp_p
 
     assert tinygpt.results(store.url).compare(metric="bits_per_byte")["mean"][0] == pytest.approx(before)
     assert ("2 runs from an earlier release" in caplog.text) == (factor != 1)
+    tinygpt.results(store.url).runs()
+    assert ("This table has the stored values" in caplog.text) == (factor != 1)
 
 
 @pytest.mark.parametrize("how", ["clean", "crlf"])

@@ -143,6 +143,6 @@ def nothing_matches(option: str, conditions: Sequence[Condition], facts: Iterabl
     rows = list(facts)
     offers = []
     for key in dict.fromkeys(condition.key for condition in conditions):
-        values = list(dict.fromkeys(as_text(row.get(key)) for row in rows))
+        values = list(dict.fromkeys(as_text(row.get(key)).replace("\n", r"\n") for row in rows))
         offers.append(f"{key} is one of: {', '.join(values[:12])}{', …' if values[12:] else ''}.")
     return InputError(f"{option} {' '.join(map(str, conditions))} matches nothing. {' '.join(offers)}")

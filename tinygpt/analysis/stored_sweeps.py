@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
 
+_DEFAULT_RULE: dict[str, Any] = {"baseline": [], "metric": None, "margin": DEFAULT_MARGIN}
+
 
 def select_and_compare(
     store: Store,
@@ -23,10 +26,20 @@ def select_and_compare(
     baseline: str | Sequence[str] | None = None,
     margin: float | None = None,
 ) -> tuple[Selection, Comparison]:
-    """Compare the sweeps with these names or ids. An option that is left out comes from the newest one's rule."""
+    """Compare the sweeps with these names or ids.
+
+    An option that is left out comes from the newest sweep of each name, if those agree on it.
+    """
     plans = find_plans(store, [sweeps] if isinstance(sweeps, str) else list(sweeps or ()))
-    rule = plans[-1].rule if len({plan.sweep for plan in plans}) == 1 else None
-    return compare_plans(store, plans, rule, by, where, metric, baseline, margin)
+    rules = list({plan.sweep: plan.rule or {} for plan in plans}.values())
+    rule, notes = {}, []
+    for key, given in {"baseline": baseline or None, "metric": metric, "margin": margin}.items():
+        first, *others = ((_DEFAULT_RULE | each)[key] for each in rules)
+        if all(other == first for other in others):
+            rule[key] = first
+        elif given is None:
+            notes.append(f"These sweeps do not agree on their {key}, so the default is used. Choose with --{key}.")
+    return compare_plans(store, plans, rule, by, where, metric, baseline, margin, notes)
 
 
 def compare_plans(
@@ -38,8 +51,10 @@ def compare_plans(
     metric: str | None = None,
     baseline: str | Sequence[str] | None = None,
     margin: float | None = None,
+    notes: Sequence[str] = (),
 ) -> tuple[Selection, Comparison]:
     selection, rule = with_comparable_bits(store, select_plans(store, plans)), rule or {}
+    selection = replace(selection, notes=[*selection.notes, *notes])
     against = partial(
         compare,
         selection,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from tinygpt.analysis.byte_counts import with_comparable_bits
 from tinygpt.analysis.selection import select, select_plans
 from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.store.plans import read_plans
@@ -59,6 +60,11 @@ class Results:
         else:
             selection = select(self._store, [sweep])
         frame: pl.DataFrame | pl.LazyFrame = getattr(selection, table)
+        if table == "runs" and not with_comparable_bits(self._store, selection).runs.equals(selection.runs):
+            _log.warning(
+                "some runs from an earlier release counted bits_per_byte over the file's bytes, and the others over "
+                "its clean text. This table has the stored values; compare() rescales them."
+            )
         if table == "runs" and sweep is not None:  # A reused run takes this sweep's name for its corpus.
             names = selection.members.select("run_id", "corpus").unique("run_id", keep="last")
             frame = selection.runs.update(names, on="run_id")

@@ -9,7 +9,7 @@ from tinygpt.store.files import Entry
 from tinygpt.store.folder import FolderFiles
 from tinygpt.store.leases import FOLDER, LIFETIME_SECONDS, PRUNING, lease, live_holders
 from tinygpt.store.plans import read_plans, write_plan
-from tinygpt.store.records import Plan, RunRecord
+from tinygpt.store.records import Configuration, Plan, RunRecord
 from tinygpt.store.refresh import finish_interrupted_work, refresh_tables
 from tinygpt.store.store import Store
 from tinygpt.store.tables import derived_keys
@@ -43,7 +43,11 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
     needed = {name for plan in kept for name in plan.run_ids()}
     in_use = {name for plan in kept if plan.sweep_id in live for name in plan.run_ids()}
     groups = [group for plan in kept for group in plan.configurations]
-    texts = {f"corpora/{group.corpus_sha256}" for group in groups} | {f"tokens/{group.tokens}" for group in groups}
+    planned = {name for plan in plans for name in plan.run_ids()}
+    # A finished run that no plan knows has lost its sweep. It stays, and `verify --repair` gives it one.
+    lost_runs = [key for key in listing if key.endswith("/run.json") and key.split("/")[1] not in planned]
+    users: list[Configuration | RunRecord] = [*groups, *store.read_intact(RunRecord, lost_runs).values()]
+    texts = {key for user in users for key in (f"corpora/{user.corpus_sha256}", f"tokens/{user.tokens}")}
 
     pruning = Pruning(sweeps=[plan.sweep_id for plan in plans if plan.sweep_id in sweep_ids])
     leaving = [plan for plan in plans if plan.pruned or plan.sweep_id in sweep_ids]
@@ -53,13 +57,11 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
         name for plan in leaving if plan.sweep_id in {*gone, *sweep_ids} for name in (plan.sweep, plan.sweep_id)
     }
     pooled_reports = set(map(pooled_report_key, leaving_names))
-    planned = {name for plan in plans for name in plan.run_ids()}
     listed = _listed_files(store, listing, needed - in_use)
 
     for key, entry in listing.items():
         top, name, *_ = key.split("/")
         if top == "runs" and name not in needed:
-            # A finished run that no plan knows has lost its sweep, and `verify --repair` gives it one.
             kind = None if name not in planned and record_key(name) in listing else "runs"
         elif name.startswith(".seen-"):  # A sweep probes the store before it takes its lease.
             kind = None if time.time() - entry.modified < LIFETIME_SECONDS else "leftovers"

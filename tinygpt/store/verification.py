@@ -30,6 +30,7 @@ from tinygpt.store.tables import (
 from tinygpt.system.errors import DamageError
 from tinygpt.system.paths import scratch_folder
 from tinygpt.system.store_paths import (
+    is_own,
     is_resume_state,
     outcomes_key,
     plan_copy_key,
@@ -85,6 +86,7 @@ class _Verifier:
         self._resume_states()
         self._texts(self.records)
         self._packs()
+        self._copied_tables()
         plans = self._plans()
         live |= live_holders(self.store)
         # The tables of a running sweep lag behind its records, and so do those of the sweeps that share its runs.
@@ -160,6 +162,15 @@ class _Verifier:
                 self._note(damage, "deleted; the next sweep makes it again")
                 if self.repair:
                     self.store.files.delete([key])
+
+    def _copied_tables(self) -> None:
+        """File managers and sync tools leave copies such as `ID (copy).parquet`, which a glob would read too."""
+        stems = tuple(key.removesuffix(".parquet") for key in self.listing if key.startswith("tables/"))
+        for key in self.store.files.list_under(["tables"]):
+            if key.endswith(".parquet") and key.startswith(stems) and not is_own(key):
+                self._discard(
+                    DamageError(key, "is a copy of a table, so a query would count its rows twice"), "set aside"
+                )
 
     def _plans(self) -> list[Plan]:
         owned = defaultdict(list)

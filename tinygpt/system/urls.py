@@ -8,8 +8,11 @@ from typing import Any
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,20}://"
 
 
-# Within a text, a URL ends at a closing quote or a space, unless what follows the space goes on to a query.
-_IN_TEXT = re.compile(_SCHEME + r"""(?:[^"'\n?]{0,2000}?\?[\w.%-]+=)?(?:[^\s"']|'(?=[^\s,.:?)\]}]))*""")
+# Within a text, a URL ends at a closing quote or a space, unless what follows goes on to a query, or to more of it.
+_UP_TO_QUERY = r"""[^"'\n?]{0,2000}?\?[\w.%-]+="""
+_UP_TO_LAST_KEY = r"""(?:(?!://)[^"'\n]){0,2000}&[\w.%-]+="""
+_LAST_WORD = r"""(?:[^\s"']|'(?=[^\s,.:?)\]}]))*"""
+_IN_TEXT = re.compile(f"{_SCHEME}(?:{_UP_TO_QUERY}(?:{_UP_TO_LAST_KEY})?)?{_LAST_WORD}")
 # A user and a password. A password may have a slash in it, and then does not look like a port.
 _USER = re.compile(r"[^/]*@|[^/:@\[]*:(?![0-9]*(?:[/?#]|$))[^@]*@")
 
