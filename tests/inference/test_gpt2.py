@@ -178,6 +178,7 @@ def test_what_is_not_gpt2_is_refused(tmp_path, config, tensors, message):
         fetch(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_real_distilgpt2_goes_in_and_out(tmp_path):
     files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
     try:

@@ -20,6 +20,7 @@ TARGETS = {
 PLAIN_NUMPY = {"NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL AVX512_SPR"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "name"), [("leanexe", "avx2"), ("leanexe", "no-fma"), ("gpt", "avx2")])
 def test_other_processors_give_the_pinned_bits(kernel, name, tmp_path):
     needed = set(filter(None, TARGETS[name]["NUMBA_CPU_FEATURES"].split(",")))
