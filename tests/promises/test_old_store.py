@@ -1,4 +1,4 @@
-"""What a release stored opens whole in every later one. Never regenerate `store-v1`; a new format gets a new folder."""
+"""What a release stored opens whole in every later one. Never regenerate a `store-*`; a new format gets a new one."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ import pytest
 
 import tinygpt as package
 from tests.rigs.stores import bits
+from tinygpt.store.store import Store
 from tinygpt.store.tables import SCHEMAS
 
 HERE = Path(__file__).parent
@@ -37,3 +38,24 @@ def test_its_records_rebuild_its_tables(old, tinygpt):
     shutil.rmtree(old / "tables")
     tinygpt("verify", "--repair")
     assert bits(old) == before
+
+
+@pytest.fixture
+def second(store):
+    """`store-v1b`, which has fused GPTs, copies of plans, packs and a pooled report."""
+    for path in (HERE / "store-v1b").rglob("*"):
+        if path.is_file():
+            Store(store).files.write(str(path.relative_to(HERE / "store-v1b")), path.read_bytes())
+    return store
+
+
+def test_the_second_is_intact_and_reused_and_keeps_its_rule(second, tinygpt):
+    assert json.loads(tinygpt("verify", "--store", second, "--json").stdout) == {"runs": 6, "sweeps": 5, "faults": []}
+    again = ("sweep", HERE / "store-v1b.toml", "--seeds", "0-2", "--store", second, "--dry-run", "--json")
+    summary = json.loads(tinygpt(*again).stdout)
+    assert summary["reused"] == 6 and (HERE / "store-v1b" / "sweeps" / summary["sweep_id"]).is_dir()
+
+    results = package.results(second)
+    assert results.compare("fused").select("metric", "completed").rows() == [("bits_per_byte", 3)] * 2
+    for run_id in results.runs().collect()["run_id"]:
+        assert package.load(run_id, store=second).generate("the", tokens=4, temperature=0)
