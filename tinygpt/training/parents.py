@@ -9,6 +9,7 @@ from tinygpt.checkpoints.checkpoint import Checkpoint, Parent, weights_sha256
 from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.engines.interface import Engine
 from tinygpt.engines.registry import ENGINES
+from tinygpt.engines.streams import batches_of_other_engine
 from tinygpt.models.registry import weight_shapes
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.resolve import recipe_names, resolve
@@ -87,8 +88,8 @@ def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
         return fits
 
     continued = take("optimizer/")
-    if settings.seed == parent.settings.seed:
-        take("random/")
+    if settings.seed == parent.settings.seed and not take("random/"):
+        state |= batches_of_other_engine(parent.state, state)
     try:
         engine.restore(state)
     except ValueError as error:

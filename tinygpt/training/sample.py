@@ -1,14 +1,17 @@
 """The sample that some recipes take after training."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
-from tinygpt.engines.interface import Floats
+from tinygpt.engines.interface import Engine, Floats
 from tinygpt.engines.registry import make_engine
 from tinygpt.inference.decoding import NextLogits, rereading
 from tinygpt.inference.sampling import sample_text
+
+_CONTEXT_STEP = 64
 
 
 def sample(checkpoint: Checkpoint) -> str:
@@ -25,10 +28,18 @@ def _next_logits(checkpoint: Checkpoint) -> NextLogits:
         return Decoder(restore_model(settings.model, vocabulary, settings.context, checkpoint.weights)).logits_after
 
     one_window = settings.training.model_copy(update={"batch_size": 1})
-    engine = make_engine(settings.model_copy(update={"training": one_window}), vocabulary, 0)
-    engine.load_weights(checkpoint.weights)
+
+    @lru_cache(maxsize=1)
+    def engine_for(context: int) -> Engine:
+        engine = make_engine(settings.model_copy(update={"training": one_window, "context": context}), vocabulary, 0)
+        engine.load_weights(
+            {name: it[:context] if name == "position" else it for name, it in checkpoint.weights.items()}
+        )
+        return engine
 
     def last_logits(tokens: Sequence[int]) -> Floats:
+        # A kernel computes its whole context, so a text that is still short gets a shorter one.
+        engine = engine_for(min(settings.context, -(-len(tokens) // _CONTEXT_STEP) * _CONTEXT_STEP))
         logits: Floats = engine.logits(np.array([tokens]), len(tokens) - 1)[0, 0]
         return logits
 

@@ -44,6 +44,8 @@ def chosen(changes):
         ("xeon", "model.width=384 context=8 training.batch_size=1", "torch float32"),
         ("xeon", "model.width=2048", "torch float32"),
         ("xeon", "context=4096", "torch float32"),
+        ("xeon", "context=2048 model.layers=2 model.heads=4", "fused float32"),
+        ("xeon", "context=2048 model.layers=12 model.heads=16", "torch float32"),
         ("xeon", "precision=bfloat16", "torch bfloat16"),
         ("xeon", "precision=float64", "torch float64"),
         ("xeon", "training.compile=true", "torch float32"),

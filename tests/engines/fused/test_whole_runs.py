@@ -48,7 +48,9 @@ def test_training_sampling_auditing_and_continuing_never_import_pytorch(recipe, 
     assert all(output.is_file() for output in outputs)
 
 
-@pytest.mark.parametrize("recipe", ["speedrun", "leanexe"])
+@pytest.mark.parametrize(
+    "recipe", ["speedrun", *(f"{it} context=100 generation.tokens=110" for it in ("leanexe", "char-gpt-tiny"))]
+)
 def test_the_sample_is_the_one_that_pytorch_draws(recipe, text):
     settings = settings_of(f"recipe={recipe} engine=fused generation.prompt=the")
     engine = make_engine(settings, 256, 0)
@@ -60,11 +62,12 @@ def test_the_sample_is_the_one_that_pytorch_draws(recipe, text):
 
 
 @pytest.mark.parametrize(("before", "after"), [("torch", "fused"), ("fused", "torch"), ("fused", "fused")])
-def test_an_optimizer_continues_from_either_engine(before, after, text):
-    # With one batch in the text, it does not matter where the random streams are.
-    changes = "recipe=speedrun precision=float32 training.batches=sequential optimizer.epsilon=1e-4"
+@pytest.mark.parametrize(("batches", "size"), [("sequential", 4), ("random", 4), ("random", 208), ("random", 150)])
+def test_the_optimizer_and_the_batches_continue_from_either_engine(before, after, batches, size, text):
+    changes = "recipe=speedrun precision=float32 model.width=16 optimizer.epsilon=1e-4"
+    changes += f" training.batches={batches} training.batch_size={size}"  # 3 × 208 draws use up the generator's words.
     old, new = (settings_of(f"{changes} engine={name}") for name in (before, after))
-    tokens, rates = text[:33], np.full(3, 1e-3)
+    tokens, rates = text, np.full(3, 1e-3)
     parent, child = make_engine(old, 256, 0), make_engine(new, 256, 1)
     parent.advance(tokens, rates)
     assert start_from(Checkpoint(old, ByteTokenizer(), parent.weights(), state=parent.state()), child, new)

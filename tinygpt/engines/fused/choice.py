@@ -13,12 +13,16 @@ WIDE_FOR_AMD_BFLOAT16 = 384
 WIDEST = 1024
 """Beyond this, the kernel's blocks outgrow the cache, and PyTorch is as quick or quicker."""
 LONGEST_CONTEXT = 2048
-"""The kernel keeps all attention weights of a window, where PyTorch's memory grows only linearly with the context."""
+MOST_SCORES = 2**27
+"""A bound on layers × heads × context². The kernel keeps all attention weights of a window, 256 MiB at this bound,
+where PyTorch's memory grows only linearly with the context."""
 
 
 def gpt_kernel_is_quicker(settings: Settings, processor: ProcessorFacts) -> bool:
     width, batch_size = settings.model.width, settings.training.batch_size
     if settings.context > LONGEST_CONTEXT or width > WIDEST:
+        return False
+    if settings.model.layers * settings.model.heads * settings.context**2 > MOST_SCORES:
         return False
     if processor.is_x86 and not processor.has_avx2:  # each multiply-add would be a call to the C library
         return False
