@@ -13,7 +13,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from tests.rigs.processes import COMMAND, background, wait_for
 from tests.rigs.servers import responds
-from tinygpt.system.urls import without_secrets
+from tinygpt.system.urls import redacted_values, without_secrets
 
 TEXT = "to be or not to be, that is the question\n" * 100
 QUICK = ("--steps", 5, "--set", "audit.windows=2", "--set", "evaluation.windows=8", "--workers", 1)
@@ -72,7 +72,14 @@ def test_a_token_in_a_url_is_used_and_then_found_nowhere(tinygpt, api, web, tmp_
     ],
 )
 def test_a_url_is_redacted_wherever_it_stands(text, expected):
-    assert without_secrets({"key": [text]}) == {"key": [expected]}
+    assert without_secrets(text) == expected
+
+
+@pytest.mark.parametrize("query", ["q=it's here&k=hunter2", "k=a hunter2", "a=x y;k=hunter2", "to=http://b/ hunter2"])
+def test_a_value_that_is_a_url_loses_its_whole_query(query):
+    forms = ["{}", "data.tokenizer_file={}", 'corpora=["{}", "b.txt"]']
+    given = {"key": [form.format(f"http://h/a?{query}") for form in forms]}
+    assert redacted_values(given) == {"key": [form.format("http://h/a") for form in forms]}
 
 
 def test_an_escape_in_a_name_never_reaches_the_terminal(tinygpt, tmp_path):

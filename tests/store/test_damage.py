@@ -101,9 +101,10 @@ def test_a_sweep_that_seems_to_run_still_has_its_tables_restored(tmp_path):
     assert table(store).height == 1
 
 
-def test_a_stray_copy_of_a_table_is_set_aside(tmp_path):
+@pytest.mark.parametrize("name", ["{} (copy)", "Copy of {}"])
+def test_a_stray_copy_of_a_table_is_set_aside(tmp_path, name):
     sweep_id, store = sweep_here(tmp_path).sweep_id, Store(tmp_path)
-    copy = f"tables/runs/{sweep_id} (copy).parquet"
+    copy = f"tables/runs/{name.format(sweep_id)}.parquet"
     store.files.write(copy, store.read(f"tables/runs/{sweep_id}.parquet"))
     assert [fault.file for fault in verify(store, repair=True).faults] == [copy]
     assert table(tmp_path).height == 2 and not verify(store, repair=False).faults

@@ -26,7 +26,7 @@ from prefect.states import Cancelled, Failed
 from tinygpt.prefect_server.connection import any_server
 from tinygpt.prefect_server.heartbeats import extra_heartbeats
 from tinygpt.system.errors import TinyGPTError
-from tinygpt.system.urls import without_secrets
+from tinygpt.system.urls import redacted_values, without_secrets
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -69,7 +69,7 @@ class TinyGPTFlow(Flow[P, R]):
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters as the server stores and shows them."""
-        return {name: without_secrets(value) for name, value in parameters.items()}
+        return {name: redacted_values(value) for name, value in parameters.items()}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ending = Future[Any]()  # How the body ended, whatever Prefect then makes of it.

@@ -12,7 +12,7 @@ from tinygpt.store.records import STORE_VERSION, Outcomes, Plan, RunEntry, sha25
 from tinygpt.store.runs import StoredRun
 from tinygpt.system.errors import DamageError
 from tinygpt.system.store_paths import outcomes_key, table_key
-from tinygpt.system.urls import without_secrets
+from tinygpt.system.urls import redacted_values
 
 RUN_TABLES = ("runs", "losses", "audits")
 """The tables that hold a run in the files of the sweep that trained it."""
@@ -90,7 +90,7 @@ def _json(value: object) -> str:
 
 def settings_json(settings: dict[str, Any]) -> str:
     """The `settings` column. A record of the first release may have a URL with a token."""
-    return _json(settings | {"data": without_secrets(settings["data"])})
+    return _json(settings | {"data": redacted_values(settings["data"])})
 
 
 def _run_row(run: StoredRun, store_url: str) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def run_frames(runs: Sequence[StoredRun], store_url: str) -> dict[str, pl.DataFr
 def members_frame(plan: Plan, entries: Mapping[str, RunEntry]) -> pl.DataFrame:
     rows = []
     for each in [] if plan.pruned else plan.configurations:
-        varied = _json(without_secrets(each.varied))
+        varied = _json(redacted_values(each.varied))
         for seed, run_id in zip(each.seeds, each.run_ids(), strict=True):
             entry = entries[run_id]
             sweep = plan.sweep, plan.sweep_id, plan.night

@@ -165,9 +165,9 @@ class _Verifier:
 
     def _copied_tables(self) -> None:
         """File managers and sync tools leave copies such as `ID (copy).parquet`, which a glob would read too."""
-        stems = tuple(key.removesuffix(".parquet") for key in self.listing if key.startswith("tables/"))
+        sweep_ids = {name for key in self.listing if (name := sweep_of(key))}
         for key in self.store.files.list_under(["tables"]):
-            if key.endswith(".parquet") and key.startswith(stems) and not is_own(key):
+            if key.endswith(".parquet") and not is_own(key) and any(name in key for name in sweep_ids):
                 self._discard(
                     DamageError(key, "is a copy of a table, so a query would count its rows twice"), "set aside"
                 )

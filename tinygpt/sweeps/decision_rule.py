@@ -12,7 +12,7 @@ from tinygpt.analysis.comparison import DEFAULT_MARGIN, check_options
 from tinygpt.analysis.conditions import as_text
 from tinygpt.settings.layers import flatten
 from tinygpt.system.errors import InputError, Problems
-from tinygpt.system.urls import without_secrets
+from tinygpt.system.urls import redacted_values
 
 RULE_KEYS = ("until_decided", "max_seeds", "baseline", "metric", "margin")
 
@@ -57,7 +57,7 @@ def read_rule_value(key: str, written: Any) -> Any:
         value = [written]
     with suppress(ValidationError):
         if kind is bool or not isinstance(value, bool):  # Pydantic would take true for 1.
-            return TypeAdapter(kind).validate_python(without_secrets(value) if key == "baseline" else value)
+            return TypeAdapter(kind).validate_python(redacted_values(value) if key == "baseline" else value)
     raise InputError(f"{key} is {reprlib.repr(written)}, but should be {expected}")
 
 

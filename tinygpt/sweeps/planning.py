@@ -28,7 +28,7 @@ from tinygpt.sweeps.sweep_file import SweepSpec, merge_layers
 from tinygpt.sweeps.until_decided import UntilDecided, check_until_decided, first_seeds
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.paths import scratch_folder
-from tinygpt.system.urls import without_secrets
+from tinygpt.system.urls import redacted_values
 
 MOST_WORKERS = 1024
 
@@ -70,7 +70,7 @@ def _submission(request: SweepRequest, scratch: Path) -> Submission:
         with problems.gather():
             check_cluster(request.dask, [point.settings for point in points])
     planned = [{key: value_of(point.settings, key) for key in ("context", *spec.axes)} for point in points]
-    check_rule(spec.rule, without_secrets(planned), problems)
+    check_rule(spec.rule, redacted_values(planned), problems)
     if max_seeds is not None:
         with problems.gather():
             check_until_decided(max_seeds, points, SEEDS_PER_NIGHT - 1 if request.night else LARGEST_SEED)

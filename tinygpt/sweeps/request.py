@@ -14,7 +14,7 @@ from tinygpt.settings.layers import Layer, flatten, parse_assignments, read_laye
 from tinygpt.store.store import locate_store
 from tinygpt.system.errors import Problems
 from tinygpt.system.paths import starting_folder
-from tinygpt.system.urls import without_secrets
+from tinygpt.system.urls import redacted_values
 
 _FLAGS = {
     "contexts": "--context",
@@ -84,7 +84,7 @@ class SweepRequest:
         for key, value in {**overrides.values, **flags.values}.items():
             if key not in ("name", "seeds", "seed"):
                 words += _as_flags(key, value, flags.folder)
-        return shlex.join(without_secrets(words))
+        return shlex.join(redacted_values(words))
 
 
 def _plain(value: Any) -> Any:

@@ -23,7 +23,7 @@ from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.strategy import Extension, Strategy
 from tinygpt.sweeps.substitutes import Substitutes
 from tinygpt.system.errors import InputError, Problems
-from tinygpt.system.urls import without_secrets
+from tinygpt.system.urls import redacted_values
 from tinygpt.training.auto import resolve_auto
 from tinygpt.training.checks import check_dataset, check_device, check_memory
 
@@ -129,6 +129,6 @@ def configuration_of(corpus: Corpus, settings: Settings, varied: dict[str, Any],
         tokens=dataset_key(corpus.sha256, settings),
         numerics_version=version,
         settings=settings.model_dump(mode="json", exclude={"seed"}),
-        varied=without_secrets(varied),
+        varied=redacted_values(varied),
         seeds=seeds,
     )

@@ -13,7 +13,7 @@ class TinyGPTError(Exception):
     exit_status = 1
 
     def __init__(self, *parts: str) -> None:
-        super().__init__(*without_secrets(parts))
+        super().__init__(*map(without_secrets, parts))
 
 
 class InputError(TinyGPTError, ValueError):
@@ -22,7 +22,7 @@ class InputError(TinyGPTError, ValueError):
     exit_status = 2
 
     def __init__(self, *problems: str) -> None:
-        self.problems: tuple[str, ...] = tuple(dict.fromkeys(without_secrets(problems)))
+        self.problems: tuple[str, ...] = tuple(dict.fromkeys(map(without_secrets, problems)))
         super().__init__(*self.problems)
 
     def __str__(self) -> str:
