@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -20,6 +21,8 @@ _HOME = Path(tempfile.mkdtemp(prefix="tests-"))
 go_offline(_HOME)
 os.environ.update(TMPDIR=str(_HOME), OMP_NUM_THREADS="1")
 tempfile.tempdir = None
+# A shell makes its background jobs ignore Ctrl-C, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("untimed", deadline=None, derandomize=True, database=None)
 settings.load_profile("untimed")

@@ -53,6 +53,7 @@ def test_a_sweep_trains_what_is_missing_and_plain_polars_reads_it(tinygpt, store
     assert runs["run_id"][0] in tinygpt("runs", NAME, env={"TINYGPT_STORE": store}).stdout
 
 
+@pytest.mark.slow
 def test_the_bits_depend_on_neither_workers_nor_order_nor_the_command(tinygpt, tmp_path):
     tinygpt("sweep", *QUICK, "--context", "3,8", "--seeds", "0-2", "--workers", 1, "--store", "one")
     tinygpt("sweep", *QUICK, "--context", "8,3", "--seeds", "2,1,0", "--workers", 3, "--store", "three")
@@ -74,6 +75,7 @@ def test_with_no_server_configured_it_runs_its_own_and_keeps_the_records(tinygpt
     assert sum("seed=" in task["name"] for task in tasks) == 3 and "publish results" in {it["name"] for it in tasks}
 
 
+@pytest.mark.slow
 def test_a_failed_or_diverged_run_stops_no_other(tinygpt, tmp_path, api):
     (tmp_path / "wild.toml").write_text(
         'engine = "torch"\nprecision = "float32"\nseeds = "0-1"\n[grid]\n"optimizer.weight_decay" = [0, 1e30]\n'
@@ -128,6 +130,7 @@ def test_a_terminal_gets_a_live_bar(tmp_path, api):
     assert "━" in shown.decode() and b"/4 runs" in shown and b" left" in shown and b"[1/4]" not in shown
 
 
+@pytest.mark.slow
 def test_seeds_are_added_only_to_undecided_groups(tinygpt, tmp_path):
     """One more window per batch does not show through the spread over seeds; many more steps do."""
     (tmp_path / "lengths.toml").write_text(

@@ -67,6 +67,7 @@ def test_a_verdict_that_changes_emits_its_event(night, api, tmp_path):
     assert (change["before"], change["after"]) == ("undecided", "better") and "200" in change["group"]
 
 
+@pytest.mark.slow
 def test_drift_fails_the_night_unless_the_numerics_have_changed(night, api, tmp_path):
     night(1)
     rewrite_records(tmp_path / "store", extra=lambda extra: extra | {"weights_sha256": "0" * 64})
@@ -81,6 +82,7 @@ def test_drift_fails_the_night_unless_the_numerics_have_changed(night, api, tmp_
     assert "was skipped: its environment has changed (torch)" in comparison_of(api, night(2, return_state=True))
 
 
+@pytest.mark.slow
 def test_a_night_adds_seeds_only_while_the_pooled_verdict_is_open(night, tmp_path):
     [path] = tmp_path.glob("*.toml")
     path.write_text("until_decided = true\nmax_seeds = 12\n" + SWEEP.replace('"0-2"', "0"))
@@ -89,6 +91,7 @@ def test_a_night_adds_seeds_only_while_the_pooled_verdict_is_open(night, tmp_pat
     assert tinygpt.results(tmp_path / "store").compare()["verdict"].to_list() == [None, "better"]
 
 
+@pytest.mark.slow
 def test_a_report_on_a_name_replaces_no_nights_own(night, tmp_path):
     night(1), night(2)
     own = {path: path.read_bytes() for path in tmp_path.glob("store/sweeps/*/report.html")}

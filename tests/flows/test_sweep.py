@@ -47,6 +47,7 @@ def test_bad_input_raises_the_commands_message(api, tinygpt, tmp_path):
     assert command.stderr.replace("'0'", "0") == f"error: {refusal.value}\n"
 
 
+@pytest.mark.slow
 def test_recipes_are_an_axis_and_a_corpus_is_tokenized_once(api, store):
     small = {"model.width": 8, "model.layers": 1, "model.heads": 2, "training.batch_size": 2, "audit.windows": 2}
     small |= {"grid.recipe": ["char-gpt-tiny", "nanogpt-cpu"], "generation.tokens": 5, "generation.enabled": True}
@@ -92,6 +93,7 @@ def test_the_flow_trains_until_decided_and_shows_its_planning_and_comparing(api,
     wait_for(lambda: steps() == {"plan sweep": 1, "stage prose": 1, **rounds, "write report": 1, "publish results": 1})
 
 
+@pytest.mark.slow
 def test_a_strategy_can_add_configurations_and_they_outlast_the_submission(api, tmp_path):
     class Variants:
         def next_round(self, plan, comparison):

@@ -47,6 +47,7 @@ def compilations(tmp_path, monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_of_processes_that_start_together_one_compiles(tmp_path):
     # Neither Numba's settings nor modules in the working folder may reach the compiler.
     (tmp_path / "numba.py").write_text("raise SystemExit(1)")
@@ -57,6 +58,7 @@ def test_of_processes_that_start_together_one_compiles(tmp_path):
     assert [report["heavy"] for report in reports] == [[], [], []]
 
 
+@pytest.mark.slow
 def test_a_read_only_install_works_without_a_cache(tmp_path):
     install = tmp_path / "install"
     shutil.copytree(Path(loading.__file__).parents[2], install / "tinygpt", ignore=shutil.ignore_patterns("*.pyc"))

@@ -78,6 +78,7 @@ def test_training_matches(shared, name):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.slow
 def test_long_runs_reach_the_published_losses(shared, name):
     golden = Golden(shared, name)
     golden.check_losses(golden.training["loss_before"].values(), 1e-9)
