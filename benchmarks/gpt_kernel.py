@@ -9,6 +9,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import math
+import operator
 import os
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -38,7 +39,9 @@ CONTESTANTS = {
     "eager-avx2": ("Eager PyTorch on AVX2", PEER | TORCH_ON_AVX2, "eager-avx2"),
     "kernel-avx2": ("GPT kernel on AVX2, against that", AVX2, "eager-avx2"),
     "threads": ("GPT kernel on two threads, in wall time, against one", {}, "kernel"),
+    "pair": ("Two separate runs at once, likewise: the most that the machine allows", {}, "kernel"),
 }
+ON_TWO_CORES = ("threads", "pair")
 FLOPS_PER_TURN = 4e9
 
 
@@ -72,6 +75,9 @@ def warmed_trainer(name: str, shape: Shape) -> tuple[Callable[[], object], int]:
 
         steps = min(steps, 20)
         train = gpt_torch_peer.trainer(shape, tokens, steps, compiled=name == "compile")
+    elif name == "pair":
+        runs, threads = [kernel_trainer(shape, tokens, steps, 1) for _ in range(2)], ThreadPoolExecutor(2)
+        train, steps = lambda: list(threads.map(operator.call, runs)), 2 * steps
     else:
         train = kernel_trainer(shape, tokens, steps, 2 if name == "threads" else 1)
     train()
@@ -80,7 +86,7 @@ def warmed_trainer(name: str, shape: Shape) -> tuple[Callable[[], object], int]:
 
 def seconds_per_step(name: str, shape: Shape) -> float:
     train, steps = warmed_trainer(name, shape)
-    clock = time.perf_counter if name == "threads" else time.process_time
+    clock = time.perf_counter if name in ON_TWO_CORES else time.process_time
     began = clock()
     train()
     return (clock() - began) / steps
@@ -195,7 +201,7 @@ def main() -> None:
     only = options.only or (["eager", "kernel"] if options.quick else None)
 
     cores, has_avx512 = allowed_cores(), "+avx512f" in Target.chosen().features
-    possible = {"jax": importlib.util.find_spec("jax"), "threads": len(cores) > 1}
+    possible = {"jax": importlib.util.find_spec("jax")} | dict.fromkeys(ON_TWO_CORES, len(cores) > 1)
     possible |= {"eager-avx2": has_avx512, "kernel-avx2": has_avx512}
     names = [name for name in CONTESTANTS if name in (only or CONTESTANTS) and possible.get(name, True)]
     libraries = ["torch", "numba", *(["jax"] if "jax" in names else [])]
@@ -208,7 +214,7 @@ def main() -> None:
         processes = {}
         for name in names:
             if hasattr(os, "sched_setaffinity"):  # which the new process inherits
-                os.sched_setaffinity(0, cores if name == "threads" else cores[-1:])
+                os.sched_setaffinity(0, cores if name in ON_TWO_CORES else cores[-1:])
             processes[name] = running.enter_context(contestant(CONTESTANTS[name][1]))
         report({shape: race(processes, SHAPES[shape], options.rounds) for shape in options.shapes}, names)
     if not only:
