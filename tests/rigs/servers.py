@@ -13,6 +13,7 @@ import s3fs
 from tests.rigs.processes import BIN, background, free_port, wait_for
 
 BUCKET = "tinygpt"
+SEAWEEDFS_BUCKET = "tinygpt-seaweedfs"  # Polars keeps one client for each bucket name, whatever the endpoint.
 NO_MINIO = "MinIO is absent. Get it with `micromamba create -y -p .tools -c conda-forge minio-server`."
 NO_SEAWEEDFS = "SeaweedFS is absent. Get it with `micromamba install -y -p .tools -c conda-forge seaweedfs`."
 
@@ -65,7 +66,7 @@ def minio_server(folder):
 
 @contextmanager
 def seaweedfs_server(folder):
-    """Like `minio_server`."""
+    """Like `minio_server`, with the bucket SEAWEEDFS_BUCKET."""
     parts = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
     with ExitStack() as held:  # All at once, so that no two are the same.
         ports = {part: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for part in parts}
@@ -75,7 +76,7 @@ def seaweedfs_server(folder):
     variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_REGION": "us-east-1", **keys}
     with background(find_program("weed"), "server", *options, folder=folder, env=keys) as server:
         server.until(lambda: responds(f"{variables['AWS_ENDPOINT_URL']}/healthz"))
-        s3_client(variables).mkdir(BUCKET)
+        s3_client(variables).mkdir(SEAWEEDFS_BUCKET)
         yield variables
 
 

@@ -33,5 +33,5 @@ def aws(monkeypatch):
 def store(request, tmp_path):
     if request.param == "seaweedfs":
         request.getfixturevalue("aws")(**request.getfixturevalue("seaweedfs"))
-        return f"s3://{servers.BUCKET}/{secrets.token_hex(4)}"
+        return f"s3://{servers.SEAWEEDFS_BUCKET}/{secrets.token_hex(4)}"
     return request.getfixturevalue("s3_store") if request.param == "s3" else str(tmp_path / "store")
