@@ -86,8 +86,9 @@ class _Verifier:
         self._resume_states()
         self._texts(self.records)
         self._packs()
-        self._copied_tables()
-        plans = self._plans()
+        sweep_ids = {name for key in self.listing if (name := sweep_of(key))}
+        self._copied_tables(sweep_ids)
+        plans = self._plans(sweep_ids)
         live |= live_holders(self.store)
         # The tables of a running sweep lag behind its records, and so do those of the sweeps that share its runs.
         changing = self.damaged_runs.union(*(plan.run_ids() for plan in plans if plan.sweep_id in live))
@@ -118,8 +119,8 @@ class _Verifier:
         seen = {name for each in outcomes.values() for name, run in each.runs.items() if run.fingerprint}
         listed = fingerprints(self.listing)
         run_ids = sorted(seen | listed.keys())
-        runs: list[StoredRun] = []
         for start in range(0, len(run_ids), _READ_AT_ONCE):
+            runs: list[StoredRun] = []
             for name, run in read_runs(self.store, run_ids[start : start + _READ_AT_ONCE], lambda key, file: False):
                 if isinstance(run, DamageError):
                     self._note(run, "the run is set aside; submit its sweep again to train it")
@@ -134,7 +135,6 @@ class _Verifier:
             # Rows take far less memory than the curves that they are made from.
             for owner, its in groupby(sorted(runs, key=lambda it: it.record.sweep_id), lambda it: it.record.sweep_id):
                 self.rows[owner].append(run_frames(list(its), self.store.url))
-            runs.clear()
 
     def _resume_states(self) -> None:
         for key in filter(is_resume_state, self.listing):
@@ -163,21 +163,19 @@ class _Verifier:
                 if self.repair:
                     self.store.files.delete([key])
 
-    def _copied_tables(self) -> None:
+    def _copied_tables(self, sweep_ids: set[str]) -> None:
         """File managers and sync tools leave copies such as `ID (copy).parquet`, which a glob would read too."""
-        sweep_ids = {name for key in self.listing if (name := sweep_of(key))}
         for key in self.store.files.list_under(["tables"]):
             if key.endswith(".parquet") and not is_own(key) and any(name in key for name in sweep_ids):
                 self._discard(
                     DamageError(key, "is a copy of a table, so a query would count its rows twice"), "set aside"
                 )
 
-    def _plans(self) -> list[Plan]:
+    def _plans(self, sweep_ids: set[str]) -> list[Plan]:
         owned = defaultdict(list)
         for record in self.records:
             owned[record.sweep_id].append(record)
-        named = {name for key in self.listing if (name := sweep_of(key))}
-        return [plan for name in sorted(named | owned.keys()) if (plan := self._plan(name, owned[name]))]
+        return [plan for name in sorted(sweep_ids | owned.keys()) if (plan := self._plan(name, owned[name]))]
 
     def _plan(self, sweep_id: str, own: Sequence[RunRecord]) -> Plan | None:
         """Check that a sweep's plan is intact, and lists every run that the sweep trained."""

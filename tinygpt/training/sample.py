@@ -6,12 +6,12 @@ from functools import lru_cache
 import numpy as np
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.engines.fused.gpt.grouping import round_up
+from tinygpt.engines.fused.gpt.layout import TOKEN_MULTIPLE
 from tinygpt.engines.interface import Engine, Floats
 from tinygpt.engines.registry import make_engine
 from tinygpt.inference.decoding import NextLogits, rereading
 from tinygpt.inference.sampling import sample_text
-
-_CONTEXT_STEP = 64
 
 
 def sample(checkpoint: Checkpoint) -> str:
@@ -39,7 +39,7 @@ def _next_logits(checkpoint: Checkpoint) -> NextLogits:
 
     def last_logits(tokens: Sequence[int]) -> Floats:
         # A kernel computes its whole context, so a text that is still short gets a shorter one.
-        engine = engine_for(min(settings.context, -(-len(tokens) // _CONTEXT_STEP) * _CONTEXT_STEP))
+        engine = engine_for(min(settings.context, round_up(len(tokens), TOKEN_MULTIPLE)))
         logits: Floats = engine.logits(np.array([tokens]), len(tokens) - 1)[0, 0]
         return logits
 
