@@ -33,6 +33,10 @@ def sweep(
     baseline: form.Baseline = None,
     metric: form.Metric = None,
     margin: form.Margin = None,
+    validation: form.Validation = None,
+    start_from: form.StartFrom = None,
+    where: form.Where = None,
+    trust_code: form.TrustCode = None,
     *,
     started: SweepState | None = None,
 ) -> dict[str, Any]:
@@ -51,6 +55,10 @@ def sweep(
         "baseline": baseline,
         "metric": metric,
         "margin": margin,
+        "validation": validation,
+        "start_from": start_from,
+        "where": where,
+        "trust_code": trust_code or None,
     }
     return run_sweep(SweepRequest(files, flags, overrides, store, workers, dask), started)
 

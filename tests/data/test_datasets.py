@@ -10,7 +10,8 @@ from tokenizers.models import BPE
 from tinygpt.data.corpora import read_corpus
 from tinygpt.data.datasets import dataset_key, open_dataset, prepare_dataset, write_dataset
 from tinygpt.data.splits import STRETCH_BYTES, split
-from tinygpt.settings.run import DataSettings, Settings
+from tinygpt.settings.data import DataSettings
+from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 from tinygpt.training.auto import resolve_auto
 

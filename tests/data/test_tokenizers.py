@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tinygpt.data import wordpiece
 from tinygpt.data.fitting import fit
 from tinygpt.data.tokenizers import tokenizer_from_json
-from tinygpt.settings.run import DataSettings
+from tinygpt.settings.data import DataSettings
 from tinygpt.system.errors import InputError
 
 TEXT = "Once upon a time, Lily's café opened. The cats came; they liked it!\n"

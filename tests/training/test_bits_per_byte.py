@@ -12,7 +12,8 @@ from tests.rigs.stores import sweep_here
 from tinygpt.data import scored_text
 from tinygpt.data.corpora import read_corpus
 from tinygpt.data.datasets import prepare_dataset
-from tinygpt.settings.run import DataSettings, Settings
+from tinygpt.settings.data import DataSettings
+from tinygpt.settings.run import Settings
 from tinygpt.store.records import RunRecord
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify

@@ -8,7 +8,7 @@ import torch
 from tinygpt.engines.pytorch.optimizers import Optimizer
 from tinygpt.models.build import build_model
 from tinygpt.settings.model import ModelSettings
-from tinygpt.settings.run import OptimizerSettings
+from tinygpt.settings.optimizer import OptimizerSettings
 
 ADAM = {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-6, "weight_decay": 0.1}
 

@@ -13,7 +13,7 @@ from tinygpt.analysis.caveats import counted
 from tinygpt.analysis.selection import Selection
 from tinygpt.data.datasets import BYTE_TOKENIZERS
 from tinygpt.data.scored_text import own_stretch, scored_bytes
-from tinygpt.settings.run import DataSettings
+from tinygpt.settings.data import DataSettings
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus
 from tinygpt.system.errors import DamageError

@@ -18,7 +18,6 @@ from tinygpt.cli.options import (
     StoreOption,
 )
 from tinygpt.cli.quiet import quiet_prefect
-from tinygpt.reports.text import visible
 from tinygpt.system.errors import InputError, RunsFailed, TinyGPTError
 
 if TYPE_CHECKING:
@@ -54,6 +53,19 @@ def sweep(
     baseline: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="As in compare, and kept as its default.")
     ] = None,
+    validation: Annotated[
+        str | None, Option(metavar="C", help="Validate every run on this text. Every corpus then trains whole.")
+    ] = None,
+    start_from: Annotated[
+        str | None,
+        Option("--from", metavar="SOURCE", help="Start from this checkpoint or run, or continue each run of a sweep."),
+    ] = None,
+    where: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="With --from SWEEP: continue only these runs. Repeatable.")
+    ] = None,
+    trust_code: Annotated[
+        bool, Option("--trust-code", help="With --from: run the model's code that was stored with it.")
+    ] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show what would be trained and reused. Writes nothing.")
     ] = False,
@@ -86,34 +98,18 @@ def sweep(
         "margin": margin,
         "metric": metric,
         "baseline": baseline,
+        "validation": validation,
+        "start_from": start_from,
+        "where": where,
+        "trust_code": trust_code or None,
     }
     request = SweepRequest(files or (), flags, assignments, store, workers, dask)
-    (_show_plan if dry_run else _submit)(request, as_json=as_json)
+    if dry_run:
+        from tinygpt.cli.dry_run import show_plan
 
-
-def _show_plan(request: "SweepRequest", *, as_json: bool) -> None:
-    from tinygpt.sweeps.planning import prepare
-    from tinygpt.sweeps.run_requests import label
-    from tinygpt.sweeps.seeds import format_seeds
-    from tinygpt.sweeps.state import preview
-    from tinygpt.sweeps.summary import summarize
-
-    with prepare(request) as submission:
-        tables = preview(submission)
-    plan, missing = tables.plan, set(tables.missing())
-    summary = summarize(plan.sweep_id, {name: it.status for name, it in tables.entries.items()})
-    if as_json:
-        print(json.dumps(asdict(summary) | {"failed": 0}))  # A run that failed before is simply one to train.
-        return
-    for each in (it for it in plan.configurations if it.seeds):
-        runs = list(zip(each.seeds, each.run_ids(), strict=True))
-        fates = {"train": [s for s, name in runs if name in missing], "reuse": [s for s, n in runs if n not in missing]}
-        what = "; ".join(f"{fate} seeds {format_seeds(seeds)}" for fate, seeds in fates.items() if seeds)
-        print(visible(f"{label(each)} ({each.settings['engine']}): {what}"))
-    print(f"\n{plan.sweep_id}: {summary.planned} planned, {len(missing)} to train, {summary.reused} to reuse.")
-    if limit := (plan.rule or {}).get("max_seeds"):
-        print(f"Further rounds would add seeds to the groups still undecided, up to {limit} each.")
-    print(f"Nothing was written to {submission.store.url}.")
+        show_plan(request, as_json=as_json)
+    else:
+        _submit(request, as_json=as_json)
 
 
 def _submit(request: "SweepRequest", *, as_json: bool) -> None:

@@ -11,7 +11,7 @@ from tinygpt.data.encoder import CODE_POINTS, code_points
 from tinygpt.data.splits import pieces
 from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, LibraryTokenizer, Tokenizer
 from tinygpt.data.wordpiece import fit_wordpiece
-from tinygpt.settings.run import DataSettings
+from tinygpt.settings.data import DataSettings
 from tinygpt.system.errors import InputError
 from tinygpt.system.remote import download
 from tinygpt.system.urls import redacted

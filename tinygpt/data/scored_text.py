@@ -15,7 +15,7 @@ import numpy as np
 
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.splits import split
-from tinygpt.settings.run import DataSettings
+from tinygpt.settings.data import DataSettings
 
 _CHUNK = 2**20
 _MOST_TRAINED_ON = 0.01

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from tinygpt.settings.run import DataSettings
+from tinygpt.settings.data import DataSettings
 
 STRETCH_BYTES = 128 * 2**10
 """How much of the validation text `bits_per_byte` scores."""

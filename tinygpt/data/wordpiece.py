@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tinygpt.data.splits import pieces
 from tinygpt.data.tokenizers import LibraryTokenizer, Tokenizer
 from tinygpt.data.windows import evenly_spaced
-from tinygpt.settings.run import DataSettings
+from tinygpt.settings.data import DataSettings
 from tinygpt.system.errors import InputError
 from tinygpt.system.limits import available_memory, readable_bytes
 

@@ -20,16 +20,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tinygpt.data.datasets import Dataset, open_dataset
+from tinygpt.data.datasets import Dataset
 from tinygpt.engines.registry import engine_spec, environment, numerics_version
 from tinygpt.execution.messages import RunRequest, RunResult
+from tinygpt.execution.run_inputs import fetch_dataset
 from tinygpt.outcomes import Event, Outcome, RunStatus
 from tinygpt.settings.identity import experiment_id
 from tinygpt.settings.run import Settings
 from tinygpt.store import runs
 from tinygpt.store.records import Audit, Curve, RunRecord
 from tinygpt.store.store import MARKER, Store
-from tinygpt.store.texts import fetch_corpus, fetch_tokens
 from tinygpt.system.errors import DamageError, InputError, StoreError, TinyGPTError
 from tinygpt.system.paths import scratch_folder
 from tinygpt.system.store_paths import plan_key, record_key
@@ -65,12 +65,6 @@ def _store(url: str, sweep_id: str) -> Store:
     return store
 
 
-def _dataset(request: RunRequest, settings: Settings, store: Store, scratch: Path) -> Dataset:
-    folder = Path(request.scratch) if request.scratch else scratch
-    corpus = fetch_corpus(store, request.corpus_sha256, folder, request.corpus)
-    return open_dataset(corpus, settings, fetch_tokens(store, request.tokens, folder) if request.tokens else None)
-
-
 def _train(
     request: RunRequest, settings: Settings, store: Store, scratch: Path, on_event: OnEvent, threads: Threads
 ) -> RunResult:
@@ -88,7 +82,9 @@ def _train(
         except DamageError:
             runs.set_aside(store, request.run_id)
     states = runs.ResumeStates(store, request.run_id, present)
-    outcome = _run_from_newest_state(settings, _dataset(request, settings, store, scratch), states, on_event, threads)
+    outcome = _run_from_newest_state(
+        settings, fetch_dataset(request, settings, store, scratch), states, on_event, threads
+    )
     files = {
         **outcome.files,
         "curve.json": Curve(points=outcome.curve).to_bytes(),
@@ -169,7 +165,7 @@ def _replay(
     here = environment(settings)
     if changed := sorted(key for key, value in record.environment.items() if here.get(key) != value):
         return RunResult(request.run_id, RunStatus.SKIPPED, f"its environment has changed ({', '.join(changed)})")
-    outcome = run(settings, _dataset(request, settings, store, scratch), on_event=on_event, threads=threads)
+    outcome = run(settings, fetch_dataset(request, settings, store, scratch), on_event=on_event, threads=threads)
     then = {"weights": record.extra.get("weights_sha256"), **asdict(record.figures)}
     again = {"weights": outcome.extra.get("weights_sha256"), **asdict(outcome.figures)}
     # The first release counted the bytes of text that needs cleaning otherwise.

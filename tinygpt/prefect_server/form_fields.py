@@ -56,5 +56,14 @@ Metric = Annotated[
     ),
 ]
 Margin = Annotated[float | None, _field("number", f"Differences up to this are equivalent. Default: {DEFAULT_MARGIN}.")]
+Validation = Annotated[_Path | None, _field("string", "A text to validate on. Default: the end of each corpus.")]
+StartFrom = Annotated[
+    _Path | None, _field("string", "A checkpoint or run to start from, or a sweep whose runs to continue.")
+]
+Where = Annotated[
+    str | Sequence[str] | Mapping[str, Any] | None,
+    _field("string", "If start_from is a sweep: continue only its runs with this value, such as context=64."),
+]
+TrustCode = Annotated[bool | None, _field("boolean", "With start_from: run the model's code that was stored with it.")]
 Night = Annotated[str | None, _field("string", "The night to train, as 2031-05-17. Default: the scheduled date.")]
 Sweep = Annotated[str | None, _field("string", "A sweep's name or id. Default: the newest.")]

@@ -1,69 +1,22 @@
 """Every setting of one run. A field's docstring is its entry in the reference page."""
 
-import codecs
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import (
     Field,
     ValidationError,
-    ValidationInfo,
     ValidatorFunctionWrapHandler,
-    field_serializer,
     field_validator,
-    model_validator,
 )
 
+from tinygpt.settings.data import DataSettings
 from tinygpt.settings.model import ModelSettings
-from tinygpt.settings.section import Section
-from tinygpt.system.urls import redacted
+from tinygpt.settings.optimizer import OptimizerSettings
+from tinygpt.settings.section import MOST_STEPS, Section
 
 DEFAULT_RECIPE = "leanexe"
 LARGEST_SEED = 2**63 - 1
-MOST_STEPS = 10**12
 MOST_WINDOWS = 2**24
-
-
-class DataSettings(Section):
-    """How a corpus becomes a training and a validation split of tokens."""
-
-    tokenizer: Literal["bytes", "seen-bytes", "characters", "wordpiece", "file"] = "bytes"
-    """All 256 bytes; the corpus's bytes in order of first appearance; its code points, sorted; WordPiece fitted to
-    it; or `data.tokenizer_file`."""
-    vocabulary: int = Field(1024, ge=1, le=2**21)
-    """The size that `wordpiece` is fitted to. `seen-bytes` and `characters` take theirs from the corpus, and
-    `tinygpt describe` assumes this one when it has no corpus."""
-    encoding: str | None = None
-    """For tokenizers of text, the encoding of a file that has no byte-order mark. Unset: UTF-8."""
-    tokenizer_file: str | None = None
-    """A JSON file of the `tokenizers` library, which replaces `data.tokenizer`. The corpus is then text, or a `.npy`
-    array of that tokenizer's ids."""
-    tokenizer_sha256: str | None = None
-    """The hash of `data.tokenizer_file`, which stands for it in a run's id. It is filled in for you."""
-    fit_bytes: int | None = Field(None, ge=2**16)
-    """Fit `wordpiece`'s merges to about this many bytes, spread evenly over the corpus. That bounds the memory that
-    fitting takes. Unset: all of it."""
-    split: Literal["tail", "interleaved"] = "tail"
-    """Validate on the end of the corpus, or on the end of each stripe."""
-    training_share: float = Field(0.9, gt=0, lt=1)
-    """The share of the corpus's bytes that trains."""
-    stripes: int = Field(100, ge=1, le=10_000)
-    """The number of stripes in an interleaved split."""
-
-    @field_serializer("tokenizer_file")
-    def _without_token(self, location: str | None) -> str | None:
-        """Settings are stored and shown only as dumps, so a URL's token goes no further than this object."""
-        return location and redacted(location)
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        if name is None:
-            return None
-        try:
-            "a".encode(name.strip())
-        except (LookupError, ValueError):
-            raise ValueError("should be a text encoding, such as utf-8, utf-16, cp1252 or gb18030") from None
-        return codecs.lookup(name.strip()).name
 
 
 class TrainingSettings(Section):
@@ -88,63 +41,6 @@ class TrainingSettings(Section):
     of the seed."""
     compile: bool = False
     """Compile the model's step with `torch.compile`. On a CPU that needs a C++ compiler."""
-
-
-class OptimizerSettings(Section):
-    """The update rule and its learning-rate schedule."""
-
-    kind: Literal["adam", "adamw", "muon"] = "adam"
-    """`adam` adds the weight decay to the gradient, and `adamw` applies it to the weights. `muon` is Muon on the
-    blocks' matrices and AdamW on the rest."""
-    schedule: Literal["constant", "cosine", "linear", "exponential", "step", "noam"] = "constant"
-    """How the rate changes after the warm-up."""
-    learning_rate: float = Field(1e-3, gt=0)
-    """The peak learning rate, below 1. Under `noam` it is a multiplier, of any size."""
-    warmup_steps: int = Field(0, ge=0, le=MOST_STEPS)
-    """Updates over which the rate climbs to its peak."""
-    hold_share: float = Field(0.0, ge=0, lt=1)
-    """`cosine` and `linear`: the share of their span spent at the peak before they fall."""
-    final_share: float = Field(0.0, ge=0, le=1)
-    """`cosine` and `linear`: the rate that they end at, as a share of the peak."""
-    decay_steps: int | None = Field(None, ge=1, le=MOST_STEPS)
-    """`cosine` and `linear`: the update at which they end. `step`: the updates between drops. Unset: the run's
-    length."""
-    gamma: float | None = Field(None, gt=0, le=1)
-    """The factor of each update under `exponential`, which needs it, and of each drop under `step` (unset: 0.1)."""
-    beta1: float = Field(0.9, ge=0, lt=1)
-    """The decay of Adam's mean gradient."""
-    beta2: float = Field(0.999, ge=0, lt=1)
-    """The decay of Adam's mean squared gradient."""
-    epsilon: float = Field(1e-8, gt=0)
-    """Added to Adam's denominator, outside the root."""
-    weight_decay: float = Field(0.0, ge=0)
-    """The strength of weight decay."""
-    decayed: Literal["all", "matrices"] = "all"
-    """The parameters that weight decay covers."""
-    clip: float | None = Field(None, gt=0)
-    """Scale the gradient down to this L2 norm where it is larger."""
-    muon_learning_rate: float = Field(0.02, gt=0, lt=1)
-    """Muon's peak rate. It follows the same schedule."""
-    muon_momentum: float = Field(0.95, ge=0, lt=1)
-    """Muon's Nesterov momentum."""
-
-    @field_validator("learning_rate")
-    @classmethod
-    def _rate_below_one(cls, rate: float, info: ValidationInfo) -> float:
-        if rate >= 1 and info.data.get("schedule") != "noam":
-            raise ValueError("should be less than 1")
-        return rate
-
-    @model_validator(mode="after")
-    def _schedule_fits(self) -> Self:
-        if self.schedule == "exponential" and self.gamma is None:
-            raise ValueError("the exponential schedule needs optimizer.gamma, such as 0.999")
-        if self.schedule in ("cosine", "linear") and self.decay_steps and self.decay_steps <= self.warmup_steps:
-            raise ValueError(
-                f"optimizer.decay_steps ({self.decay_steps}) counts from the start, so it must exceed "
-                f"optimizer.warmup_steps ({self.warmup_steps})"
-            )
-        return self
 
 
 class EvaluationSettings(Section):

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
+MOST_STEPS = 10**12
+
 
 def alternatives(annotation: Any) -> list[Any]:
     """The plain types that an annotation allows: `int | None` gives int and NoneType."""

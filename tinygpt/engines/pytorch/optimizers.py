@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from tinygpt.models.interface import LanguageModel
-from tinygpt.settings.run import OptimizerSettings
+from tinygpt.settings.optimizer import OptimizerSettings
 
 Parameters = dict[str, Tensor]
 
