@@ -12,6 +12,16 @@ _LOCAL = ("checkpoint", "data.tokenizer_file")
 # Nor does any of these change a run's weights or losses: the recipe's name is a label, and sampling follows training.
 _NOT_IDENTIFYING = (*_LOCAL, "recipe", "generation")
 
+FIRST_TUNING_SEED = 2**52 + 4_000_000_000
+"""Tuning draws its seeds from here on. No sweep file names them by accident, and their low 32 bits differ from those
+of usual and nightly seeds too."""
+TUNING_SEEDS = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + 1000)
+
+
+def is_tuning_seed(seed: int) -> bool:
+    """Whether this seed is one of those that are set aside for tuning."""
+    return seed in TUNING_SEEDS
+
 
 def is_identifying(key: str) -> bool:
     """Whether the setting with this dotted key is part of a run's id."""
