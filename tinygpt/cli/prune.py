@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _KINDS = {
     "sweeps": "plans, tables and reports",
     "runs": "runs that no kept sweep uses",
-    "corpora": "corpora that no kept sweep uses",
+    "corpora": "corpora and other inputs that no kept sweep uses",
     "damaged": "damaged files that were set aside",
     "leftovers": "leftovers of interrupted work",
 }

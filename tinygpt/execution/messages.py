@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tinygpt.engines.registry import engine_spec
 from tinygpt.outcomes import RunStatus
@@ -27,6 +28,8 @@ class RunRequest:
     store: str
     scratch: str | None
     """The folder with the sweep's copies of its corpora, for a trainer on the same machine."""
+    parent: Mapping[str, Any] | None = None
+    """The checkpoint that it starts from: the fields of a `ParentFile`."""
     replay: bool = False
     """Train a stored run again, store nothing, and say whether the bits are the same."""
 

@@ -56,7 +56,7 @@ def _labelled(records: Sequence[RunRecord]) -> list[Configuration]:
 
 def _configuration(record: RunRecord, seeds: list[int], varied: dict[str, Any]) -> Configuration:
     return Configuration(
-        **record.model_dump(include={"config_id", "corpus", "corpus_sha256", "tokens", "numerics_version"}),
+        **record.model_dump(include={"config_id", "corpus", "corpus_sha256", "tokens", "numerics_version", "parent"}),
         settings={key: value for key, value in record.settings.items() if key != "seed"},
         varied=varied,
         seeds=seeds,

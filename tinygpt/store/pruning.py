@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tinygpt.store.files import Entry
 from tinygpt.store.folder import FolderFiles
+from tinygpt.store.inputs import INPUT_FOLDERS, inputs_of
 from tinygpt.store.leases import FOLDER, LIFETIME_SECONDS, PRUNING, lease, live_holders
 from tinygpt.store.plans import read_plans, write_plan
 from tinygpt.store.records import Configuration, Plan, RunRecord
@@ -33,7 +34,7 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
     if busy := sorted(live & set(sweep_ids)):
         raise InputError(f"sweep {busy[0]} is running, or was until minutes ago. Prune it once it has ended.")
     # Runs are listed before plans are read: a sweep writes its plan first, so every run seen here has one.
-    listing = store.list_own(["runs", "corpora", "tokens", "tables", "reports", "packs", "damaged", FOLDER])
+    listing = store.list_own(["runs", *INPUT_FOLDERS, "tables", "reports", "packs", "damaged", FOLDER])
     listing |= store.list_own(["sweeps"])
     plans = read_plans(store)
     named = {sweep_of(key) for key in listing} - {None}
@@ -47,7 +48,7 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
     # A finished run that no plan knows has lost its sweep. It stays, and `verify --repair` gives it one.
     lost_runs = [key for key in listing if key.endswith("/run.json") and key.split("/")[1] not in planned]
     users: list[Configuration | RunRecord] = [*groups, *store.read_intact(RunRecord, lost_runs).values()]
-    texts = {key for user in users for key in (f"corpora/{user.corpus_sha256}", f"tokens/{user.tokens}")}
+    inputs = {key for user in users for key in inputs_of(user)}
 
     pruning = Pruning(sweeps=[plan.sweep_id for plan in plans if plan.sweep_id in sweep_ids])
     leaving = [plan for plan in plans if plan.pruned or plan.sweep_id in sweep_ids]
@@ -69,8 +70,8 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
             kind = None if live else "leftovers"
         elif top == "runs":
             kind = "leftovers" if name in listed and key not in listed[name] else None
-        elif top in ("corpora", "tokens"):
-            kind = None if f"{top}/{name}" in texts else "corpora"
+        elif top in INPUT_FOLDERS:
+            kind = None if f"{top}/{name}" in inputs else "corpora"
         elif top == FOLDER:
             kind = None  # `finish_interrupted_work` releases dead leases.
         elif top == "packs":  # They hold copies of the sweeps that go.

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime
+from statistics import fmean
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -59,6 +61,17 @@ class StoredFile(_Frozen):
     sha256: str
 
 
+class ParentFile(_Frozen):
+    """The checkpoint that a run starts from."""
+
+    run_id: str | None
+    """None for weights that no run of tinygpt wrote."""
+    fingerprint: str
+    """A hash of all that a run takes from it. It is part of the run's id."""
+    sha256: str
+    """The hash of the file, which the store has under `parents/`."""
+
+
 class RunRecord(Record):
     """`run.json`: a run exists once this does."""
 
@@ -67,6 +80,7 @@ class RunRecord(Record):
     run_id: str
     config_id: str
     parent_run_id: str | None = None
+    parent: ParentFile | None = None
     sweep: str
     sweep_id: str
     status: RunStatus
@@ -109,9 +123,65 @@ class Configuration(_Frozen):
     settings: dict[str, Any]
     varied: dict[str, Any]
     seeds: list[int]
+    parent: ParentFile | None = None
 
     def run_ids(self) -> list[str]:
         return [run_id(self.config_id, seed) for seed in self.seeds]
+
+
+class Range(_Frozen):
+    """The values from `low` to `high`, both included. They are whole numbers if the two ends are."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+
+Space = dict[str, Range | list[Any]]
+"""What a search may try for each setting, by dotted key: a range, or a list of choices."""
+
+
+class Attempt(_Frozen):
+    """A trial's runs at one rung."""
+
+    config_id: str | None
+    """None where the trial's values do not go together, so that nothing could be trained."""
+    scores: list[float | None] | None = None
+    """For each of the search's seeds the metric, or None for a run that diverged. None until all are trained."""
+
+    @property
+    def score(self) -> float:
+        """The mean over the seeds. It is infinite unless every one has a score."""
+        known = [it for it in self.scores or () if it is not None]
+        return fmean(known) if known and known == self.scores else math.inf
+
+
+class Trial(_Frozen):
+    values: dict[str, Any]
+    attempts: list[Attempt]
+    """One for each rung that it has reached."""
+
+
+class Search(_Frozen):
+    """The tuning of one group."""
+
+    search_id: str
+    """The same wherever the same settings are searched in the same way, whatever the number of trials."""
+    group: str
+    """A label, such as `prose arm=muon`."""
+    corpus: str
+    varied: dict[str, Any]
+    """As in the group's configurations."""
+    space: Space
+    metric: str
+    rungs: list[float]
+    """Shares of the run's length. The last is 1."""
+    seeds: list[int]
+    budget: int
+    """The number of trials to make."""
+    trials: list[Trial] = []
+    chosen: int | None = None
+    """The index of the winning trial, once the search has ended."""
 
 
 class Plan(Record):
@@ -129,6 +199,7 @@ class Plan(Record):
     pruned: bool = False
     """The sweep is gone, but runs that it trained are kept for other sweeps."""
     configurations: list[Configuration]
+    searches: list[Search] = []
 
     @property
     def rebuilt(self) -> bool:

@@ -9,6 +9,7 @@ from itertools import groupby
 import polars as pl
 
 from tinygpt.store.files import Entry
+from tinygpt.store.inputs import INPUT_FOLDERS, inputs_of
 from tinygpt.store.leases import live_holders
 from tinygpt.store.plan_repair import rebuilt_plan, with_runs
 from tinygpt.store.plans import read_plans, write_plan
@@ -76,18 +77,19 @@ class _Verifier:
 
     def verify(self) -> Verification:
         live = live_holders(self.store)
-        folders = ["corpora", "tokens", "runs", "sweeps", "tables", "packs"]
-        self.listing = {k: v for k, v in self.store.list_own(folders).items() if not k.endswith(".partial")}
+        folders = [*INPUT_FOLDERS, "runs", "sweeps", "tables", "packs"]
+        listing = self.store.files.list_under(folders)
+        self.listing = {key: entry for key, entry in listing.items() if is_own(key) and not key.endswith(".partial")}
         if not self.store.marker_intact():
             self._note(DamageError(MARKER, "is missing or altered"), "written again")
         if self.repair:
             self.store.open_for_writing()
         self._runs()
         self._resume_states()
-        self._texts(self.records)
+        self._inputs(self.records)
         self._packs()
         sweep_ids = {name for key in self.listing if (name := sweep_of(key))}
-        self._copied_tables(sweep_ids)
+        self._copied_tables([key for key in listing if key.startswith("tables/")], sweep_ids)
         plans = self._plans(sweep_ids)
         live |= live_holders(self.store)
         # The tables of a running sweep lag behind its records, and so do those of the sweeps that share its runs.
@@ -141,16 +143,15 @@ class _Verifier:
             if (content := self.store.read(key)) is not None and not state_is_intact(key, content):
                 self._discard(DamageError(key, "does not match its hash"), "set aside; an earlier state is used")
 
-    def _texts(self, records: Sequence[RunRecord]) -> None:
-        remedy = "submit a sweep of this corpus again to restore it"
+    def _inputs(self, records: Sequence[RunRecord]) -> None:
+        remedy = "submit a sweep that uses it again to restore it"
         with scratch_folder() as scratch:
-            for key in (key for key in self.listing if key.startswith(("corpora/", "tokens/"))):
+            for key in (key for key in self.listing if key.partition("/")[0] in INPUT_FOLDERS):
                 copy = scratch / "copy"
                 if self.store.files.download(key, copy) and file_sha256(copy) != key.rpartition("/")[2]:
                     self._discard(DamageError(key, "does not match its hash"), f"set aside; {remedy}")
         present = {"/".join(key.split("/")[:2]) for key in self.listing}
-        needed = {f"corpora/{record.corpus_sha256}" for record in records}
-        needed |= {f"tokens/{record.tokens}" for record in records if record.tokens}
+        needed = {key for record in records for key in inputs_of(record)}
         for key in sorted(needed - present):
             self._note(DamageError(key, f"is missing ({remedy})"), "--repair cannot")
 
@@ -163,9 +164,9 @@ class _Verifier:
                 if self.repair:
                     self.store.files.delete([key])
 
-    def _copied_tables(self, sweep_ids: set[str]) -> None:
+    def _copied_tables(self, keys: Sequence[str], sweep_ids: set[str]) -> None:
         """File managers and sync tools leave copies such as `ID (copy).parquet`, which a glob would read too."""
-        for key in self.store.files.list_under(["tables"]):
+        for key in keys:
             if key.endswith(".parquet") and not is_own(key) and any(name in key for name in sweep_ids):
                 self._discard(
                     DamageError(key, "is a copy of a table, so a query would count its rows twice"), "set aside"

@@ -11,17 +11,17 @@ _SWEEP = r"[\w-]+-[0-9a-f]{12}"
 _RUN = "[0-9a-f]{20}"
 _HASH = "[0-9a-f]{64}"
 _SHAPES = [
-    f"corpora/{_HASH}",
+    f"(corpora|parents)/{_HASH}",
     f"tokens/[0-9a-f]{{32}}/{_HASH}",
     rf"runs/{_RUN}/(run\.json|[^/]+-[0-9a-f]{{16}}\.\w+)",
     rf"sweeps/{_SWEEP}/(plan\.json|plan-copy\.json|outcomes\.json|report\.html)",
-    rf"tables/(runs|losses|audits|members)/{_SWEEP}\.parquet",
+    rf"tables/(runs|losses|audits|members|trials|evaluations)/{_SWEEP}\.parquet",
     rf"reports/{_SWEEP}\.html",
     r"packs/(plans|tables-[\w-]+)\.pack",
     r"running/[\w-]+\.[0-9a-f]{16}",
     r"sweeps/\.seen-[0-9a-f]{16}",
-    r"(corpora|tokens|runs|sweeps|tables|reports|packs|running|damaged)/([^/]+/)?\.[0-9a-f]{16}\.partial",
-    rf"damaged/({_RUN}-\d+/[^/]+|(corpora|tokens|runs|sweeps|tables)-[^/]*[0-9a-f]{{12}}[^/]*)",
+    r"(corpora|parents|tokens|runs|sweeps|tables|reports|packs|running|damaged)/([^/]+/)?\.[0-9a-f]{16}\.partial",
+    rf"damaged/({_RUN}-\d+/[^/]+|(corpora|parents|tokens|runs|sweeps|tables)-[^/]*[0-9a-f]{{12}}[^/]*)",
 ]
 _OWN = re.compile("|".join(_SHAPES))
 _OWN_FOLDER = re.compile(rf"runs/{_RUN}|tokens/[0-9a-f]{{32}}|sweeps/{_SWEEP}|damaged(/{_RUN}-\d+)?")
