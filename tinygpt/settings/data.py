@@ -8,34 +8,44 @@ from pydantic import Field, field_serializer, field_validator
 from tinygpt.settings.section import Section
 from tinygpt.system.urls import redacted
 
+Format = Literal["text", "bytes", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "bin", "uint16", "uint32"]
+
 
 class DataSettings(Section):
     """How a corpus becomes a training and a validation split of tokens."""
 
-    tokenizer: Literal["bytes", "seen-bytes", "characters", "wordpiece", "file"] = "bytes"
+    tokenizer: Literal["bytes", "seen-bytes", "characters", "wordpiece", "file", "ids"] = "bytes"
     """All 256 bytes; the corpus's bytes in order of first appearance; its code points, sorted; WordPiece fitted to
-    it; or `data.tokenizer_file`."""
+    it; or `data.tokenizer_file`. `ids` is filled in for a corpus of token ids that has no tokenizer file."""
     vocabulary: int = Field(1024, ge=1, le=2**21)
     """The size that `wordpiece` is fitted to. `seen-bytes` and `characters` take theirs from the corpus, and
     `tinygpt describe` assumes this one when it has no corpus."""
+    format: Format | None = None
+    """How to read the files. `bytes` takes them exactly as they are. Unset: as each name's ending says."""
+    column: str | None = None
+    """The column of a table that holds the documents. Unset: `text`, or else the only column of text."""
     encoding: str | None = None
-    """For tokenizers of text, the encoding of a file that has no byte-order mark. Unset: UTF-8."""
+    """The encoding of a text file that has no byte-order mark. Unset: UTF-8."""
     tokenizer_file: str | None = None
-    """A JSON file of the `tokenizers` library, which replaces `data.tokenizer`. The corpus is then text, or a `.npy`
-    array of that tokenizer's ids."""
+    """A JSON file of the `tokenizers` library, which replaces `data.tokenizer`. It may be a model's folder. The
+    corpus is then text, or that tokenizer's ids."""
     tokenizer_sha256: str | None = None
     """The hash of `data.tokenizer_file`, which stands for it in a run's id. It is filled in for you."""
     fit_bytes: int | None = Field(None, ge=2**16)
     """Fit `wordpiece`'s merges to about this many bytes, spread evenly over the corpus. That bounds the memory that
     fitting takes. Unset: all of it."""
+    validation: str | None = None
+    """A text to validate on, given like a corpus. The corpus then trains whole."""
+    validation_sha256: str | None = Field(None, pattern="^[0-9a-f]{64}$")
+    """The hash of the validation text, which stands for it in a run's id. It is filled in for you."""
     split: Literal["tail", "interleaved"] = "tail"
-    """Validate on the end of the corpus, or on the end of each stripe."""
+    """Without a validation text, validate on the end of the corpus, or on the end of each stripe."""
     training_share: float = Field(0.9, gt=0, lt=1)
     """The share of the corpus's bytes that trains."""
     stripes: int = Field(100, ge=1, le=10_000)
     """The number of stripes in an interleaved split."""
 
-    @field_serializer("tokenizer_file")
+    @field_serializer("tokenizer_file", "validation")
     def _without_token(self, location: str | None) -> str | None:
         """Settings are stored and shown only as dumps, so a URL's token goes no further than this object."""
         return location and redacted(location)
