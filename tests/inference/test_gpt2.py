@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 import tinygpt
 from tests.conftest import need
 from tinygpt.api.load import TrainedModel
-from tinygpt.api.sources import fetch
 from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, LibraryTokenizer
 from tinygpt.inference.gpt2_export import export_gpt2
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
 from tinygpt.system.errors import InputError
+from tinygpt.training.sources import fetch
 
 TEXT = " Naïve ,  said\r\n\tthe 三国 🐉 .\x00\x7f\xad "
 TOKENS = torch.randint(256, (3, 8), generator=torch.Generator().manual_seed(0))

@@ -8,10 +8,10 @@ import pytest
 
 import tinygpt
 from tests.rigs.stores import fill, table
-from tinygpt.api.sources import fetch
 from tinygpt.checkpoints.checkpoint import weights_sha256
 from tinygpt.inference.gpt2_export import export_gpt2
 from tinygpt.system.errors import InputError
+from tinygpt.training.sources import fetch
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def test_a_file_its_folder_and_its_url_give_the_same_model(shared, tmp_path, ser
 
 def test_fetching_needs_no_pytorch(shared):
     golden = shared / "golden/names-context4-steps300.json"
-    code = "import sys; from tinygpt.api.sources import fetch; fetch(sys.argv[1]); print('torch' in sys.modules)"
+    code = "import sys; from tinygpt.training.sources import fetch; fetch(sys.argv[1]); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, golden], text=True) == "False\n"
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
-from tinygpt.api.sources import fetch
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.inference.sampling import sample_pieces, usable_prompt
 from tinygpt.models.build import restore_model
 from tinygpt.settings.run import GenerationSettings
 from tinygpt.system.errors import InputError
+from tinygpt.training.sources import fetch
 
 
 class TrainedModel:

@@ -49,6 +49,11 @@ class Checkpoint:
     state: Arrays = field(default_factory=dict)
     """The optimizer's and the random generators' state (`optimizer/…`, `random/…`), if `checkpoint.keep_state` is on.
     """
+    is_trusted: bool = False
+    """Whether the user lets the code that is stored with it run. This is never read from a file."""
+
+    def allow_code(self) -> None:
+        """Call this before building the checkpoint's model."""
 
 
 def weights_sha256(weights: Arrays) -> str:

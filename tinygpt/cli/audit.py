@@ -79,11 +79,11 @@ def _audit_sweep(sweeps: list[str], where: list[str], store: str | None, as_json
 
 
 def _audit_checkpoint(source: str, corpus_source: str | None, store: str | None, as_json: bool) -> None:
-    from tinygpt.api.sources import fetch
     from tinygpt.data.corpora import Corpus, locate, read_corpus
     from tinygpt.reports import checkpoint_audit_text
     from tinygpt.store.lookup import corpus_of
     from tinygpt.training.checkpoint_audit import audit_checkpoint
+    from tinygpt.training.sources import fetch
 
     checkpoint = fetch(source, store)
     corpus: Corpus | None

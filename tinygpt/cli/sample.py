@@ -42,7 +42,7 @@ def sample(
     """
     if interactive and as_json:
         raise InputError("--json prints one value, so it cannot go with --interactive. Keep one.")
-    from tinygpt.api.sources import fetch
+    from tinygpt.training.sources import fetch
 
     fetched = fetch(checkpoint, store)
     from tinygpt.api.load import TrainedModel

@@ -44,7 +44,8 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in table.items():
         key = prefix + str(name).strip()
-        entries = flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        is_empty_arm = prefix == "arms." and value == {}  # It has no settings, but is still an arm.
+        entries = flatten(value, f"{key}.") if isinstance(value, Mapping) and not is_empty_arm else {key: value}
         if twice := entries.keys() & flat.keys():
             raise InputError(f"{min(twice)} is given twice; keep one")
         flat.update(entries)
@@ -79,6 +80,8 @@ def _likely_fix(path: Path, text: str, error: Exception) -> str:
     line = text.split("\n")[int(number[1]) - 1] if number else ""
     if "\0" in text:
         return "Save it as UTF-8."
+    if path.suffix.lower() in (".yaml", ".yml", ".json"):
+        return 'Sweep and settings files are TOML, as in seeds = "0-7"; see docs/sweeps.md.'
     if path.suffix.lower() != ".toml":
         return "If it is a corpus, give it its own --corpus, or put a glob in quotes."
     if "\\" in line:

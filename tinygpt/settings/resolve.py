@@ -8,7 +8,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -34,6 +34,16 @@ def fields(section: type[Section] = Settings) -> dict[str, FieldInfo]:
         else:
             found[name] = info
     return found
+
+
+def is_setting(key: str) -> bool:
+    """Whether a dotted key names a setting, or an option of a user's own model or optimizer."""
+    return key in fields()
+
+
+def takes_list(key: str) -> bool:
+    """Whether one value of this setting may be a list."""
+    return any(get_origin(kind) is tuple for kind in alternatives(fields()[key].annotation))
 
 
 def value_of(settings: Settings, key: str) -> Any:
