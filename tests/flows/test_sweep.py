@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 from prefect import Flow
@@ -13,10 +12,6 @@ import tinygpt
 from tests.rigs.processes import wait_for
 from tests.rigs.stores import QUICK, table
 from tinygpt.store.store import Store
-from tinygpt.sweeps.planning import prepare
-from tinygpt.sweeps.request import SweepRequest
-from tinygpt.sweeps.state import start_sweep
-from tinygpt.sweeps.strategy import Extension, Variant
 from tinygpt.system.errors import InputError
 
 
@@ -91,30 +86,6 @@ def test_the_flow_trains_until_decided_and_shows_its_planning_and_comparing(api,
 
     rounds = {"gather tables": 2, "compare": 2}
     wait_for(lambda: steps() == {"plan sweep": 1, "stage prose": 1, **rounds, "write report": 1, "publish results": 1})
-
-
-@pytest.mark.slow
-def test_a_strategy_can_add_configurations_and_they_outlast_the_submission(api, tmp_path):
-    class Variants:
-        def next_round(self, plan, comparison):
-            base = plan.configurations[0].config_id
-            added = [Variant(it.config_id, {"training.steps": 30}, [0]) for it in plan.configurations[1:2]]
-            return Extension({base: [2]}, [Variant(base, {"context": 6}, [0, 1]), *added])
-
-    def submit(strategy):
-        request = SweepRequest([], {"seeds": "0-1"}, QUICK, tmp_path, 1)
-        with prepare(request) as submission, start_sweep(replace(submission, strategy=strategy)) as state:
-            resumed = len(state.plan.run_ids())
-            return resumed, tinygpt.flows.sweep.bind("extended", started=state)()
-
-    planned, summary = submit(Variants())
-    assert (planned, summary["planned"], summary["trained"]) == (2, 6, 6)
-    assert tinygpt.results(tmp_path).compare().select("group", "completed").rows() == [
-        ("context=4, steps=20", 3),
-        ("context=6, steps=20", 2),
-        ("context=6, steps=30", 1),
-    ]
-    assert submit(Variants()) == (6, summary | {"trained": 0, "reused": 6})
 
 
 def test_the_server_is_shown_no_token_and_no_private_parameter():

@@ -1,58 +1,182 @@
-"""Checking that a Dask cluster can train a sweep's runs."""
+"""The machines that will train a sweep's runs: what `auto` means on them, and whether they can train those runs."""
 
 import asyncio
+import logging
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
-from tinygpt.engines.registry import numerics_version
+from tinygpt.engines.registry import choose_engine, numerics_version
 from tinygpt.settings.run import Settings
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.system.hardware import has_bfloat16, has_gpu, processor_facts
 from tinygpt.training import checks
+from tinygpt.training.auto import resolve_auto
 
-CONNECT_SECONDS = 10
+_log = logging.getLogger(__name__)
+_CONNECT_SECONDS = 10
+_ANSWER_SECONDS = 120
+"""A worker may have to import PyTorch first."""
+
+
+class Machines:
+    """This machine alone. Planning checks its devices and memory run by run, so nothing is left to check here."""
+
+    def resolve_auto(self, settings: Settings) -> Settings:
+        return resolve_auto(settings)
+
+    def check_runs(self, settings: Sequence[Settings]) -> None:
+        """Raise InputError unless every machine has these runs' devices, and the same numerics versions."""
+
+    def check_store(self, store: Store) -> None:
+        """Raise InputError unless every machine sees this store."""
+
+
+@contextmanager
+def machines_at(address: str | None) -> Iterator[Machines]:
+    """The workers of the Dask scheduler at `address`, or without one this machine."""
+    if not address:
+        yield Machines()
+        return
+    try:
+        client = connect(address)
+    except InputError as error:
+        yield _AbsentCluster(error)
+        return
+    with client:
+        yield _Cluster(address, client)
+
+
+class _AbsentCluster(Machines):
+    """Keeps its error for `check_runs`, so that planning goes on and reports the sweep's other mistakes with it."""
+
+    def __init__(self, error: InputError) -> None:
+        self._error = error
+
+    def check_runs(self, settings: Sequence[Settings]) -> None:
+        raise self._error
+
+
+class _Cluster(Machines):
+    def __init__(self, address: str, client: Any) -> None:
+        self._address, self._client = address, client
+        self._choices: dict[str, dict[str, str]] = {}
+
+    def _ask(self, question: Callable[..., Any], *arguments: Any, only: str | None = None) -> dict[str, Any]:
+        """Run `question` on every worker, or `only` on one, and return their answers by address."""
+        with _explained(self._address):
+            answers: dict[str, Any] = self._client.run(
+                question, *arguments, workers=only and [only], on_error="return", callback_timeout=_ANSWER_SECONDS
+            )
+        if broken := {worker: it for worker, it in answers.items() if isinstance(it, Exception)}:
+            raise InputError(
+                *(f"Dask worker {w} cannot run tinygpt ({it!r}). Install it there." for w, it in broken.items())
+            )
+        return answers
+
+    def _raise_complaints(self, question: Callable[..., str | None], *arguments: Any) -> None:
+        if complaints := [f"Dask worker {worker} {it}" for worker, it in self._ask(question, *arguments).items() if it]:
+            raise InputError(*complaints)
+
+    @cached_property
+    def _weakest(self) -> str:
+        """Any run may go to any worker, so `auto` must choose what suits the least able one."""
+        abilities = self._ask(_abilities)
+        weakest = min(abilities, key=abilities.__getitem__, default=None)
+        if weakest is None:
+            raise InputError(f"the Dask cluster at {self._address} has lost its workers. Start some.")
+        if not abilities[weakest][0] and any(gpu for gpu, *_ in abilities.values()):
+            _log.warning("Dask worker %s has no GPU, so `auto` leaves the other workers' GPUs unused", weakest)
+        return weakest
+
+    def resolve_auto(self, settings: Settings) -> Settings:
+        return resolve_auto(settings, self._choose_engine)
+
+    def _choose_engine(self, settings: Settings) -> Settings:
+        if "auto" not in (settings.engine, settings.device, settings.precision):
+            return choose_engine(settings)
+        if (text := settings.model_dump_json()) not in self._choices:
+            if self._weakest not in self._client.nthreads():  # It has left since an earlier round.
+                del self._weakest
+            [answer] = self._ask(_choose, text, only=self._weakest).values()
+            if isinstance(answer, str):
+                raise InputError(answer)
+            self._choices[text] = answer
+        return settings.model_copy(update=self._choices[text])
+
+    def check_runs(self, settings: Sequence[Settings]) -> None:
+        kinds = {(each.engine, each.device, each.precision): each for each in settings}
+        self._raise_complaints(_check_runs, [(it.model_dump_json(), numerics_version(it)) for it in kinds.values()])
+
+    def check_store(self, store: Store) -> None:
+        with store.probe() as key:
+            self._raise_complaints(_check_store, store.url, key)
+
+
+def connect(address: str) -> Any:
+    """A Dask client of a cluster that has a worker."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError('a Dask cluster needs the extra: pip install ".[dask]" in the checkout.') from None
+    with _explained(address):
+        with ThreadPoolExecutor(1) as thread:  # This one may have an event loop already.
+            thread.submit(asyncio.run, _check_handshake(address)).result()
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+        try:
+            client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+        except BaseException:
+            client.close()  # type: ignore[no-untyped-call]
+            raise
+    return client
+
+
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Dask has no error type of its own for an address that it cannot use.
+        reason = str(error).partition("\n")[0] or "it does not answer"
+        raise InputError(
+            f"cannot use the Dask cluster at {address}: {reason}. Start a scheduler and workers."
+        ) from None
 
 
 async def _check_handshake(address: str) -> None:
     """Dask's own timeout does not cover its handshake, so it would wait for ever for a server of another kind."""
     from distributed import Security
-    from distributed.comm.core import connect
+    from distributed.comm import core
 
     security = Security().get_connection_args("client")  # type: ignore[no-untyped-call]
-    connecting = connect(address, CONNECT_SECONDS, **security)  # type: ignore[no-untyped-call]
+    connecting = core.connect(address, _CONNECT_SECONDS, **security)  # type: ignore[no-untyped-call]
     try:
-        await (await asyncio.wait_for(connecting, CONNECT_SECONDS + 2)).close()
+        await (await asyncio.wait_for(connecting, _CONNECT_SECONDS + 2)).close()
     except TimeoutError:
         raise OSError("what listens there does not answer as a scheduler does") from None
 
 
-def _ask_workers(address: str, question: Callable[..., str | None], *arguments: Any) -> list[str]:
-    """Run `question` on every worker, and return the problems that they report."""
-    try:
-        from distributed import Client
-    except ImportError:
-        raise InputError('a Dask cluster needs the extra: pip install ".[dask]" in the checkout.') from None
-    try:
-        with ThreadPoolExecutor(1) as thread:  # This one may have an event loop already.
-            thread.submit(asyncio.run, _check_handshake(address)).result()
-        with Client(address, timeout=CONNECT_SECONDS, set_as_default=False) as client:  # type: ignore[no-untyped-call]
-            client.wait_for_workers(1, timeout=CONNECT_SECONDS)
-            answers = client.run(question, *arguments, on_error="return")
-    except Exception as error:  # Dask has no error type of its own for an address that it cannot use.
-        reason = str(error).partition("\n")[0]
-        raise InputError(
-            f"cannot use the Dask cluster at {address}: {reason}. Start a scheduler and workers."
-        ) from None
-    return [
-        f"Dask worker {worker} {it if isinstance(it, str) else f'cannot run tinygpt ({it!r}). Install it there.'}"
-        for worker, it in answers.items()
-        if it is not None
-    ]
+# The rest runs on the workers.
 
 
-def _check_engines(needed: list[tuple[str, int]]) -> str | None:
+def _abilities() -> tuple[bool, ...]:
+    """What `auto` goes by, the weightiest first."""
+    gpu, processor = has_gpu(), processor_facts()
+    return gpu, has_bfloat16("cuda" if gpu else "cpu"), processor.has_amx, processor.has_avx2
+
+
+def _choose(text: str) -> dict[str, str] | str:
+    """What `auto` makes of these settings here, or why it can make nothing of them."""
+    try:
+        return choose_engine(Settings.model_validate_json(text)).model_dump(include={"engine", "device", "precision"})
+    except InputError as error:
+        return str(error)
+
+
+def _check_runs(needed: list[tuple[str, int]]) -> str | None:
     for text, theirs in needed:
         settings = Settings.model_validate_json(text)
         if (ours := numerics_version(settings)) != theirs:
@@ -74,14 +198,14 @@ def _check_store(url: str, key: str) -> str | None:
     return f"(on {platform.node()}) cannot see the store {url}. {reason}"
 
 
+CONNECT_SECONDS = _CONNECT_SECONDS
+
+
 def check_cluster(address: str, settings: Sequence[Settings]) -> None:
-    kinds = {(each.engine, each.device, each.precision): each for each in settings}
-    needed = [(each.model_dump_json(), numerics_version(each)) for each in kinds.values()]
-    if complaints := _ask_workers(address, _check_engines, needed):
-        raise InputError(*complaints)
+    with machines_at(address) as machines:
+        machines.check_runs(settings)
 
 
 def check_shared_store(address: str, store: Store) -> None:
-    with store.probe() as key:
-        if complaints := _ask_workers(address, _check_store, store.url, key):
-            raise InputError(*complaints)
+    with machines_at(address) as machines:
+        machines.check_store(store)
