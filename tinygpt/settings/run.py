@@ -41,6 +41,8 @@ class TrainingSettings(Section):
     of the seed."""
     compile: bool = False
     """Compile the model's step with `torch.compile`. On a CPU that needs a C++ compiler."""
+    deterministic: bool = True
+    """On CUDA, use only algorithms that give the same bits every time, which exact resume needs."""
 
 
 class EvaluationSettings(Section):
@@ -85,7 +87,7 @@ class CheckpointSettings(Section):
     keep_best: bool = False
     """Also keep the checkpoint with the lowest validation loss."""
     save_seconds: float = Field(30.0, gt=0)
-    """How often an unfinished run saves the state that it would resume from."""
+    """How often an unfinished run saves the state that it would resume from. A large or slow save stretches this."""
 
 
 class GenerationSettings(Section):

@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from tinygpt.system.gpus import known_gpus
+
 # Without one of these drivers (NVIDIA's, NVIDIA's on Jetson, WSL's, AMD's), Linux has no GPU for PyTorch to find.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg", "/dev/kfd")
 
@@ -55,9 +57,7 @@ def has_bfloat16(device: str) -> bool:
     """Whether the device multiplies bfloat16 faster than float32."""
     if device == "cpu":
         return processor_facts().bfloat16_pays
-    import torch
-
-    return device == "cuda" and has_device(device) and torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cuda" and has_device(device) and all(gpu.has_bfloat16 for gpu in known_gpus())
 
 
 def processor() -> str:

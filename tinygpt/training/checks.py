@@ -12,6 +12,7 @@ from tinygpt.engines.registry import engine_spec, process_bytes
 from tinygpt.inference.sampling import usable_prompt
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, Problems
+from tinygpt.system.gpus import known_gpus
 from tinygpt.system.hardware import has_device
 from tinygpt.system.limits import available_memory, readable_bytes
 
@@ -75,10 +76,7 @@ def check_memory(settings: Settings, dataset: Dataset) -> None:
     vocabulary = dataset.tokenizer.vocabulary
     places = [("memory", process_bytes(settings, vocabulary), available_memory())]
     if (on_gpu := engine_spec(settings).gpu_bytes(settings, vocabulary)) and has_device("cuda"):
-        import torch
-
-        total = torch.cuda.get_device_properties().total_memory
-        places.append(("GPU memory", on_gpu, total))
+        places.append(("GPU memory", on_gpu, max(gpu.total_bytes for gpu in known_gpus())))
     for place, needed, available in places:
         if needed > available:
             raise InputError(

@@ -4,7 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from tinygpt.training.evaluation import evaluate, predict, score_text
 from tinygpt.training.history import History, differences, pack_state, unpack_state
 from tinygpt.training.naming import describe_run, name_run
 from tinygpt.training.sample import sample
+from tinygpt.training.saving import Packer, StateSaver
 from tinygpt.training.schedules import learning_rates, run_length
 
 BATCH_EVENT_STEPS = 500
@@ -32,6 +35,7 @@ _log = logging.getLogger(__name__)
 _CALL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.4
 _MOST_STEPS_PER_CALL = 2**16
+_STATE_BYTES_PER_PARAMETER = 12  # a weight and two moments
 
 
 class Stopped(Exception):
@@ -61,7 +65,8 @@ def run(
 ) -> Outcome:
     """Train one run. Its settings must be checked, with no `auto` left. Divergence is an outcome, not an error.
 
-    `save_state` is called now and then with bytes that can be passed back as `resume`.
+    `save_state` is called now and then with bytes that can be passed back as `resume`, for a large model in another
+    thread.
     `on_kept` is given the newest and best checkpoints whenever they change. `threads` is asked between updates how
     many threads the engine may use, which changes no result.
     Once `should_stop` returns true, the state is saved and Stopped is raised.
@@ -73,6 +78,9 @@ def run(
         return training.complete()
     except _Diverged as diverged:
         return training.outcome({"diverged_at": diverged.step})
+    finally:
+        if training.saver:  # The caller may now delete the states, so none must arrive later.
+            training.saver.close()
 
 
 class _Run:
@@ -89,12 +97,14 @@ class _Run:
     ) -> None:
         self.threads = threads
         self.settings, self.dataset, self.parent = settings, dataset, parent
-        self.on_event, self.save_state, self.should_stop, self.on_kept = on_event, save_state, should_stop, on_kept
-        self.clock = self.saved_at = self.reported_at = time.monotonic()
+        self.on_event, self.should_stop, self.on_kept = on_event, should_stop, on_kept
+        self.clock = self.reported_at = time.monotonic()
         self.description = describe_run(settings, dataset.corpus.sha256, parent)
         self.length = run_length(settings, dataset.training_tokens)
         self.parameters = parameter_count(settings.model, dataset.tokenizer.vocabulary, settings.context)
         self.history = History(environment=environment(settings))
+        size = _STATE_BYTES_PER_PARAMETER * self.parameters
+        self.saver = StateSaver(save_state, settings.checkpoint.save_seconds, size) if save_state else None
         self.latest: Event = {"loss": None, "learning_rate": None}
 
         # The run is evaluated at every multiple of any of `evaluation_steps`.
@@ -299,12 +309,16 @@ class _Run:
             self.reported_at = time.monotonic()
             self.emit("progress", tokens_seen=self.history.tokens_seen, **self.latest)
         stopping = self.should_stop is not None and self.should_stop()
-        if self.save_state and (stopping or time.monotonic() - self.saved_at >= self.settings.checkpoint.save_seconds):
-            self.count_time()
-            self.save_state(pack_state(self.description, self.history, self.engine.state()))
-            self.saved_at = time.monotonic()
+        if self.saver and (stopping or self.saver.is_due()):
+            self.saver.save(self.copy_state)
         if stopping:
+            if self.saver:
+                self.saver.wait()
             raise Stopped(self.history.step)
+
+    def copy_state(self) -> Packer:
+        self.count_time()
+        return partial(pack_state, self.description, deepcopy(self.history), self.engine.state())
 
     def emit(self, event: str, **facts: Any) -> None:
         if self.on_event:

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tinygpt.checkpoints.checkpoint import Arrays
 from tinygpt.data.windows import Starts, adjacent_windows, gather, overlapping_windows
 from tinygpt.engines.interface import Floats, Heartbeat, Ranges, Tokens
+from tinygpt.engines.pytorch.determinism import deterministic_algorithms
 from tinygpt.engines.pytorch.memory import keeps_attention_weights, scoring_rows
 from tinygpt.engines.pytorch.optimizers import Optimizer
 from tinygpt.models.build import build_model
@@ -52,14 +53,11 @@ class TorchEngine:
     def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
         losses, sizes = [], []
         self.model.train()
-        with self._own_dropout_stream(), self._quickest_attention(), torch.enable_grad():
+        with self._on_device(), self._own_dropout_stream(), self._quickest_attention(), torch.enable_grad():
             for rate, windows in zip(rates.tolist(), self._draw(tokens, len(rates)), strict=True):
-                try:
-                    loss = self._loss(windows)
-                    torch.autograd.backward(loss)
-                    self._optimizer.step(rate)
-                except torch.OutOfMemoryError:
-                    raise TinyGPTError(f"{self._device} ran out of memory. Lower training.batch_size.") from None
+                loss = self._loss(windows)
+                torch.autograd.backward(loss)
+                self._optimizer.step(rate)
                 losses.append(loss.detach())
                 sizes.append(len(windows))
         return torch.stack(losses).cpu().double().numpy(), np.array(sizes)
@@ -86,6 +84,15 @@ class TorchEngine:
         first = self._next_window % count
         self._next_window = min(count, first + training.batch_size)
         return np.arange(first, self._next_window) * context
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """What surrounds all arithmetic: deterministic algorithms, and a short error if memory runs out."""
+        try:
+            with deterministic_algorithms(self._settings):
+                yield
+        except torch.OutOfMemoryError:
+            raise TinyGPTError(f"{self._device} ran out of memory. Lower training.batch_size.") from None
 
     @contextmanager
     def _own_dropout_stream(self) -> Iterator[None]:
@@ -127,7 +134,7 @@ class TorchEngine:
         for first in range(0, len(starts), self._rows):
             self._heartbeat()
             windows = self._to_device(gather(tokens, starts[first : first + self._rows], self._settings.context + 1))
-            with torch.no_grad():
+            with self._on_device(), torch.no_grad():
                 logits = self.model(windows[:, :-1])
                 losses = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
             yield losses.view(len(windows), -1).cpu().double().numpy()
@@ -135,7 +142,8 @@ class TorchEngine:
     @torch.no_grad()
     def logits(self, inputs: Tokens, first: int = 0) -> Floats:
         self.model.eval()
-        logits: Tensor = self.model(self._to_device(inputs))
+        with self._on_device():
+            logits: Tensor = self.model(self._to_device(inputs))
         return logits[:, first:].cpu().double().numpy()
 
     def ranges(self, inputs: Tokens) -> Ranges:
@@ -148,7 +156,7 @@ class TorchEngine:
         self.model.eval()
         for first in range(0, len(inputs), self._rows):
             self._heartbeat()
-            with torch.no_grad():
+            with self._on_device(), torch.no_grad():
                 self.model(self._to_device(inputs[first : first + self._rows]), probe)
         return {name: (low.item(), high.item()) for name, (low, high) in found.items()}
 

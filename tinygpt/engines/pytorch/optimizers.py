@@ -42,7 +42,7 @@ class Optimizer:
     def step(self, rate: float) -> None:
         """Apply the gradients and drop them. Nothing here waits for the device."""
         if self._settings.clip is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._settings.clip, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._settings.clip)
         for group in self._groups:
             group.step(rate)
         for parameter in self._parameters.values():

@@ -47,6 +47,7 @@ class TorchSpec(EngineSpec):
         }
         if settings.device == "cuda":
             facts |= {"gpu": torch.cuda.get_device_name(), "cuda": str(torch.version.cuda)}
+            facts["deterministic"] = str(settings.training.deterministic).lower()
         return facts
 
     def host_bytes(self, settings: Settings, vocabulary: int) -> int:
