@@ -1,0 +1,34 @@
+"""Putting what a sweep's runs train on into the store."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tinygpt.store.store import Store
+from tinygpt.store.texts import fetch_corpus, put_corpus, put_tokens
+from tinygpt.sweeps.state import SweepState
+
+
+def stage_corpus(name: str, sha256: str, tokens: Sequence[str], scratch: str, store: str) -> int:
+    """Upload a corpus and its tokenized forms, unless the store has them, and return the corpus's size."""
+    opened, folder = Store(store), Path(scratch)
+    corpus = fetch_corpus(opened, sha256, folder, name)
+    put_corpus(opened, corpus)
+    for tokenized in tokens:
+        put_tokens(opened, tokenized, folder)
+    return corpus.size
+
+
+def stage_corpora(state: SweepState, stage: Callable[..., object] = stage_corpus) -> None:
+    """Call `stage` for each corpus or validation text that is not staged yet, or has a new tokenized form."""
+    names: dict[str, str] = {}
+    needed: set[tuple[str, str | None]] = set()
+    for each in state.plan.configurations:
+        names.setdefault(each.corpus_sha256, each.corpus)
+        needed.add((each.corpus_sha256, each.tokens))
+        if validation := each.settings["data"].get("validation_sha256"):
+            names.setdefault(validation, "validation text")
+            needed.add((validation, None))
+    for sha256, name in names.items():
+        if forms := [tokens for text, tokens in needed - state.staged if text == sha256]:
+            stage(name, sha256, sorted(filter(None, forms)), str(state.submission.corpora.scratch), state.store.url)
+    state.staged |= needed
