@@ -11,7 +11,7 @@ import pytest
 
 from tests.rigs.servers import s3_client
 from tests.rigs.stores import fill
-from tinygpt.data import builtin, corpora
+from tinygpt.data import builtin, corpora, unpacking
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
 
@@ -94,7 +94,7 @@ def test_a_zip_of_one_file(read, tmp_path):
 
 
 def test_the_size_limit_counts_decompressed_bytes(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpora, "LARGEST_CORPUS", 2**21)
+    monkeypatch.setattr(unpacking, "LARGEST_CORPUS", 2**21)
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"a" * 2**23))
     with pytest.raises(InputError, match="is over 2,097,152 bytes"):
         read("bomb.gz")

@@ -131,9 +131,12 @@ def test_ready_made_ids_are_used_as_they_are(prepare, byte_pairs):
 def test_wrong_ids_are_refused(prepare, byte_pairs, content, message):
     with pytest.raises(InputError, match=message):
         prepare(content, tokenizer_file=byte_pairs[1])
-    for tokenizer in ("bytes", "characters"):
-        with pytest.raises(InputError, match=r"Set data.tokenizer_file"):
-            prepare(content, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "characters"])
+def test_ids_are_never_taken_for_text(prepare, tokenizer):
+    with pytest.raises(InputError, match=r"Set data.tokenizer_file"):
+        prepare(npy(np.arange(99)), tokenizer=tokenizer)
 
 
 def test_the_key_follows_the_tokenizers_content_and_not_its_path(tmp_path, byte_pairs):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tinygpt
 from tests.rigs.stores import sweep_here
 from tinygpt.data import scored_text
-from tinygpt.data.corpora import read_corpus
+from tinygpt.data.corpora import write_corpus
 from tinygpt.data.datasets import prepare_dataset
 from tinygpt.settings.data import DataSettings
 from tinygpt.settings.run import Settings
@@ -29,8 +29,7 @@ SAVED = {
 
 
 def corpus_of(content, folder):
-    (folder / "text.txt").write_bytes(content)
-    return read_corpus(str(folder / "text.txt"), folder)
+    return write_corpus([content], folder, "text")
 
 
 def cleaned(content, encoding="utf-8"):

@@ -2,13 +2,11 @@
 
 import logging
 import os
-import re
 import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +14,10 @@ from typing import Any
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.checkpoints.writing import checkpoint_suffix
-from tinygpt.data.corpora import locate, read_corpus
+from tinygpt.data.corpora import locate
 from tinygpt.data.datasets import Dataset, prepare_dataset
+from tinygpt.data.sources import read_for_run, validation_of
+from tinygpt.data.warnings import warn_of_data
 from tinygpt.outcomes import Event, Outcome, RunStatus
 from tinygpt.settings.identity import identifying_settings
 from tinygpt.settings.layers import Layer, flatten, read_layer
@@ -33,6 +33,7 @@ from tinygpt.training.history import DamagedState, run_of_state
 from tinygpt.training.loop import Stopped, run
 from tinygpt.training.output import Output
 from tinygpt.training.resuming import resume_newest
+from tinygpt.training.schedules import passes
 
 Location = str | os.PathLike[str]
 
@@ -51,11 +52,13 @@ def train(
     context: int | None = None,
     engine: str | None = None,
     device: str | None = None,
+    validation: Location | None = None,
     config: Location | Sequence[Location] = (),
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
     start_from: Location | None = None,
     store: str | None = None,
+    trust_code: bool = False,
     callback: Callable[[Event], None] | None = None,
 ) -> Outcome:
     """Train one model and write its checkpoint to `output`, as `tinygpt train` does.
@@ -70,6 +73,7 @@ def train(
         "context": context,
         "engine": engine,
         "device": device,
+        "data.validation": validation and os.fspath(validation),
         "training.steps": steps,
         "training.batch_size": batch_size,
         "optimizer.learning_rate": learning_rate,
@@ -79,7 +83,16 @@ def train(
         Layer(flatten(overrides or {}), "overrides"),
         Layer({key: value for key, value in arguments.items() if value is not None}),
     ]
-    return train_layers(layers, corpus, output, resume=resume, start_from=start_from, store=store, callback=callback)
+    return train_layers(
+        layers,
+        corpus,
+        output,
+        resume=resume,
+        start_from=start_from,
+        store=store,
+        trust_code=trust_code,
+        callback=callback,
+    )
 
 
 def train_layers(
@@ -90,11 +103,16 @@ def train_layers(
     resume: bool,
     start_from: Location | None,
     store: str | None,
+    trust_code: bool,
     callback: Callable[[Event], None] | None,
 ) -> Outcome:
     """Like `train`, with the settings already read into layers. The command calls this."""
     warn_of_replaced_values(layers)
-    parent = _fetch(os.fspath(start_from), store, layers) if start_from is not None else None
+    parent = None
+    if start_from is not None:
+        from tinygpt.training.sources import fetch_parent
+
+        parent = fetch_parent(os.fspath(start_from), store, layers, trust_code=trust_code)
     settings, dataset, files = _prepare(layers, os.fspath(corpus), output, parent, resume=resume)
     if resume and (done := finished_outcome(files, settings, dataset, parent)):
         return done
@@ -123,42 +141,25 @@ def train_layers(
     return outcome
 
 
-def _fetch(source: str, store: str | None, layers: Sequence[Layer]) -> Checkpoint:
-    """Load the checkpoint that `--from` names. Bare GPT-2 weights may need some of the user's settings."""
-    from tinygpt.api.sources import fetch
-
-    given = {key: value for layer in layers for key, value in layer.values.items()}
-    for layer in layers:
-        if isinstance(file := layer.values.get("data.tokenizer_file"), str) and "://" not in file:
-            given["data.tokenizer_file"] = str(layer.folder / os.path.expanduser(file))  # noqa: PTH111
-    parent = fetch(source, store, given)
-    is_run_id = re.fullmatch("[0-9a-f]{20}", source) and not Path(source).exists()
-    return replace(parent, run_id=source) if is_run_id else parent
-
-
 def _prepare(
     layers: Sequence[Layer], source: str, output: Location, parent: Checkpoint | None, *, resume: bool
 ) -> tuple[Settings, Dataset, Output]:
     """Resolve the settings, tokenize the corpus and check the output. All problems are reported at once."""
     problems = Problems()
-    with problems.gather():
-        asked = parents.inherit(parent, layers) if parent else resolve(layers)
-        settings = resolve_auto(asked)
-        with problems.gather():
-            check_device(settings)
-        if parent:
-            parents.check_fit(parent, settings)
-    with problems.gather():
-        files = Output(output)
-        files.check_writable()
-        if Path(os.path.realpath(locate(source, Path.cwd()))) == files.path:
-            raise InputError(f"--output {files.name} is the corpus. Choose another file.")
-        if files.path.suffix.lower() == ".toml" and files.path.exists():
-            raise InputError(f"--output {files.name} would overwrite a file of settings. Choose another file.")
     # A memory-mapped file stays readable once deleted, so the folder goes now, and a killed run leaves nothing behind.
     with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
         with problems.gather():
-            corpus = read_corpus(locate(source, Path.cwd()), Path(scratch))
+            corpus, found = read_for_run(source, layers, Path(scratch), has_tokenizer=parent is not None)
+            layers = [*layers, found]
+        with problems.gather():
+            asked = parents.inherit(parent, layers) if parent else resolve(layers)
+            settings = resolve_auto(asked)
+            with problems.gather():
+                check_device(settings)
+            if parent:
+                parents.check_fit(parent, settings)
+        with problems.gather():
+            files = _checked_output(output, source, layers)
         problems.check()
         dataset = prepare_dataset(corpus, settings, Path(scratch), parent.tokenizer if parent else None)
         with problems.gather():
@@ -175,7 +176,22 @@ def _prepare(
     problems.check()
     if files.path.suffix in {".json", ".safetensors"} - {suffix}:
         _log.warning("this model's checkpoint is %s, whatever the name %s suggests", suffix[1:], files.name)
+    warn_of_data([(settings, dataset, passes(settings, dataset.training_tokens))])
+    trained_whole = parent and parent.settings.data.validation_sha256 and parent.corpus_sha256 == corpus.sha256
+    if trained_whole and not corpus.validation:
+        _log.warning("the checkpoint trained on all of this corpus, whose end now validates. Give --validation again")
     return settings, dataset, files
+
+
+def _checked_output(output: Location, source: str, layers: Sequence[Layer]) -> Output:
+    files = Output(output)
+    files.check_writable()
+    for what, location in {"corpus": locate(source, Path.cwd()), "validation text": validation_of(layers)}.items():
+        if location and Path(os.path.realpath(location)) == files.path:
+            raise InputError(f"--output {files.name} is the {what}. Choose another file.")
+    if files.path.suffix.lower() == ".toml" and files.path.exists():
+        raise InputError(f"--output {files.name} would overwrite a file of settings. Choose another file.")
+    return files
 
 
 def _as_begun(files: Output, asked: Settings, chosen: Settings) -> Settings:

@@ -1,5 +1,6 @@
 """`tinygpt train`: one run, with the original trainer's flags and JSON lines."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -20,13 +21,21 @@ from tinygpt.system.errors import TinyGPTError
 ConfigOption = Annotated[
     list[Path] | None, Option("--config", metavar="FILE", help="A TOML file of settings. Repeatable; later ones win.")
 ]
+TrustCodeOption = Annotated[
+    bool, Option("--trust-code", help="Run the Python code that is stored with the checkpoint.")
+]
 ContextOption = Annotated[str | None, Option("--context", metavar="N", help="Tokens that the model sees at once.")]
 BatchSizeOption = Annotated[str | None, Option("--batch-size", metavar="N", help="Windows per update.")]
 
+_log = logging.getLogger(__name__)
+
 
 def train(
-    corpus: Annotated[str, Option("--corpus", metavar="C", help="A file, folder, glob, URL or builtin:prose.")],
+    corpus: Annotated[list[str], Option("--corpus", metavar="C", help="A file, folder, glob, URL or builtin:prose.")],
     output: Annotated[str, Option("--output", metavar="FILE", help="Where the checkpoint goes.")],
+    validation: Annotated[
+        str | None, Option("--validation", metavar="C", help="Validate on this text. The corpus then trains whole.")
+    ] = None,
     steps: StepsOption = None,
     seed: Annotated[str | None, Option("--seed", metavar="N", help="From 0 to 2^63 - 1.")] = None,
     batch_size: BatchSizeOption = None,
@@ -43,6 +52,7 @@ def train(
         Option("--from", metavar="CHECKPOINT", help="Start a new run from a file, URL, run id or GPT-2 folder."),
     ] = None,
     store: StoreOption = None,
+    trust_code: TrustCodeOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Train one model, with no server and no store.
@@ -58,6 +68,7 @@ def train(
     from tinygpt.api.train import train_layers
     from tinygpt.cli.run_layers import run_layers
     from tinygpt.cli.train_display import TrainDisplay
+    from tinygpt.settings.layers import Layer
 
     flags = {
         "--recipe": recipe,
@@ -70,9 +81,24 @@ def train(
         "--device": device,
     }
     layers = run_layers(config, assignments, flags)
+    if validation is not None:
+        layers.append(Layer({"data.validation": validation}, "--validation"))
+    if len(set(corpus)) > 1:
+        _log.warning(
+            "train takes one --corpus, so only the last, %s, is used. To validate on another text, give --validation. "
+            "To train on several, put them in a folder, or make a mixture in a sweep file",
+            corpus[-1],
+        )
     with TrainDisplay(as_json=as_json) as display:
         outcome = train_layers(
-            layers, corpus, output, resume=resume, start_from=start_from, store=store, callback=display.show
+            layers,
+            corpus[-1],
+            output,
+            resume=resume,
+            start_from=start_from,
+            store=store,
+            trust_code=trust_code,
+            callback=display.show,
         )
     if outcome.status == RunStatus.DIVERGED:
         raise TinyGPTError(

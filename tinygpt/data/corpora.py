@@ -1,36 +1,29 @@
-"""Reading a corpus (a file, folder, glob, URL or name) into a private copy, which later edits cannot affect."""
+"""Reading a corpus (a file, folder, glob, URL or name) into a private copy, which later edits cannot affect.
 
-import codecs
+Whatever its format, the copy is one file: the text, or a `.npy` array of token ids.
+"""
+
 import glob
 import hashlib
-import logging
 import os
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any
 
+from numpy.typing import NDArray
+
+from tinygpt.data import folders
 from tinygpt.data.builtin import NAMED
-from tinygpt.data.unpacking import COMPRESSIONS, PACKED_STARTS, Archive, file_chunks
-from tinygpt.system.errors import InputError, did_you_mean
-from tinygpt.system.store_paths import is_own
+from tinygpt.data.decoding import marked_encoding
+from tinygpt.data.joining import CorpusFile, Joiner, Reading
+from tinygpt.data.listing import DataFile, glob_root, list_files
+from tinygpt.data.token_files import NPY_MAGIC, map_array, map_ids
+from tinygpt.data.unpacking import COMPRESSIONS, write_chunks
+from tinygpt.system.errors import InputError
 from tinygpt.system.urls import redacted
-
-LARGEST_CORPUS = 8 * 2**30
-
-_log = logging.getLogger(__name__)
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_STORE_MARKER = b'{"format": "tinygpt-store"'
-
-
-class CorpusFile(NamedTuple):
-    """One file of a folder or glob, and where it lies in the joined bytes."""
-
-    name: str
-    start: int
-    end: int
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,24 @@ class Corpus:
     sha256: str
     size: int
     parts: tuple[CorpusFile, ...] = ()
-    """The files that were joined to make it. Empty for a single file."""
+    """The text files that were joined to make it. Empty for a single file."""
+    is_clean: bool = False
+    """Whether it was decoded when it was read, to UTF-8 with LF line ends and no byte-order marks."""
+    validation: "Corpus | None" = None
+    """The text to validate on. With one, the whole corpus trains."""
+    summary: str = ""
+    """What was read, in words."""
+    repeats: tuple[tuple[str, float], ...] = ()
+    """For a mixture, how many times over it holds each of its corpora."""
+
+    @property
+    def holds_ids(self) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(len(NPY_MAGIC)) == NPY_MAGIC
+
+    def array(self) -> NDArray[Any]:
+        """Its ids, or else its bytes, memory-mapped."""
+        return map_ids(self.path, self.name) if self.holds_ids else map_array(self.path)
 
 
 def locate(source: str, folder: Path) -> str:
@@ -65,112 +75,85 @@ def default_name(source: str) -> str:
         return source.removeprefix("builtin:")
     path = PurePosixPath(redacted(source))
     if glob.has_magic(str(path)) and not os.path.lexists(source):
-        path = _glob_root(path)
+        path = glob_root(path)
     if path.suffix.lower() in COMPRESSIONS:
         path = path.with_suffix("")
     name = path.name if os.path.isdir(source) else path.stem  # noqa: PTH112
     return name.encode(errors="replace").decode() or "corpus"
 
 
-def _glob_root(pattern: PurePosixPath) -> PurePosixPath:
-    """The folder in which a glob starts. An existing folder is taken literally, even if its name has brackets."""
-    return next(parent for parent in pattern.parents if not glob.has_magic(str(parent)) or os.path.lexists(parent))
+def read_corpus(
+    source: str, scratch: Path, name: str | None = None, reading: Reading | None = None, *, held_out: bool = False
+) -> Corpus:
+    """Copy a corpus into the folder `scratch`, as one file named by its hash. `source` comes from `locate`.
 
+    Of a folder with splits that is the training split, which carries the validation split. With `held_out` it is the
+    validation split, or else the test split.
+    """
+    name, reading, label = name or default_name(source), reading or Reading(), redacted(source)
 
-def read_corpus(source: str, scratch: Path, name: str | None = None) -> Corpus:
-    """Copy a corpus into the folder `scratch`, as one file named by its hash. `source` comes from `locate`."""
-    try:
-        return _copy(source, scratch, name or default_name(source))
-    except OSError as error:
-        raise InputError(f"cannot copy corpus {redacted(source)} to {scratch}: {error.strerror}. Set TMPDIR.") from None
+    def copy(joiner: Joiner, chunks: Iterable[bytes]) -> Corpus:
+        corpus = write_corpus(chunks, scratch, name, label)
+        corpus = replace(corpus, parts=tuple(joiner.parts), is_clean=joiner.is_clean)
+        return described(corpus, joiner.facts, None if joiner.is_clean else reading.encoding)
 
-
-def _copy(source: str, scratch: Path, name: str) -> Corpus:
-    digest, size, parts = hashlib.sha256(), 0, dict[str, CorpusFile]()
-    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
-        for member, chunk in _chunks(source):
-            if member:
-                parts[member] = CorpusFile(member, parts[member].start if member in parts else size, size + len(chunk))
-            size += len(chunk)
-            if size > LARGEST_CORPUS:
-                raise InputError(f"corpus {redacted(source)} is over {LARGEST_CORPUS:,} bytes. Use a part of it.")
-            digest.update(chunk)
-            copy.write(chunk)
-    if size == 0:
-        raise InputError(f"corpus {redacted(source)} is empty")
-    path = Path(copy.name).replace(scratch / digest.hexdigest())
-    return Corpus(name, path, digest.hexdigest(), size, tuple(parts.values()))
-
-
-def _chunks(source: str) -> Iterator[tuple[str | None, bytes]]:
-    """Yield a corpus's bytes in chunks, each with the name of its file if the corpus is a folder or a glob."""
     if source in NAMED:
-        yield None, NAMED[source]()
-        return
-    files = _members(source)
-    if files is None:
-        first = next(chunks := file_chunks(source), b"")
-        for suffix in (suffix for suffix, start in PACKED_STARTS.items() if first.startswith(start)):
-            raise InputError(f"corpus {redacted(source)} holds {suffix} data. Unpack it, or end its name in {suffix}.")
-        yield from ((None, chunk) for chunk in chain([first], chunks))
-        return
-    joined, skipped = 0, []
-    for relative, location in sorted(files.items(), key=lambda item: os.fsencode(item[0])):
-        if any(part.startswith(".") for part in PurePosixPath(relative).parts):
-            skipped.append(relative)
-            continue
-        if _is_in_a_store(relative):
-            continue
-        chunks = file_chunks(location)
-        try:
-            first = next(chunks, b"")
-        except Archive:
-            first = b"\0"  # so that it is skipped below, like a binary file
-        if first.startswith(_STORE_MARKER):
-            _log.warning("corpus %s: skipped the store of %s", source, relative)
-            continue
-        if b"\0" in first[:8192] and not first.startswith(_UTF16_MARKS):
-            skipped.append(relative)
-            continue
-        if joined:
-            yield None, b"\n"
-        yield from ((relative, chunk) for chunk in chain([first], chunks))
-        joined += 1
-    if skipped:
-        examples = ", ".join(skipped[:3]) + (", …" if len(skipped) > 3 else "")
-        _log.warning("corpus %s: skipped %d hidden or binary files (%s)", source, len(skipped), examples)
-    if not joined:
-        raise InputError(f"corpus {source} holds no text files. Check the path.")
+        return described(replace(write_corpus([NAMED[source]()], scratch, name), is_clean=reading.clean), ["text"])
+    with _work_folder(scratch, label) as work:
+        files = list_files(source, work)
+        if isinstance(files, DataFile):
+            return copy(joiner := Joiner(label, reading, work), joiner.single(files))
+        kind, splits = folders.select(files, reading.format, label)
+        each = replace(reading, clean=reading.clean or "validation" in splits)
+
+        def copy_split(split: str) -> Corpus:
+            return copy(joiner := Joiner(label, each, work), joiner.several(kind, splits[split]))
+
+        if held_out:
+            return copy_split(next(split for split in ("validation", "test", "train") if split in splits))
+        if "train" not in splits:
+            raise InputError(f"corpus {label} has validation and test files, but none named train. Give one of them.")
+        corpus = copy_split("train")
+        if "validation" in splits:
+            corpus = replace(corpus, validation=replace(copy_split("validation"), name=f"{name} (validation split)"))
+        return (
+            replace(corpus, summary=f"{corpus.summary}; its test split is left alone") if "test" in splits else corpus
+        )
 
 
-def _is_in_a_store(relative: str) -> bool:
-    """Whether a path ends like one of a store's own files, which must not become training text."""
-    parts = relative.split("/")
-    return any(is_own("/".join(parts[-depth:])) for depth in (2, 3))
+@contextmanager
+def _work_folder(scratch: Path, label: str) -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as work:
+            yield Path(work)
+    except OSError as error:
+        raise InputError(f"cannot copy corpus {label} to {scratch}: {error.strerror}. Set TMPDIR.") from None
 
 
-def _members(source: str) -> dict[str, str] | None:
-    """The files of a folder or glob, by relative path; None for a single file."""
-    if source.startswith("s3://"):
-        from tinygpt.system.s3 import list_members
+def write_corpus(chunks: Iterable[bytes], scratch: Path, name: str, label: str | None = None) -> Corpus:
+    """Write bytes to a file in `scratch` that is named by their hash. Errors call it `label`."""
+    digest = hashlib.sha256()
 
-        return list_members(source)
-    if source.startswith(("http://", "https://")):
-        return None
-    if "://" in source:
-        raise InputError(f"cannot read corpus {source.partition('://')[0]}://…. URLs start with s3:// or https://.")
-    root = Path(source)
-    if os.path.isdir(root):  # noqa: PTH112
-        paths = {path.relative_to(root).as_posix(): path for path in root.rglob("*")}
-        if links := sorted(name for name, path in paths.items() if path.is_symlink() and not path.is_file()):
-            _log.warning("corpus %s: skipped links that lead to no file (%s)", source, ", ".join(links[:3]))
-        return {name: str(path) for name, path in paths.items() if path.is_file()}
-    if os.path.exists(root):  # noqa: PTH110
-        return None
-    if not glob.has_magic(source):
-        siblings = os.listdir(root.parent) if os.access(root.parent, os.R_OK) and root.parent.is_dir() else []  # noqa: PTH208
-        hint = did_you_mean(root.name, [*NAMED, *siblings]) or " Check the path, or try builtin:prose."
-        raise InputError(f"corpus {source} does not exist.{hint}")
-    root = Path(_glob_root(PurePosixPath(source)))
-    matches = glob.glob(os.path.relpath(source, root), root_dir=root, recursive=True, include_hidden=True)  # noqa: PTH207
-    return {match: str(root / match) for match in matches if (root / match).is_file()}
+    def hashed() -> Iterator[bytes]:
+        for chunk in chunks:
+            digest.update(chunk)
+            yield chunk
+
+    with _work_folder(scratch, label or name) as work:
+        path = write_chunks(hashed(), work, label or name)
+        if not (size := path.stat().st_size):
+            raise InputError(f"corpus {label or name} is empty")
+        return Corpus(name, path.replace(scratch / digest.hexdigest()), digest.hexdigest(), size)
+
+
+def described(corpus: Corpus, facts: Sequence[str], encoding: str | None = None) -> Corpus:
+    """The corpus with its summary: these facts, its size, and how it begins."""
+    if corpus.holds_ids:
+        ids = corpus.array()
+        ending = f"{len(ids):,} ids, begins {' '.join(map(str, ids[:8].tolist()))}"
+    else:
+        with corpus.path.open("rb") as file:
+            start = file.read(1024)
+        text = start.decode(marked_encoding(start) or encoding or "utf-8", "replace").lstrip("\ufeff \t\r\n")
+        ending = f"{corpus.size:,} bytes, begins {text[:60]!r}"
+    return replace(corpus, summary=", ".join([*facts, ending]))

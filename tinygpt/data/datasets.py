@@ -6,23 +6,24 @@ The file is the training tokens, the validation tokens, a JSON description, its 
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.encoder import Encoder
-from tinygpt.data.fitting import fit, load_tokenizer_file
-from tinygpt.data.scored_text import ScoredBytes, scored_bytes
-from tinygpt.data.splits import Span, Split, character_start, pieces, split
+from tinygpt.data.fitting import fit
+from tinygpt.data.scored_text import ScoredBytes, deferred_scored_bytes
+from tinygpt.data.splits import Span, character_start, pieces, split, whole_split
 from tinygpt.data.text import clean_text
+from tinygpt.data.token_files import id_range, map_array
 from tinygpt.data.tokenizers import ByteTokenizer, Tokenizer, tokenizer_from_json
+from tinygpt.settings.data import DataSettings
 from tinygpt.settings.identity import digest, identifying_settings
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
@@ -46,8 +47,12 @@ class Dataset:
     """How many of the first validation tokens `bits_per_byte` scores. 0 if the tokenizer loses text."""
     stretch_bytes: int
     """The length in bytes of the text that those tokens encode."""
-    scored: ScoredBytes | None = None
-    """What a tokenizer of bytes scores instead, if the corpus was not saved as clean text."""
+    find_scored: Callable[[], ScoredBytes | None] | None = None
+
+    @property
+    def scored(self) -> ScoredBytes | None:
+        """What a tokenizer of bytes scores instead of that stretch, if the corpus was not saved as clean text."""
+        return self.find_scored() if self.find_scored else None
 
     @property
     def training(self) -> NDArray[Any]:
@@ -58,71 +63,146 @@ class Dataset:
         return self.tokens[self.training_tokens :]
 
 
-def dataset_key(corpus_sha256: str, settings: Settings) -> str | None:
-    """A hash that names this tokenization of a corpus. None if the corpus's own bytes are the tokens."""
+def dataset_key(corpus_sha256: str, settings: Settings, tokenizer: Tokenizer | None = None) -> str | None:
+    """A hash that names this tokenization of a corpus. None if the corpus's own bytes are the tokens.
+
+    `tokenizer` is one that is given instead of fitted, as from a checkpoint.
+    """
     data = settings.data
-    if data.tokenizer == "bytes" and data.split == "tail":
+    if data.tokenizer == "bytes" and data.split == "tail" and not data.validation_sha256:
         return None
-    return digest([VERSION, corpus_sha256, identifying_settings(settings)["data"]], 32)
+    given = [tokenizer.to_json()] if tokenizer and tokenizer.kind != "bytes" else []
+    return digest([VERSION, corpus_sha256, identifying_settings(settings)["data"], *given], 32)
+
+
+class _Source(NamedTuple):
+    """A corpus or its validation text, in the form that the tokenizer takes: bytes, clean text or ids."""
+
+    corpus: Corpus
+    array: NDArray[Any]
+    is_text: bool
+
+    def boundary(self) -> Callable[[int], int]:
+        return partial(character_start, self.array) if self.is_text else int
 
 
 def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: Tokenizer | None = None) -> None:
-    """Tokenize a corpus piece by piece into the file `target`.
+    """Tokenize a corpus and its validation text piece by piece into the file `target`.
 
     A tokenizer is fitted unless one is given, as from a checkpoint.
     """
     data = settings.data
+    _check_validation(corpus, data)
     target.parent.mkdir(parents=True, exist_ok=True)
-    if _is_npy(corpus):
-        if tokenizer is None and data.tokenizer != "file":
-            raise _needs_tokenizer(corpus)
-        tokenizer = tokenizer or load_tokenizer_file(data)
-        ids = _map_ids(corpus, tokenizer)
-        _write(target, ids, split(len(ids), data), tokenizer, np.asarray, is_text=False, scored=False)
-        return
-    if (tokenizer.kind if tokenizer else data.tokenizer) in BYTE_TOKENIZERS:
-        source = _map(corpus.path, np.dtype("u1"), corpus.size)
-        tokenizer = tokenizer or fit(source, data)
-        _write(target, source, split(len(source), data), tokenizer, encoder := Encoder(tokenizer), is_text=False)
+    texts = [corpus, *filter(None, [corpus.validation])]
+    sources = [_source(text, data, tokenizer, target.parent) for text in texts]
+    trained, held_out = sources[0], sources[-1]
+    tokenizer = tokenizer or fit(trained.array, data, held_out.array if corpus.validation else None)
+    if corpus.validation:
+        spans = whole_split(len(trained.array), len(held_out.array), held_out.boundary())
     else:
-        with _mapped_text(corpus, data.encoding, target.parent) as text:
-            tokenizer = tokenizer or fit(text, data)
-            spans = split(len(text), data, partial(character_start, text))
-            scored = _keeps_text(tokenizer, text, spans.stretch)
-            _write(target, text, spans, tokenizer, encoder := Encoder(tokenizer), is_text=True, scored=scored)
-    encoder.check_lost_text(corpus.name)
+        spans = split(len(trained.array), data, trained.boundary())
+    encoders = [_encoder(source, tokenizer) for source in sources]
+    dtype = np.min_scalar_type(tokenizer.vocabulary - 1).newbyteorder("<")
+
+    def append(file: IO[bytes], index: int, spans: list[Span]) -> int:
+        parts = pieces(sources[index].array, spans, is_text=sources[index].is_text)
+        encode = encoders[index] or np.asarray
+        return sum(file.write(encode(part).astype(dtype).tobytes()) for part in parts) // dtype.itemsize
+
+    with target.open("wb") as file:
+        training, stretch = append(file, 0, spans.training), append(file, -1, spans.stretch)
+        append(file, -1, spans.rest)
+        facts = {
+            "version": VERSION,
+            "dtype": dtype.str,
+            "training_tokens": training,
+            "stretch_tokens": stretch if _keeps_text(tokenizer, held_out, spans.stretch) else 0,
+            "stretch_bytes": sum(end - start for start, end in spans.stretch),
+            "tokenizer": tokenizer.to_json(),
+        }
+        description = json.dumps(facts).encode()
+        file.write(description + len(description).to_bytes(8, "little") + MAGIC)
+    try:
+        for text, encoder in zip(texts, encoders, strict=True):
+            if encoder:
+                encoder.check_lost_text(text.name)
+    except InputError:
+        target.unlink()  # A file that is there counts as ready.
+        raise
 
 
-def _keeps_text(tokenizer: Tokenizer, text: NDArray[Any], spans: list[Span]) -> bool:
-    """Whether these spans survive encoding and decoding unchanged, as `bits_per_byte` requires."""
+def _check_validation(corpus: Corpus, data: DataSettings) -> None:
+    """Settings that come from a checkpoint know their validation text only by its hash."""
+    if (corpus.validation and corpus.validation.sha256) != data.validation_sha256:
+        wanted = f"the text with SHA-256 {data.validation_sha256}" if data.validation_sha256 else "the corpus's own end"
+        raise InputError(f"this run validates on {wanted}. Give corpus {corpus.name} the same --validation as it had.")
+
+
+def _source(text: Corpus, data: DataSettings, given: Tokenizer | None, folder: Path) -> _Source:
+    kind = given.kind if given else data.tokenizer
+    if text.holds_ids:
+        if not given and kind not in ("ids", "file"):
+            raise _needs_tokenizer(text)
+        return _Source(text, text.array(), is_text=False)
+    if kind == "ids":
+        raise InputError(
+            f"{text.name} is text, but the model takes token ids whose tokenizer is unknown. Give the text as ids too, "
+            "or train with data.tokenizer_file."
+        )
+    if kind in BYTE_TOKENIZERS or text.is_clean:
+        return _Source(text, text.array(), is_text=kind not in BYTE_TOKENIZERS)
+    with tempfile.NamedTemporaryFile(dir=folder) as file:  # The mapping outlives the file.
+        if not sum(file.write(chunk) for chunk in clean_text(text, data.encoding)):
+            raise InputError(f"corpus {text.name} holds no text")
+        file.flush()
+        return _Source(text, map_array(Path(file.name)), is_text=True)
+
+
+def _encoder(source: _Source, tokenizer: Tokenizer) -> Encoder | None:
+    """None for ready-made ids, which are checked to be in the tokenizer's vocabulary."""
+    if not source.corpus.holds_ids:
+        return Encoder(tokenizer)
+    least, greatest = id_range(source.array)
+    if least < 0 or greatest >= tokenizer.vocabulary:
+        raise InputError(
+            f"corpus {source.corpus.name} has ids from {least} to {greatest}, but its tokenizer has 0 to "
+            f"{tokenizer.vocabulary - 1}. Give the tokenizer file that made them."
+        )
+    return None
+
+
+def _keeps_text(tokenizer: Tokenizer, source: _Source, spans: list[Span]) -> bool:
+    """Whether these spans are text that survives encoding and decoding unchanged, as `bits_per_byte` requires."""
+    if not source.is_text:
+        return not source.corpus.holds_ids
     encode = Encoder(tokenizer)
     return tokenizer.kind != "wordpiece" and all(
         tokenizer.decode(encode(piece).tolist()) == piece.tobytes().decode()
-        for piece in pieces(text, spans, is_text=True)
+        for piece in pieces(source.array, spans, is_text=True)
     )
 
 
 def open_dataset(corpus: Corpus, settings: Settings, prepared: Path | None) -> Dataset:
     """Memory-map the file that `write_dataset` wrote, or the corpus itself if `dataset_key` is None."""
     dataset = _mapped_dataset(corpus, settings, prepared)
-    if dataset.tokenizer.kind in BYTE_TOKENIZERS and dataset.stretch_tokens:
-        return replace(dataset, scored=scored_bytes(corpus, settings.data))
+    if dataset.tokenizer.kind in BYTE_TOKENIZERS and dataset.stretch_tokens and not settings.data.validation_sha256:
+        return replace(dataset, find_scored=deferred_scored_bytes(corpus, settings.data))
     return dataset
 
 
 def _mapped_dataset(corpus: Corpus, settings: Settings, prepared: Path | None) -> Dataset:
     if prepared is None:
         assert dataset_key(corpus.sha256, settings) is None
-        if _is_npy(corpus):
+        _check_validation(corpus, settings.data)
+        if corpus.holds_ids:
             raise _needs_tokenizer(corpus)
-        spans = split(corpus.size, settings.data)
-        [(middle, cut)] = spans.stretch
-        tokens = _map(corpus.path, np.dtype("u1"), corpus.size)
-        return Dataset(corpus, ByteTokenizer(), tokens, middle, cut - middle, cut - middle)
+        [(middle, cut)] = split(corpus.size, settings.data).stretch
+        return Dataset(corpus, ByteTokenizer(), corpus.array(), middle, cut - middle, cut - middle)
     try:
         facts, size = _description(prepared)
         dtype = np.dtype(facts["dtype"])
-        tokens = _map(prepared, dtype, size // dtype.itemsize)
+        tokens = map_array(prepared, dtype, size // dtype.itemsize)
         counts = (facts[name] for name in ("training_tokens", "stretch_tokens", "stretch_bytes"))
         return Dataset(corpus, tokenizer_from_json(facts["tokenizer"]), tokens, *counts)
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -131,40 +211,10 @@ def _mapped_dataset(corpus: Corpus, settings: Settings, prepared: Path | None) -
 
 def prepare_dataset(corpus: Corpus, settings: Settings, scratch: Path, tokenizer: Tokenizer | None = None) -> Dataset:
     """Write and open a dataset in a scratch folder, for one use."""
-    if (key := dataset_key(corpus.sha256, settings)) is None:
+    if (key := dataset_key(corpus.sha256, settings, tokenizer)) is None:
         return open_dataset(corpus, settings, None)
     write_dataset(corpus, settings, scratch / key, tokenizer)
     return open_dataset(corpus, settings, scratch / key)
-
-
-def _write(
-    target: Path,
-    source: NDArray[Any],
-    spans: Split,
-    tokenizer: Tokenizer,
-    encode: Callable[[NDArray[Any]], NDArray[Any]],
-    *,
-    is_text: bool,
-    scored: bool = True,
-) -> None:
-    dtype = np.min_scalar_type(tokenizer.vocabulary - 1).newbyteorder("<")
-
-    def append(file: IO[bytes], spans: list[Span]) -> int:
-        written = (file.write(encode(p).astype(dtype).tobytes()) for p in pieces(source, spans, is_text=is_text))
-        return sum(written) // dtype.itemsize
-
-    with target.open("wb") as file:
-        training, stretch, _ = (append(file, part) for part in spans)
-        facts = {
-            "version": VERSION,
-            "dtype": dtype.str,
-            "training_tokens": training,
-            "stretch_tokens": stretch if scored else 0,
-            "stretch_bytes": sum(end - start for start, end in spans.stretch),
-            "tokenizer": tokenizer.to_json(),
-        }
-        description = json.dumps(facts).encode()
-        file.write(description + len(description).to_bytes(8, "little") + MAGIC)
 
 
 def _description(path: Path) -> tuple[dict[str, Any], int]:
@@ -181,44 +231,5 @@ def _description(path: Path) -> tuple[dict[str, Any], int]:
     return facts, end - length
 
 
-def _map(path: Path | IO[bytes], dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, dtype, "r", shape=count)) if count else np.empty(0, dtype)
-
-
-@contextmanager
-def _mapped_text(corpus: Corpus, encoding: str | None, folder: Path) -> Iterator[NDArray[np.uint8]]:
-    """Decode a corpus to clean UTF-8 in a temporary file, and memory-map that."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        size = sum(file.write(chunk) for chunk in clean_text(corpus, encoding))
-        if size == 0:
-            raise InputError(f"corpus {corpus.name} holds no text")
-        file.flush()
-        yield _map(file, np.dtype("u1"), size)
-
-
-def _is_npy(corpus: Corpus) -> bool:
-    with corpus.path.open("rb") as file:
-        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
-
-
 def _needs_tokenizer(corpus: Corpus) -> InputError:
     return InputError(f"corpus {corpus.name} is an array of token ids. Set data.tokenizer_file to their tokenizer.")
-
-
-def _map_ids(corpus: Corpus, tokenizer: Tokenizer) -> NDArray[Any]:
-    """Memory-map a `.npy` corpus of token ids, and check that they are in the tokenizer's vocabulary."""
-    try:
-        ids: NDArray[Any] = np.load(corpus.path, mmap_mode="r", allow_pickle=False)
-    except Exception as error:  # NumPy parses the header as Python, and lets the parser's own errors through
-        raise InputError(f"corpus {corpus.name} is not a readable .npy array: {error}") from None
-    if ids.dtype.kind not in "iu" or ids.size == 0 or ids.size != max(ids.shape, default=0):
-        raise InputError(
-            f"corpus {corpus.name} holds {ids.dtype} of shape {list(ids.shape)}, but token ids are one row of integers"
-        )
-    least, greatest = int(ids.min()), int(ids.max())
-    if least < 0 or greatest >= tokenizer.vocabulary:
-        raise InputError(
-            f"corpus {corpus.name} has ids from {least} to {greatest}, but its tokenizer has 0 to "
-            f"{tokenizer.vocabulary - 1}. Give the tokenizer file that made them."
-        )
-    return ids.reshape(-1)

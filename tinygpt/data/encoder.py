@@ -29,7 +29,7 @@ class Encoder:
     """Turns pieces of a corpus (raw bytes, or clean UTF-8 text) into token ids, and counts what it cannot encode."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._size, self._lost = tokenizer, 0, Counter[str | bytes]()
+        self._tokenizer, self._size, self.lost = tokenizer, 0, Counter[str | bytes]()
         if isinstance(tokenizer, ByteTokenizer | CharacterTokenizer):
             symbols = [symbol if isinstance(symbol, int) else ord(symbol) for symbol in tokenizer.symbols]
             # A lookup table from byte or code point to token id, with -1 for those outside the vocabulary.
@@ -40,13 +40,13 @@ class Encoder:
         self._size += len(piece)
         if isinstance(self._tokenizer, LibraryTokenizer):
             found, lost = self._tokenizer.encode_and_count_lost(piece.tobytes().decode())
-            self._lost.update(dict[str | bytes, int](lost.items()))
+            self.lost.update(dict[str | bytes, int](lost.items()))
             return np.array(found)
         of_bytes = isinstance(self._tokenizer, ByteTokenizer)
         symbols = piece if of_bytes else code_points(piece)
         ids: NDArray[Any] = self._ids[symbols]
         if ids.min() < 0:  # only with the tokenizer of a checkpoint
-            self._lost.update(bytes([it]) if of_bytes else chr(it) for it in symbols[ids < 0].tolist())
+            self.lost.update(bytes([it]) if of_bytes else chr(it) for it in symbols[ids < 0].tolist())
         return ids
 
     def check_lost_text(self, corpus_name: str) -> None:
@@ -55,16 +55,16 @@ class Encoder:
         With a tokenizer of the `tokenizers` library, up to `MOST_LOST` of the corpus gets a warning. Any more, or any
         at all with another tokenizer, raises InputError.
         """
-        if not self._lost:
+        if not self.lost:
             return
-        examples = ", ".join(reprlib.repr(text) for text, _ in self._lost.most_common(8))
-        examples += ", …" if len(self._lost) > 8 else ""
+        examples = ", ".join(reprlib.repr(text) for text, _ in self.lost.most_common(8))
+        examples += ", …" if len(self.lost) > 8 else ""
         if not isinstance(self._tokenizer, LibraryTokenizer):
             raise InputError(
                 f"corpus {corpus_name} has {examples}, which the checkpoint's vocabulary lacks. Remove them, or train "
                 "without --from."
             )
-        share = sum(len(str(text).encode()) * count for text, count in self._lost.items()) / self._size
+        share = sum(len(str(text).encode()) * count for text, count in self.lost.items()) / self._size
         what = f"corpus {corpus_name}: the tokenizer has no token for {100 * share:.3g}% of it ({examples})"
         if share > MOST_LOST:
             raise InputError(f"{what}. Use another tokenizer, such as data.tokenizer=characters without --from.")

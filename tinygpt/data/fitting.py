@@ -1,15 +1,19 @@
 """Fitting a tokenizer to a corpus, deterministically, or loading one from a file."""
 
 import hashlib
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.data.encoder import CODE_POINTS, code_points
 from tinygpt.data.splits import pieces
-from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, LibraryTokenizer, Tokenizer
+from tinygpt.data.token_files import vocabulary_of
+from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, IdTokenizer, LibraryTokenizer, Tokenizer
 from tinygpt.data.wordpiece import fit_wordpiece
 from tinygpt.settings.data import DataSettings
 from tinygpt.system.errors import InputError
@@ -18,15 +22,30 @@ from tinygpt.system.urls import redacted
 
 LARGEST_TOKENIZER_FILE = 64 * 2**20
 
+_CONVERSION = "Give the model's tokenizer.json. The `transformers` library's `save_pretrained` writes one."
+_OTHER_KINDS = {
+    rb"\n.\n.<(unk|pad|s)>": "a SentencePiece model",
+    rb"[A-Za-z0-9+/=]+ 0\r?\n": "a tiktoken file",
+    rb"#version": "the merges.txt of a BPE tokenizer",
+    rb"\[(PAD|UNK)\]\r?\n": "the vocab.txt of a WordPiece tokenizer",
+    rb"\x80[\x02-\x05]": "a pickle, which is never loaded",
+    rb"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the file)",
+    rb"(?i)\s*<(!doctype|html)": "a web page",
+    rb'\s*\{.*"(tokenizer_class|model_max_length|model_type|[bu][on][sk]_token)"\s*:': "a configuration file",
+    rb'\s*\{\s*"([^"\\]|\\.)*"\s*:\s*\d': "the vocab.json of a BPE tokenizer",
+}
+"""What people take for a tokenizer.json, by how it begins."""
 
-def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
-    """Make the tokenizer that `data` asks for.
 
-    `source` is the corpus's own bytes for a tokenizer of bytes, and otherwise its clean text.
+def fit(source: NDArray[Any], data: DataSettings, validation: NDArray[Any] | None = None) -> Tokenizer:
+    """Make the tokenizer that `data` asks for. It has tokens for all of a separate `validation` text too.
+
+    `source` is the corpus's own bytes for a tokenizer of bytes, its ids for `ids`, and otherwise its clean text.
     """
+    sources = [source] if validation is None else [source, validation]
 
     def whole(*, is_text: bool) -> Iterator[NDArray[np.uint8]]:
-        return pieces(source, [(0, len(source))], is_text=is_text)
+        return (piece for each in sources for piece in pieces(each, [(0, len(each))], is_text=is_text))
 
     match data.tokenizer:
         case "bytes":
@@ -43,13 +62,19 @@ def fit(source: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
                 seen[code_points(piece)] = True
             return CharacterTokenizer("".join(map(chr, np.flatnonzero(seen))))
         case "wordpiece":
-            return fit_wordpiece(source, data)
+            return fit_wordpiece(source, data, validation)
         case "file":
             return load_tokenizer_file(data)
+        case "ids":
+            return IdTokenizer(max(vocabulary_of(each, "the corpus") for each in sources))
 
 
 def read_tokenizer_file(location: str) -> tuple[bytes, str]:
-    """Read a tokenizer file from a path or URL, and return its bytes and their SHA-256."""
+    """Read a tokenizer file from a path, a URL or a model's folder, and return its bytes and their SHA-256."""
+    if os.path.isdir(location) or (location.startswith("s3://") and location.endswith("/")):  # noqa: PTH112
+        location = f"{location.rstrip('/')}/tokenizer.json"
+        if "://" not in location and not os.path.lexists(location):
+            raise InputError(f"data.tokenizer_file {Path(location).parent} has no tokenizer.json. {_CONVERSION}")
     try:
         with download(location) if "://" in location else Path(location).open("rb") as file:
             content = file.read(LARGEST_TOKENIZER_FILE + 1)
@@ -71,6 +96,8 @@ def load_tokenizer_file(data: DataSettings) -> Tokenizer:
     if data.tokenizer_sha256 not in (None, sha256):
         raise InputError(f"{name} changed while it was being read. Try again.")
     try:
-        return LibraryTokenizer(content.decode("utf-8-sig"))
+        return LibraryTokenizer(content.decode("utf-8-sig", "replace"))
     except ValueError as error:
-        raise InputError(f"{name}: {error}") from None
+        kind = next((kind for start, kind in _OTHER_KINDS.items() if re.match(start, content, re.DOTALL)), None)
+        fault = f" is {kind}, not a tokenizer.json" if kind else ": " + str(error).rstrip(".")
+        raise InputError(f"{name}{fault}. {_CONVERSION}") from None

@@ -7,8 +7,9 @@ saved, so for them that stretch of clean text is looked up in the file.
 
 import codecs
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,19 @@ class ScoredBytes:
 
 def scored_bytes(corpus: Corpus, data: DataSettings) -> ScoredBytes | None:
     """None where the file already is clean text, and a model's own stretch is therefore the common one."""
-    return _scored_bytes(corpus.path, data)
+    return deferred_scored_bytes(corpus, data)()
+
+
+def deferred_scored_bytes(corpus: Corpus, data: DataSettings) -> Callable[[], ScoredBytes | None]:
+    """`scored_bytes` reads the whole file, which only scoring needs. This can be called once the file is deleted."""
+    text, key = _SavedText(corpus.path, data.encoding), (corpus.sha256, data)
+
+    def find() -> ScoredBytes | None:
+        if key not in _found:
+            _found[key] = _scored_bytes(text, data)
+        return _found[key]
+
+    return find
 
 
 def own_stretch(corpus: Corpus, data: DataSettings) -> ScoredBytes:
@@ -53,9 +66,10 @@ def own_stretch(corpus: Corpus, data: DataSettings) -> ScoredBytes:
     return _SavedText(corpus.path, data.encoding).own_stretch(data)
 
 
-@lru_cache(maxsize=64)  # A corpus's path has its hash in it. Finding the stretch reads the whole file.
-def _scored_bytes(path: Path, data: DataSettings) -> ScoredBytes | None:
-    text = _SavedText(path, data.encoding)
+_found: dict[tuple[str, DataSettings], ScoredBytes | None] = {}
+
+
+def _scored_bytes(text: "_SavedText", data: DataSettings) -> ScoredBytes | None:
     if text.is_clean():
         return None
     own = text.own_stretch(data)

@@ -1,15 +1,19 @@
 """Splitting a corpus into training and validation text. The split is made on bytes, before tokenizing."""
 
+import mmap
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.settings.data import DataSettings
 
 STRETCH_BYTES = 128 * 2**10
 """How much of the validation text `bits_per_byte` scores."""
+
+_RELEASE_EVERY = 2**24
 
 Span = tuple[int, int]
 
@@ -45,6 +49,12 @@ def split(size: int, data: DataSettings, boundary: Callable[[int], int] = int) -
     return spans
 
 
+def whole_split(training: int, validation: int, boundary: Callable[[int], int] = int) -> Split:
+    """The spans of a corpus that trains whole, and of its separate validation text."""
+    cut = boundary(min(validation, STRETCH_BYTES))
+    return Split([(0, training)], [(0, cut)], [(cut, validation)])
+
+
 def character_start(text: NDArray[Any], offset: int) -> int:
     """The start of the UTF-8 character at an offset."""
     while 0 < offset < len(text) and text[offset] & 0xC0 == 0x80:
@@ -62,4 +72,15 @@ def pieces(source: NDArray[Any], spans: list[Span], *, is_text: bool, size: int 
                 gap = next((found for mark in b"\n " if (found := piece.rfind(mark)) > 0), None)
                 cut = start + gap if gap else character_start(source, cut)
             yield source[start:cut]
+            if cut // _RELEASE_EVERY > start // _RELEASE_EVERY:
+                release(source)
             start = cut
+
+
+def release(array: NDArray[Any]) -> None:
+    """Let go of the pages of a memory-mapped array that have been read, which would count as this process's memory."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, mmap.mmap):
+        owner.madvise(mmap.MADV_DONTNEED)

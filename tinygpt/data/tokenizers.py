@@ -13,7 +13,9 @@ VERSION = 1
 LARGEST_VOCABULARY = 2**21
 UNKNOWN = "\ufffd"
 
-Kind = Literal["bytes", "seen-bytes", "characters", "wordpiece", "file"]
+_MOST_LISTED = 200
+
+Kind = Literal["bytes", "seen-bytes", "characters", "wordpiece", "file", "ids"]
 
 
 class Tokenizer(ABC):
@@ -35,8 +37,11 @@ class Tokenizer(ABC):
         return json.dumps({"version": VERSION, "kind": self.kind, "definition": self._definition()})
 
 
-def outside_vocabulary(character: str) -> InputError:
-    return InputError(f"{character!r} is not in the model's vocabulary. Leave it out of the text.")
+def _refuse_unknown(characters: Iterable[str]) -> None:
+    if unknown := list(dict.fromkeys(characters)):
+        names = ", ".join(map(repr, unknown[:_MOST_LISTED])) + (", …" if len(unknown) > _MOST_LISTED else "")
+        verb, pronoun = ("are", "them") if len(unknown) > 1 else ("is", "it")
+        raise InputError(f"{names} {verb} not in the model's vocabulary. Leave {pronoun} out of the text.")
 
 
 class ByteTokenizer(Tokenizer):
@@ -50,11 +55,13 @@ class ByteTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
+        unknown = []
         for character in text:
             try:
                 ids.extend(self._ids[byte] for byte in character.encode(errors="surrogateescape"))
             except (KeyError, UnicodeEncodeError):
-                raise outside_vocabulary(character) from None
+                unknown.append(character)
+        _refuse_unknown(unknown)
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -74,16 +81,36 @@ class CharacterTokenizer(Tokenizer):
         self._ids = {character: index for index, character in enumerate(symbols)}
 
     def encode(self, text: str) -> list[int]:
-        try:
-            return [self._ids[character] for character in text]
-        except KeyError as error:
-            raise outside_vocabulary(error.args[0]) from None
+        _refuse_unknown(character for character in text if character not in self._ids)
+        return [self._ids[character] for character in text]
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.symbols[i] if 0 <= i < self.vocabulary else UNKNOWN for i in ids)
 
     def _definition(self) -> str:
         return self.symbols
+
+
+class IdTokenizer(Tokenizer):
+    """Stands in for the unknown tokenizer that made a corpus of token ids. Its text is the ids, as numbers."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self.kind = "ids"
+        self.vocabulary = vocabulary
+
+    def encode(self, text: str) -> list[int]:
+        if not all(re.fullmatch("[0-9]{1,9}", word) and int(word) < self.vocabulary for word in text.split()):
+            raise InputError(
+                "the model was trained on token ids without their tokenizer. Set data.tokenizer_file to it, or give "
+                f"ids from 0 to {self.vocabulary - 1} with spaces between them."
+            )
+        return [int(word) for word in text.split()]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return " ".join(map(str, ids))
+
+    def _definition(self) -> int:
+        return self.vocabulary
 
 
 class LibraryTokenizer(Tokenizer):
@@ -100,6 +127,8 @@ class LibraryTokenizer(Tokenizer):
             raise InputError(f"not a tokenizer file of the `tokenizers` library: {str(error)[:200]}") from None
         self.library.no_truncation()
         self.library.no_padding()
+        if getattr(self.library.model, "dropout", None):  # It would give other tokens each time.
+            self.library.model.dropout = None
         self.kind = kind
         self.vocabulary = max(self.library.get_vocab().values(), default=-1) + 1
         self._text = text
@@ -109,11 +138,11 @@ class LibraryTokenizer(Tokenizer):
             raise InputError(f"the tokenizer has {self.vocabulary:,} ids; from 1 to {LARGEST_VOCABULARY:,} are allowed")
 
     def encode(self, text: str) -> list[int]:
-        if broken := re.search("[\ud800-\udfff]", text):
-            raise outside_vocabulary(broken.group())
+        _refuse_unknown(re.findall("[\ud800-\udfff]", text))
         ids, lost = self.encode_and_count_lost(text)
-        for word in lost:
-            raise outside_vocabulary(next((c for c in word if self.library.token_to_id(c) is None), word))
+        _refuse_unknown(
+            it for word in lost for it in [c for c in word if self.library.token_to_id(c) is None] or [word]
+        )
         return ids
 
     def encode_and_count_lost(self, text: str) -> tuple[list[int], Counter[str]]:
@@ -174,6 +203,8 @@ def tokenizer_from_json(text: str) -> Tokenizer:
             return ByteTokenizer(bytes(symbols))
         case {"kind": "characters", "definition": str(symbols)} if re.fullmatch("[^\ud800-\udfff]+", symbols):
             return CharacterTokenizer(symbols)
+        case {"kind": "ids", "definition": int(vocabulary)} if 0 < vocabulary <= LARGEST_VOCABULARY:
+            return IdTokenizer(vocabulary)
         case {"kind": "wordpiece" | "file" as kind, "definition": str(definition)}:
             return LibraryTokenizer(definition, kind)
     raise InputError("the JSON describes no tokenizer. Give a tokenizer.json of the `tokenizers` library.")

@@ -25,13 +25,19 @@ _ALPHABET_BYTES = 2**21
 _MEMORY_PER_BYTE, _MEMORY_PER_CHARACTER = 50, 70
 
 
-def fit_wordpiece(text: NDArray[np.uint8], data: DataSettings) -> Tokenizer:
-    """From a corpus's clean text. Every character of it gets a token, also where `data.fit_bytes` takes a sample."""
+def fit_wordpiece(
+    text: NDArray[np.uint8], data: DataSettings, validation: NDArray[np.uint8] | None = None
+) -> Tokenizer:
+    """From a corpus's clean text. Every character of it gets a token, also where `data.fit_bytes` takes a sample.
+
+    So does every character of a separate `validation` text, which has no say in the merges.
+    """
     parts = list(pieces(text, [(0, len(text))], is_text=True))
     # The library numbers the single characters in hash order, and breaks ties between merges by those numbers.
     # So one pass finds them, and a second is given them sorted.
     at_once = max(1, _ALPHABET_BYTES * len(parts) // len(text))
-    alphabet = set[str]().union(*(_train(parts[i : i + at_once], 0, []) for i in range(0, len(parts), at_once)))
+    every = parts if validation is None else [*parts, *pieces(validation, [(0, len(validation))], is_text=True)]
+    alphabet = set[str]().union(*(_train(every[i : i + at_once], 0, []) for i in range(0, len(every), at_once)))
     first = [*_SPECIAL, *sorted(alphabet)]
     if len(first) > data.vocabulary:
         raise InputError(

@@ -170,8 +170,8 @@ def explain(error: BaseException) -> str:
     return f"{server} {what}. Check the server and AWS_ENDPOINT_URL, then submit again."
 
 
-def list_members(url: str) -> dict[str, str] | None:
-    """The objects that a folder or glob URL stands for, by relative path; None if it names one object."""
+def list_members(url: str) -> dict[str, tuple[str, int]] | None:
+    """The URL and size of each object of a folder or glob, by relative path; None if the URL names one object."""
     system, path = connect(), url.removeprefix("s3://").rstrip("/")
     patience = min(OPENING_PATIENCE, configured_patience())
     try:
@@ -184,7 +184,7 @@ def list_members(url: str) -> dict[str, str] | None:
         raise InputError(f"cannot read corpus {redacted(url)}: {explain(error)}") from None
     root = "/".join(takewhile(lambda part: not glob.has_magic(part), pattern.split("/")))
     return {
-        name.removeprefix(root + "/"): f"s3://{name}"
+        name.removeprefix(root + "/"): (f"s3://{name}", details["size"])
         for name, details in found.items()
         if details["type"] == "file" and not name.endswith("/")
     }

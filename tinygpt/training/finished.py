@@ -6,6 +6,7 @@ from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
 from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.checkpoints.writing import checkpoint_suffix
 from tinygpt.data.datasets import Dataset
+from tinygpt.models.registry import parameter_count
 from tinygpt.outcomes import Metrics, Outcome, RunStatus
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
@@ -37,7 +38,7 @@ def finished_outcome(files: Output, settings: Settings, dataset: Dataset, parent
     _log.warning("%s is already finished", files.name)
     metrics = Metrics(
         steps=found.steps,
-        parameters=sum(array.size for array in found.weights.values()),
+        parameters=parameter_count(settings.model, dataset.tokenizer.vocabulary, settings.context),
         tokens_seen=found.tokens_seen,
         training_loss_before=found.loss_before.training,
         validation_loss_before=found.loss_before.validation,

@@ -41,6 +41,13 @@ def run_length(settings: Settings, training_tokens: int) -> Length:
     return Length(epoch, schedule, min(schedule, training.max_steps or schedule))
 
 
+def passes(settings: Settings, training_tokens: int) -> float:
+    """How many times over a run reads its training split."""
+    steps = run_length(settings, training_tokens).steps
+    read = steps * settings.training.batch_size * settings.context / training_tokens
+    return min(read, steps) if settings.training.batches == "sequential" else read  # Such a batch ends with the split.
+
+
 def learning_rates(settings: Settings, span: int, first: int, count: int) -> NDArray[np.float64]:
     """The rates of `count` updates, starting at update `first` (from 0), in a schedule over `span` updates."""
     optimizer = settings.optimizer

@@ -1,0 +1,106 @@
+"""Which of a folder's files hold its data, and which split each belongs to."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from tinygpt.data.formats import Kind, format_of
+from tinygpt.data.listing import DataFile
+from tinygpt.data.unpacking import last_ending
+from tinygpt.settings.data import Format
+
+_SPLITS = {"train": "train", "val": "validation", "valid": "validation", "validation": "validation", "test": "test"}
+_CARD = re.compile(r"(readme|licen[cs]e|copying|citation|notice|changelog)\b", re.IGNORECASE)
+# What comes with a dataset: the scripts that made it, pictures, and the records of Hugging Face and nanoGPT.
+_NOTE = re.compile(
+    r".*\.(py|pyc|ipynb|sh|pkl|yaml|yml|toml|png|jpg)|merges\.txt|(dataset_(info|infos|dict)|dataset-metadata|state"
+    r"|config|meta|metadata|vocab|tokenizer.*|special_tokens_map|store)\.json",
+    re.IGNORECASE,
+)
+
+_log = logging.getLogger(__name__)
+
+
+def select(files: Sequence[DataFile], asked: Format | None, source: str) -> tuple[Kind, dict[str, list[DataFile]]]:
+    """What kind of data a folder holds, and its files by split. A folder without splits is all `train`."""
+    data = [file for file in files if not is_hidden(file) and not _is_note(file)]
+    kind = _kind(files, data, asked)
+    if kind != "text":
+        data = [file for file in data if format_of(file.name, asked).kind == kind]
+    splits = {} if asked == "bytes" else _splits(data, source)
+    if kind == "text" and not splits:
+        return kind, {"train": _plain_files(files, asked, source)}
+    used = set(data)
+    if skipped := [file.name for file in files if file not in used and not is_hidden(file)]:
+        _log.warning("corpus %s: skipped what is not its data (%s)", source, some(skipped))
+    return kind, splits or {"train": data}
+
+
+def is_hidden(file: DataFile) -> bool:
+    return any(part.startswith(".") for part in PurePosixPath(file.name).parts)
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (", …" if len(names) > most else "")
+
+
+def _is_card(file: DataFile) -> bool:
+    return bool(_CARD.match(PurePosixPath(file.name).name))
+
+
+def _is_note(file: DataFile) -> bool:
+    return _is_card(file) or bool(_NOTE.fullmatch(PurePosixPath(file.name).name))
+
+
+def _kind(files: Sequence[DataFile], data: Sequence[DataFile], asked: Format | None) -> Kind:
+    """A folder is a dataset if most of its bytes are tables or token files. Any other is one of text."""
+    tables, ids = ([file for file in data if format_of(file.name, asked).kind == kind] for kind in ("table", "ids"))
+    if {"train", "validation"} <= set(map(_split_of, ids)):  # nanoGPT leaves its larger input.txt beside them.
+        return "ids"
+    # Source code and pictures count against it, unless nothing but notes stands beside the tables or ids.
+    is_all = bool(data) and len(data) == len(tables) + len(ids) and all(map(_split_of, data))
+    if not is_all and not _are_most([*tables, *ids], files):
+        return "text"
+    return "table" if _size(tables) >= _size(ids) and tables else "ids"
+
+
+def _size(files: Sequence[DataFile]) -> int:
+    return sum(file.size for file in files)
+
+
+def _are_most(part: Sequence[DataFile], files: Sequence[DataFile]) -> bool:
+    """Whether these files have most of a folder's bytes. A long README does not outweigh a small dataset."""
+    return 2 * _size(part) > _size([file for file in files if not is_hidden(file) and not _is_card(file)])
+
+
+def _plain_files(files: Sequence[DataFile], asked: Format | None, source: str) -> list[DataFile]:
+    """The first release skipped zstd files, so a few of them among other text still change no run's id."""
+    packed = [file for file in files if last_ending(file.name) == ".zst"]
+    if not packed or (asked != "bytes" and _are_most(packed, files)):
+        return list(files)
+    _log.warning("corpus %s: skipped %s. Unpack them to use them", source, some([file.name for file in packed]))
+    return [file for file in files if last_ending(file.name) != ".zst"]
+
+
+def _split_of(file: DataFile) -> str | None:
+    """The split that a word of the file's name stands for, or else one of its nearest folder's."""
+    for part in reversed(PurePosixPath(file.name.lower()).parts):
+        if len(named := {_SPLITS[word] for word in re.findall("[a-z]+", part) if word in _SPLITS}) == 1:
+            return named.pop()
+    return None
+
+
+def _splits(data: Sequence[DataFile], source: str) -> dict[str, list[DataFile]]:
+    """The files by split. Empty unless every one is named for its split."""
+    splits: dict[str, list[DataFile]] = {}
+    for file in data:
+        splits.setdefault(_split_of(file) or "", []).append(file)
+    if unnamed := splits.pop("", None):
+        if "train" in splits and len(splits) > 1:
+            _log.warning(
+                "corpus %s: its files are read as one text, %s too, because some are named for no split (%s)",
+                *(source, " and ".join(sorted(splits.keys() - {"train"})), some([file.name for file in unnamed])),
+            )
+        return {}
+    return splits if "train" in splits or len(splits) > 1 else {}

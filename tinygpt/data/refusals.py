@@ -1,0 +1,34 @@
+"""The kinds of file that are refused by name, since training on their bytes is never what was meant."""
+
+from tinygpt.data.unpacking import inner_ending
+
+_AS_TEXT = "Save it as plain text."
+_ENDINGS = {
+    ".pdf": f"is a PDF. {_AS_TEXT}",
+    ".epub": f"is an EPUB book. {_AS_TEXT}",
+    ".odt": f"is an OpenDocument text. {_AS_TEXT}",
+    **dict.fromkeys([".doc", ".docx"], f"is a Word document. {_AS_TEXT}"),
+    **dict.fromkeys([".xls", ".xlsx", ".ods"], "is a spreadsheet. Save it as CSV."),
+    ".rar": "is an archive. Unpack it and give the result.",
+    **dict.fromkeys([".pkl", ".pickle", ".pt"], "is a pickle, which is never loaded. Save text, a table or .npy ids."),
+    ".npz": "is an archive of arrays. Save the token ids with numpy.save.",
+}
+_STARTS = {
+    b"%PDF-": _ENDINGS[".pdf"],
+    b"PAR1\x15": "holds Parquet data. End its name in .parquet, or set data.format=parquet.",
+    b"ARROW1\0": "holds Arrow data. End its name in .arrow, or set data.format=arrow.",
+    b"\x28\xb5\x2f\xfd": "holds .zst data. Unpack it, or end its name in .zst.",
+}
+_PACKED_STARTS = {b"\x1f\x8b\x08": ".gz", b"BZh91AY&SY": ".bz2", b"\xfd7zXZ\0": ".xz", b"PK\3\4": ".zip"}
+
+
+def why_not_text(name: str, start: bytes) -> str | None:
+    """What a file with this name and these first bytes is, and what to do about it. None if it may be text."""
+    reasons = (reason for mark, reason in _STARTS.items() if start.startswith(mark))
+    return _ENDINGS.get(inner_ending(name)) or next(reasons, None) or why_packed(start)
+
+
+def why_packed(start: bytes) -> str | None:
+    """What to do about data that is compressed although its name does not say so. None for any other."""
+    ending = next((ending for mark, ending in _PACKED_STARTS.items() if start.startswith(mark)), None)
+    return ending and f"holds {ending} data. Unpack it, or end its name in {ending}."
