@@ -5,6 +5,7 @@ from typing import Any
 
 from tinygpt.prefect_server import form_fields as form
 from tinygpt.prefect_server.flow_runs import tinygpt_flow
+from tinygpt.sweeps.head_start import HeadStart
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.state import SweepState
 from tinygpt.system.store_paths import report_key
@@ -38,7 +39,7 @@ def sweep(
     where: form.Where = None,
     trust_code: form.TrustCode = None,
     *,
-    started: SweepState | None = None,
+    started: HeadStart | None = None,
 ) -> dict[str, Any]:
     """Train every seed on every corpus at every context, and compare. An empty field inherits from the file, then from
     the recipe. Runs that the store already has are reused."""
@@ -63,13 +64,13 @@ def sweep(
     return run_sweep(SweepRequest(files, flags, overrides, store, workers, dask), started)
 
 
-def run_sweep(request: SweepRequest, started: SweepState | None = None) -> dict[str, Any]:
+def run_sweep(request: SweepRequest, started: HeadStart | None = None) -> dict[str, Any]:
     """Plan, train, compare and publish. Returns the sweep's id and its counts of runs.
 
-    Only `tinygpt sweep` passes `started`: it plans first, so as to report mistakes without waiting for a server.
+    Only `tinygpt sweep` passes `started`: it plans, and begins to train, without waiting for a server.
     """
-    with planned(request, started) as state:
-        with open_dispatcher(state.submission) as dispatcher:
+    with planned(request, started.state if started else None) as state:
+        with open_dispatcher(state.submission, started) as dispatcher:
             findings = train_and_compare(state, dispatcher, state.plan.sweep_id)
         state.progress.show_results(findings.comparison, state.summary())
         publish(findings, state.store, report_key(state.plan.sweep_id))

@@ -15,7 +15,7 @@ from tinygpt.tasks.decorator import flow_task
 def planned(request: SweepRequest, started: SweepState | None = None) -> Iterator[SweepState]:
     """The state of the requested sweep. When the block ends, its trainers are stopped and its tables are written.
 
-    `tinygpt sweep` plans before it looks for a server, so that a mistake is reported at once. It passes `started`.
+    `tinygpt sweep` plans, and begins to train, before it has a server. It passes `started`.
     """
     with ExitStack() as cleanup:
         yield plan_sweep(request, started, cleanup)

@@ -19,6 +19,7 @@ from tinygpt.reports.comparison_text import as_markdown
 from tinygpt.reports.renderer import Renderer
 from tinygpt.store.store import Store
 from tinygpt.sweeps.progress import Progress
+from tinygpt.sweeps.stored_report import store_report
 from tinygpt.system.store_paths import slug
 from tinygpt.tasks.comparing import Findings
 from tinygpt.tasks.decorator import flow_task
@@ -81,7 +82,4 @@ def publish_results(findings: Findings, renderer: Renderer, tables: str, report:
 
 @flow_task("write report")
 def write_report(findings: Findings, renderer: Renderer, store: Store, key: str) -> None:
-    from tinygpt.reports.html_report import render_report
-
-    page = render_report(findings.selection, renderer, findings.comparison)
-    store.files.write(key, page.encode(errors="replace"))
+    store_report(findings.selection, findings.comparison, renderer, store, key)

@@ -1,58 +1,112 @@
-"""The task that trains a run, or several short ones. It only waits: a trainer process does the work."""
+"""The tasks that show runs in the UI. A task only follows its runs: trainers do the work, here or on Dask workers."""
 
+import math
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
 
 from prefect import State, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
-from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed, Failed
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
-from tinygpt.execution.messages import Listener, RunAdvanced, RunRequest, RunResult, RunWarned, SweepEvent
-from tinygpt.execution.pool import PoolSpec, pool_for
+from tinygpt.execution.messages import RunAdvanced, RunFinished, RunRequest, RunResult, RunWarned, SweepEvent
+from tinygpt.execution.run_queue import longest_estimate
 from tinygpt.outcomes import RunStatus
+from tinygpt.tasks.events import run_failed
 
+MOST_TASKS = 1000
+"""Beyond this many runs, a task shows several: a SQLite server drops events under many more tasks."""
+_FEW_RUNS = 200
+_TASK_SECONDS = 8
+"""Beyond `_FEW_RUNS`, runs much shorter than this share a task, which would otherwise cost a noticeable part of each."""
 _LOG_SECONDS = 15
+_FAILURES = (RunStatus.FAILED, RunStatus.DRIFTED)
 
 
-def _name() -> str:
-    first, *rest = task_run.parameters["requests"]
-    return f"{'replay ' if first.replay else ''}{first.label}" + (f" and {len(rest)} more" if rest else "")
+class _Shown:
+    """The runs of one task, and their events. None in place of an event says that the sweep has stopped."""
+
+    def __init__(self, requests: Sequence[RunRequest]) -> None:
+        first, *rest = requests
+        self.name = f"{'replay ' if first.replay else ''}{first.label}" + (f" and {len(rest)} more" if rest else "")
+        self.count, self.has_task = len(requests), False
+        self.events = SimpleQueue[SweepEvent | None]()
 
 
-@task(name="train", task_run_name=_name, cache_policy=NO_CACHE, persist_result=False)
-def train_runs(requests: list[RunRequest], pool_spec: PoolSpec, listener: Listener | None) -> State[list[RunResult]]:
-    """Train each run, and return a state that holds the results. `listener` is told of their progress.
-
-    It is safe to repeat, because a run that is already in the store is not trained again.
-    """
-    logger, pool, results = get_run_logger(), pool_for(pool_spec), []
-    for request in requests:
-        result = pool.train(request, _with_logging(listener))
-        log = logger.error if result.status in (RunStatus.FAILED, RunStatus.DRIFTED) else logger.info
-        log("%s (run %s) %s: %s", request.label, request.run_id, result.status, result.detail)
-        results.append(result)
-        if result.store_failed:  # The sweep decides whether the rest are worth trying.
-            break
-    by_status = {result.status: result for result in results}
-    if bad := by_status.get(RunStatus.FAILED) or by_status.get(RunStatus.DRIFTED):
-        return Failed(message=bad.detail, data=results)
-    if RunStatus.CANCELLED in by_status:
-        return Cancelled(data=results)
-    return Completed(name="Diverged" if RunStatus.DIVERGED in by_status else "Completed", data=results)
-
-
-def _with_logging(listener: Listener | None) -> Listener:
-    logged_at = time.monotonic()
-
-    def listen(event: SweepEvent) -> None:
-        nonlocal logged_at
-        match event:
+@task(name="train", task_run_name="{runs.name}", cache_policy=NO_CACHE, persist_result=False)
+def follow(runs: _Shown) -> State[None]:
+    """Log what happens to the runs, and end in the state that they come to."""
+    logger, logged_at = get_run_logger(), time.monotonic()
+    results: list[RunResult] = []
+    while len(results) < runs.count:
+        match runs.events.get():
+            case None:
+                return Cancelled()
             case RunWarned(request, text):
-                get_run_logger().warning("%s: %s", request.label, text)
+                logger.warning("%s: %s", request.label, text)
             case RunAdvanced(request, step, steps) if time.monotonic() - logged_at > _LOG_SECONDS:
                 logged_at = time.monotonic()
-                get_run_logger().info("%s: step %d of %d", request.label, step, steps)
-        if listener:
-            listener(event)
+                logger.info("%s: step %d of %d", request.label, step, steps)
+            case RunFinished(request, result):
+                log = logger.error if result.status in _FAILURES else logger.info
+                log("%s (run %s) %s: %s", request.label, request.run_id, result.status, result.detail)
+                results.append(result)
+    if failures := [it for it in results if it.status in _FAILURES]:
+        return Failed(message=failures[0].detail)
+    statuses = {it.status for it in results}
+    if RunStatus.CANCELLED in statuses:
+        return Cancelled()
+    return Completed(name="Diverged" if RunStatus.DIVERGED in statuses else "Completed")
 
-    return listen
+
+def runs_per_task(requests: Sequence[RunRequest]) -> int:
+    if len(requests) <= _FEW_RUNS:
+        return 1
+    shared = min(int(_TASK_SECONDS / longest_estimate(requests)), math.ceil(2 * len(requests) / _FEW_RUNS))
+    return max(shared, math.ceil(len(requests) / MOST_TASKS))
+
+
+class RunTasks:
+    def __init__(self, runner: TaskRunner[Any]) -> None:
+        self._runner = runner
+        self._unfinished: dict[str, _Shown] = {}
+        """By run id."""
+
+    def expect(self, requests: Sequence[RunRequest]) -> None:
+        """Divide these runs among tasks. Each task starts with the first news of one of its runs."""
+        size = runs_per_task(requests)
+        for start in range(0, len(requests), size):
+            shared = requests[start : start + size]
+            self._unfinished |= dict.fromkeys((it.run_id for it in shared), _Shown(shared))
+
+    def show(self, event: SweepEvent) -> None:
+        if not isinstance(event, RunAdvanced | RunWarned | RunFinished):
+            return
+        runs = self._unfinished[event.request.run_id]
+        if not runs.has_task:
+            runs.has_task = True
+            self._runner.submit(follow, {"runs": runs})
+        runs.events.put(event)
+        if isinstance(event, RunFinished):
+            del self._unfinished[event.request.run_id]
+            if event.result.status == RunStatus.FAILED and not event.request.replay:
+                run_failed(event.request, event.result)
+
+    def cancel(self) -> None:
+        for runs in set(self._unfinished.values()):
+            runs.events.put(None)
+
+
+@contextmanager
+def open_run_tasks() -> Iterator[RunTasks]:
+    """When the block ends, the tasks of unfinished runs are cancelled, and all are waited for."""
+    runner: TaskRunner[Any] = ThreadPoolTaskRunner()
+    with runner:
+        tasks = RunTasks(runner)
+        try:
+            yield tasks
+        finally:
+            tasks.cancel()

@@ -21,6 +21,7 @@ from tinygpt.cli.quiet import quiet_prefect
 from tinygpt.system.errors import InputError, RunsFailed, TinyGPTError
 
 if TYPE_CHECKING:
+    from tinygpt.sweeps.head_start import HeadStart
     from tinygpt.sweeps.request import SweepRequest
 
 _log = logging.getLogger(__name__)
@@ -115,6 +116,7 @@ def sweep(
 def _submit(request: "SweepRequest", *, as_json: bool) -> None:
     """Plan the sweep before Prefect is imported, so that a mistake is reported at once, and then run the flow."""
     from tinygpt.cli.sweep_progress import terminal_progress
+    from tinygpt.sweeps.head_start import open_head_start
     from tinygpt.sweeps.planning import prepare
     from tinygpt.sweeps.run_requests import early_trainers
     from tinygpt.sweeps.state import start_sweep
@@ -122,14 +124,13 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
 
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
     with prepare(request) as submission, early_trainers(submission), quiet_prefect():
-        from tinygpt import flows
         from tinygpt.prefect_server.connection import check_server
 
         check_server()
         state, failure, progress = None, None, terminal_progress(as_json=as_json)
         try:
-            with start_sweep(submission, progress) as state:
-                flows.sweep.bind(state.plan.sweep_id, started=state)(**request.flow_parameters())
+            with start_sweep(submission, progress) as state, open_head_start(state) as head_start:
+                _train(head_start)
         except (TinyGPTError, KeyboardInterrupt) as error:
             if state and not progress.has_shown_results:
                 if as_json and not isinstance(error, InputError):
@@ -139,8 +140,29 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
                 raise
             failure = error
         if not state or not progress.has_shown_results:
-            raise TinyGPTError("the Prefect server did not let the flow start. Submit again.")
+            raise TinyGPTError("the Prefect server ended the flow early. Submit again.")
         if not as_json:
             print(f"Tables: {state.store.url}/tables\nReport: {state.store.url}/{report_key(state.plan.sweep_id)}")
         if failure:
             raise failure
+
+
+def _train(head_start: "HeadStart") -> None:
+    """Train while Prefect starts, and then let the flow take over. A finished sweep is not worth starting a server."""
+    from tinygpt.prefect_server.connection import booting_server, has_server
+
+    state = head_start.state
+    head_start.work(until=head_start.is_training)
+    if head_start.is_training() or has_server():
+        with booting_server() as is_ready:
+            from tinygpt import flows
+
+            head_start.work(until=is_ready)
+            try:
+                flows.sweep.bind(state.plan.sweep_id, started=head_start)(**state.submission.request.flow_parameters())
+            except TinyGPTError as error:
+                if head_start.is_taken_over:
+                    raise
+                _log.warning("going on without Prefect, so its UI will not show this sweep: %s", error)
+    if not head_start.is_taken_over:
+        head_start.finish()

@@ -5,7 +5,7 @@ import logging
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -47,7 +47,7 @@ def machines_at(address: str | None) -> Iterator[Machines]:
     except InputError as error:
         yield _AbsentCluster(error)
         return
-    with client:
+    with closing(client):
         yield _Cluster(address, client)
 
 
@@ -198,7 +198,6 @@ def _check_store(url: str, key: str) -> str | None:
     return f"(on {platform.node()}) cannot see the store {url}. {reason}"
 
 
-CONNECT_SECONDS = _CONNECT_SECONDS
 
 
 def check_cluster(address: str, settings: Sequence[Settings]) -> None:

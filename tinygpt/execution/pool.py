@@ -2,11 +2,10 @@
 
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import cast
-
-from tenacity import RetryCallState, Retrying, retry_if_result, stop_after_attempt
 
 from tinygpt.execution.core_locks import free_cores, hold_core
 from tinygpt.execution.messages import Listener, RunRequest, RunResult, RunWarned
@@ -44,7 +43,7 @@ class Pool:
         for slot in reversed(range(self.size)):
             self._free.put(slot)
         self.has_waiting_runs = True
-        """The dispatcher clears this once every run has a trainer."""
+        """The queue of runs clears this once every run has a trainer."""
         self._stopped, self._changing = threading.Event(), threading.Lock()
 
     def warm_up(self, count: int, what: WarmUp) -> None:
@@ -62,36 +61,35 @@ class Pool:
                 self._trainers[slot] = TrainerHandle(self._gpus[slot], warm_up)
             return self._trainers[slot]
 
-    def train(self, request: RunRequest, listener: Listener) -> RunResult:
-        """Wait for a free trainer and a free core, and train the run. A run that fails is tried again."""
+    def train(self, request: RunRequest, listener: Listener, on_free: Callable[[], None] = lambda: None) -> RunResult:
+        """Wait for a free trainer and a free core, and train the run. A run that fails is tried again.
 
-        def last_result(attempts: RetryCallState) -> RunResult:
-            assert attempts.outcome
-            return cast(RunResult, attempts.outcome.result())
+        The trainer is free for another run while this one uploads, and `on_free` is called then. A run that is tried
+        again keeps its trainer to the end, so that a run that kills trainers cannot use up the attempts of another.
+        """
+        result = self._attempt(request, listener, on_free)
+        for _ in range(ATTEMPTS - 1):
+            if result.status == RunStatus.FAILED and not result.store_failed:
+                listener(RunWarned(request, f"trying again: {result.detail}"))
+                result = self._attempt(request, listener, None)
+        return result
 
-        retrying = Retrying(
-            retry=retry_if_result(lambda result: result.status == RunStatus.FAILED and not result.store_failed),
-            stop=stop_after_attempt(ATTEMPTS),
-            before_sleep=lambda attempts: listener(RunWarned(request, f"trying again: {last_result(attempts).detail}")),
-            retry_error_callback=last_result,
-        )
-        slot = self._free.get()
-        try:
-            with hold_core(self.size, self._stopped):
-                return retrying(self._attempt, slot, request, listener)
-        finally:
-            self._free.put(slot)
-            if self._stopped.is_set():
-                self._close(slot)
+    def _attempt(self, request: RunRequest, listener: Listener, on_free: Callable[[], None] | None) -> RunResult:
+        def on_trained() -> None:
+            if on_free:
+                held.close()
+                on_free()
 
-    def _attempt(self, slot: int, request: RunRequest, listener: Listener) -> RunResult:
-        try:
-            return self._trainer(slot).train(request, listener, self.spec.stall_seconds, self._threads_per_run)
-        except TrainerLost as loss:
-            self._close(slot)
-            if self._stopped.is_set():
-                return RunResult(request.run_id, RunStatus.CANCELLED)
-            return RunResult(request.run_id, RunStatus.FAILED, str(loss))
+        with ExitStack() as held:
+            held.callback(self._free.put, slot := self._free.get())
+            held.enter_context(hold_core(self.size, self._stopped))
+            try:
+                trainer = self._trainer(slot)
+                return trainer.train(request, listener, self.spec.stall_seconds, self._threads_per_run, on_trained)
+            except TrainerLost as loss:
+                if self._stopped.is_set():
+                    return RunResult(request.run_id, RunStatus.CANCELLED)
+                return RunResult(request.run_id, RunStatus.FAILED, str(loss))
 
     def _threads_per_run(self) -> int:
         """One while runs are waiting. The last runs share the cores that are idle, up to the number of workers."""
@@ -100,25 +98,16 @@ class Pool:
         busy = max(1, self.size - self._free.qsize())
         return max(1, min(busy + free_cores(), self.spec.workers or usable_cores()) // busy)
 
-    def _close(self, slot: int) -> None:
-        with self._changing:
-            trainer = self._trainers.pop(slot, None)
-        if trainer:
-            trainer.close()
-
     def stop(self) -> None:
-        """End every trainer now. Runs in progress, and any requested later, come back as cancelled."""
+        """End every trainer. Runs in progress save their states and come back as cancelled, as do any requested later."""
         with self._changing:
             self._stopped.set()
-            idle = list(self._free.queue)
-            busy = [trainer for slot, trainer in self._trainers.items() if slot not in idle]
-        for trainer in busy:
-            trainer.process.end()
+            trainers, self._trainers = self._trainers.values(), {}
         with ThreadPoolExecutor(self.size) as together:  # Each may take a moment.
-            list(together.map(self._close, idle))
+            list(together.map(TrainerHandle.close, trainers))
 
 
-# A task carries only a PoolSpec, so that it can be sent to another machine. There it finds its pool by id.
+# A Dask task carries only a PoolSpec, so that it can be sent to another machine. There it finds its pool by id.
 _pools: dict[str, Pool] = {}
 _ended: set[str] = set()
 _registering = threading.Lock()

@@ -1,0 +1,214 @@
+"""What a trainer does with one request: train the run and store it, or replay it."""
+
+import platform
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+
+from tinygpt.engines.registry import environment, numerics_version
+from tinygpt.execution.messages import RunRequest, RunResult
+from tinygpt.execution.run_inputs import fetch_dataset
+from tinygpt.outcomes import Event, Outcome, RunStatus
+from tinygpt.settings.identity import experiment_id
+from tinygpt.settings.run import Settings
+from tinygpt.store import runs
+from tinygpt.store.records import Audit, Curve, RunRecord
+from tinygpt.store.store import Store
+from tinygpt.system.errors import DamageError, InputError, StoreError, TinyGPTError
+from tinygpt.system.store_paths import is_resume_state, plan_key, record_key
+from tinygpt.training import checks
+from tinygpt.training.loop import Stopped, run
+from tinygpt.training.resuming import resume_newest
+
+Upload = Callable[[], RunResult]
+"""The part of a job that needs no core: it stores the run, if there is one to store, and gives the result."""
+
+_listings = ThreadPoolExecutor(1)
+
+
+class _AlreadyBegun(Exception):
+    """Another sweep, or an earlier attempt, has stored the run or a state to resume from."""
+
+
+@dataclass(frozen=True)
+class Job:
+    request: RunRequest
+    scratch: Path
+    on_event: Callable[[Event], None]
+    threads: Callable[[], int] = lambda: 1
+    should_stop: Callable[[], bool] = lambda: False
+
+    def train(self) -> Upload:
+        """Neither this nor the upload raises, since one run's accident must not end the trainer."""
+        try:
+            settings = Settings.model_validate_json(self.request.settings)
+            store = _store(self.request.store, self.request.sweep_id)
+            done = self._replay(settings, store) if self.request.replay else self._train(settings, store)
+        except Exception as error:
+            done = self._result_of(error)
+
+        def upload() -> RunResult:
+            try:
+                return done if isinstance(done, RunResult) else done()
+            except Exception as error:
+                return self._result_of(error)
+
+        return upload
+
+    def _result_of(self, error: Exception) -> RunResult:
+        name = self.request.run_id
+        if isinstance(error, Stopped):
+            return RunResult(name, RunStatus.CANCELLED)
+        if isinstance(error, TinyGPTError):
+            return RunResult(name, RunStatus.FAILED, str(error), store_failed=isinstance(error, StoreError))
+        self._warn(traceback.format_exc())
+        return RunResult(name, RunStatus.FAILED, f"{type(error).__name__}: {error}")
+
+    def _warn(self, text: str) -> None:
+        self.on_event({"event": "warning", "text": text})
+
+    def _training(self, settings: Settings, store: Store) -> Callable[..., Outcome]:
+        """The training loop, with this run's inputs."""
+        dataset = fetch_dataset(self.request, settings, store, self.scratch)
+        return partial(run, settings, dataset, on_event=self.on_event, threads=self.threads, should_stop=self.should_stop)
+
+    def _train(self, settings: Settings, store: Store) -> RunResult | Upload:
+        request, key = self.request, record_key(self.request.run_id)
+        if (ours := numerics_version(settings)) != request.numerics_version:
+            raise TinyGPTError(
+                f"the worker on {platform.node()} has numerics version {ours}, not {request.numerics_version}. "
+                "Install the same tinygpt everywhere."
+            )
+        checks.check_device(settings)
+        # The store seldom has anything of the run, so training begins at once, and is given up if the listing differs.
+        listing = _listings.submit(store.files.list_under, [f"runs/{request.run_id}"])
+        train, states = self._training(settings, store), runs.ResumeStates(store, request.run_id, ())
+
+        def check_is_new() -> None:
+            if any(each == key or is_resume_state(each) for each in listing.result()):
+                raise _AlreadyBegun
+
+        def on_event(event: Event) -> None:
+            if listing.done():
+                check_is_new()
+            self.on_event(event)
+
+        def save_state(state: bytes) -> None:
+            check_is_new()
+            states.save(state)
+
+        with suppress(_AlreadyBegun):
+            outcome = train(on_event=on_event, save_state=save_state)
+            check_is_new()
+            return partial(_store_run, request, settings, store, outcome, states)
+
+        if key in listing.result():
+            try:
+                return _result(RunRecord.from_bytes(store.read(key), key), request)
+            except DamageError:
+                runs.set_aside(store, request.run_id)
+        states = runs.ResumeStates(store, request.run_id, listing.result())
+        return partial(_store_run, request, settings, store, self._resume(train, states), states)
+
+    def _resume(self, train: Callable[..., Outcome], states: runs.ResumeStates) -> Outcome:
+        """Train from the newest state that can be used, or else from the start."""
+
+        def resume(state: bytes) -> Outcome:
+            self._warn("continuing from its last saved state")
+            return train(resume=state, save_state=states.save)
+
+        def warn(_: str, error: InputError) -> None:
+            self._warn(f"that state cannot be used: {error}")
+
+        return resume_newest(resume, states.newest_first(), warn) or train(save_state=states.save)
+
+    def _replay(self, settings: Settings, store: Store) -> RunResult:
+        """Train a stored run again and compare, unless this machine could not be expected to give the same bits."""
+        request, key = self.request, record_key(self.request.run_id)
+        record = RunRecord.from_bytes(store.read(key), key)
+        if (now := numerics_version(settings)) != record.numerics_version:
+            return RunResult(
+                request.run_id, RunStatus.SKIPPED, f"the numerics version was {record.numerics_version} and is {now}"
+            )
+        try:
+            checks.check_device(settings)
+        except InputError as error:
+            return RunResult(request.run_id, RunStatus.SKIPPED, str(error))
+        here = environment(settings)
+        if changed := sorted(key for key, value in record.environment.items() if here.get(key) != value):
+            return RunResult(request.run_id, RunStatus.SKIPPED, f"its environment has changed ({', '.join(changed)})")
+        outcome = self._training(settings, store)()
+        then = {"weights": record.extra.get("weights_sha256"), **asdict(record.figures)}
+        again = {"weights": outcome.extra.get("weights_sha256"), **asdict(outcome.figures)}
+        # The first release counted the bytes of text that needs cleaning otherwise.
+        is_recounted = "scored_text" not in record.extra and outcome.extra.get("scored_text", "clean") != "clean"
+        exempt = ["seconds", *(["bits_per_byte"] if is_recounted else [])]
+        if differing := [name for name in then if then[name] != again[name] and name not in exempt]:
+            return RunResult(request.run_id, RunStatus.DRIFTED, f"these differ from the stored run: {', '.join(differing)}")
+        return RunResult(request.run_id, RunStatus.REPRODUCED, "the bits match the stored run")
+
+
+@cache
+def _store(url: str, sweep_id: str) -> Store:
+    store = Store(url)
+    if store.read(plan_key(sweep_id)) is None:
+        raise TinyGPTError(f"the worker on {platform.node()} does not see the sweep in {url}. Use an s3:// store.")
+    return store
+
+
+def _store_run(request: RunRequest, settings: Settings, store: Store, outcome: Outcome, states: runs.ResumeStates) -> RunResult:
+    files = {
+        **outcome.files,
+        "curve.json": Curve(points=outcome.curve).to_bytes(),
+        "audit.json": Audit(ranges=outcome.ranges).to_bytes(),
+    }
+    record = RunRecord(
+        run_id=request.run_id,
+        config_id=request.config_id,
+        sweep=request.sweep,
+        sweep_id=request.sweep_id,
+        status=outcome.status,
+        corpus=request.corpus,
+        corpus_sha256=request.corpus_sha256,
+        tokens=request.tokens,
+        numerics_version=request.numerics_version,
+        settings=settings.model_dump(mode="json"),
+        figures=outcome.figures,
+        extra=outcome.extra | {"experiment_id": experiment_id(settings, request.corpus_sha256)},
+        environment=environment(settings),
+        provenance=_provenance(),
+        finished_at=datetime.now(UTC),
+        files=runs.upload(store, request.run_id, files),
+    )
+    committed = runs.commit(store, record)
+    states.clear()
+    if committed is not record:
+        return _result(committed, request)
+    row_files = {f"runs/{record.run_id}/{record.files[role].name}": files[f"{role}.json"] for role in runs.ROW_FILES}
+    row_files[record_key(record.run_id)] = record.to_bytes()
+    return replace(_result(record, request), row_files={key: content.decode() for key, content in row_files.items()})
+
+
+def _result(record: RunRecord, request: RunRequest) -> RunResult:
+    figures = record.figures
+    detail = f"diverged at step {record.extra.get('diverged_at')}"
+    if record.status == RunStatus.COMPLETED:
+        split, loss = "validation", figures.validation_loss
+        if loss is None:
+            split, loss = "training", figures.training_loss
+        detail = f"{split} loss {loss:.4f} in {figures.seconds:.1f} s"
+    return RunResult(request.run_id, record.status, detail, trained=record.sweep_id == request.sweep_id)
+
+
+@cache
+def _provenance() -> dict[str, str]:
+    packages = {name: version(name) for name in ("tinygpt", "numba", "numpy", "torch")}
+    return packages | {"python": platform.python_version(), "host": platform.node(), "machine": platform.machine()}
+
+
