@@ -1,7 +1,7 @@
 """Training runs, on this machine's trainers or on a Dask cluster, with a task in the UI for each."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager
 
 from tinygpt.execution.messages import RunRequest, SweepEvent
 from tinygpt.execution.run_queue import RunQueue, open_queue
@@ -35,7 +35,7 @@ class Dispatcher:
 @contextmanager
 def open_dispatcher(submission: Submission, started: HeadStart | None = None) -> Iterator[Dispatcher]:
     """When the block ends, by cancellation too, the trainers are stopped and then the tasks."""
-    queued = nullcontext(started.queue) if started else open_queue(submission.request.dask, submission.pool_spec)
+    queued = closing(started.queue) if started else open_queue(submission.request.dask, submission.pool_spec)
     with open_run_tasks() as tasks, queued as queue:
         if started:
             requests, events = started.hand_over()

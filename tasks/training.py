@@ -3,14 +3,15 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
 from queue import SimpleQueue
 from typing import Any
 
 from prefect import State, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Completed, Failed
-from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from tinygpt.execution.messages import RunAdvanced, RunFinished, RunRequest, RunResult, RunWarned, SweepEvent
 from tinygpt.execution.run_queue import longest_estimate
@@ -21,7 +22,7 @@ MOST_TASKS = 1000
 """Beyond this many runs, a task shows several: a SQLite server drops events under many more tasks."""
 _FEW_RUNS = 200
 _TASK_SECONDS = 8
-"""Beyond `_FEW_RUNS`, runs much shorter than this share a task, which would otherwise cost a noticeable part of each."""
+"""Beyond `_FEW_RUNS`, runs much shorter than this share a task, since a task costs a noticeable part of one."""
 _LOG_SECONDS = 15
 _FAILURES = (RunStatus.FAILED, RunStatus.DRIFTED)
 
@@ -70,8 +71,8 @@ def runs_per_task(requests: Sequence[RunRequest]) -> int:
 
 
 class RunTasks:
-    def __init__(self, runner: TaskRunner[Any]) -> None:
-        self._runner = runner
+    def __init__(self, runner: ThreadPoolTaskRunner[Any]) -> None:
+        self._runner, self._futures = runner, list[Future[Any]]()
         self._unfinished: dict[str, _Shown] = {}
         """By run id."""
 
@@ -88,25 +89,22 @@ class RunTasks:
         runs = self._unfinished[event.request.run_id]
         if not runs.has_task:
             runs.has_task = True
-            self._runner.submit(follow, {"runs": runs})
+            self._futures.append(self._runner.submit(follow, {"runs": runs}).wrapped_future)
         runs.events.put(event)
         if isinstance(event, RunFinished):
             del self._unfinished[event.request.run_id]
             if event.result.status == RunStatus.FAILED and not event.request.replay:
                 run_failed(event.request, event.result)
 
-    def cancel(self) -> None:
+    def close(self) -> None:
+        """Cancel the tasks of unfinished runs, and wait for all."""
         for runs in set(self._unfinished.values()):
             runs.events.put(None)
+        wait(self._futures)
 
 
 @contextmanager
 def open_run_tasks() -> Iterator[RunTasks]:
-    """When the block ends, the tasks of unfinished runs are cancelled, and all are waited for."""
-    runner: TaskRunner[Any] = ThreadPoolTaskRunner()
-    with runner:
-        tasks = RunTasks(runner)
-        try:
-            yield tasks
-        finally:
-            tasks.cancel()
+    runner = ThreadPoolTaskRunner[Any]()
+    with runner, closing(RunTasks(runner)) as tasks:
+        yield tasks

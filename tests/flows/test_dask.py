@@ -1,46 +1,48 @@
-"""A real scheduler and two worker processes, sharing only MinIO."""
+"""What planning learns from a Dask cluster. `test_hosts.py` trains on one."""
 
-import json
-import signal
 import socket
 import sys
 
 import pytest
 
-from tests.rigs.processes import COMMAND, background, free_port, wait_for
+from tests.rigs.processes import BIN, background, free_port
 from tests.rigs.servers import dask_cluster
-from tests.rigs.stores import bits, fill, table
-from tinygpt.store.store import Store
+from tinygpt.sweeps.planning import prepare
+from tinygpt.sweeps.request import SweepRequest
 
 pytestmark = pytest.mark.slow
 
-LONG = ("--corpus", "builtin:prose", "--set", "audit.windows=8", "--set", "checkpoint.save_seconds=0.2", "--json")
+WITH_GPU = """
+import tinygpt.system.hardware as it
+it.has_gpu, it.has_device = lambda: True, lambda device: device != "mps"
+it.has_bfloat16 = lambda device: device == "cuda"
+import tinygpt.training.checks as checks
+checks.check_device = lambda settings: None
+"""
 
 
-def saved_states(store):
-    return [key for key in Store(store).files.list_under(["runs"]) if "resume-" in key]
+def dask_after(code):
+    return sys.executable, "-c", f"{code}\nimport dask.cli; dask.cli.run_cli()"
 
 
-def test_cancelling_stops_the_trainers_and_a_killed_worker_costs_no_bit(api, s3_store, tmp_path):
-    with dask_cluster() as (address, workers):
-        sweep = (COMMAND, "sweep", *LONG, "--dask", address, "--store", s3_store)
-        with background(*sweep, "--seeds", "0-3", "--steps", 10**7, "--name", "endless") as endless:
-            endless.until(lambda: all(worker.trainers() for worker in workers))
-            assert not endless.trainers()
-            endless.send_signal(signal.SIGINT)
-            assert endless.wait(120) == 130, endless.err
-        wait_for(lambda: not any(worker.trainers() for worker in workers), seconds=30)
-        assert set(table(s3_store, "members")["status"]) == {"cancelled"}
+def test_auto_is_settled_by_the_least_able_worker(tmp_path, caplog):
+    def choice(address, **flags):
+        with prepare(
+            SweepRequest([], {"recipe": "speedrun-2", **flags}, ["device=auto"], tmp_path, None, address)
+        ) as it:
+            [settings] = [each.settings for each in it.plan.configurations]
+            return settings["engine"], settings["device"], settings["precision"]
 
-        earlier = set(saved_states(s3_store))
-        with background(*sweep, "--seeds", "0-2", "--steps", 20_000) as finite:
-            finite.until(lambda: workers[0].trainers() and set(saved_states(s3_store)) - earlier)
-            workers[0].kill()
-            assert finite.wait(400) == 0, finite.err
-            assert json.loads(finite.out)["trained"] == 3
+    with dask_cluster(1, worker_command=dask_after(WITH_GPU)) as (address, _):
+        assert choice(address) == ("torch", "cuda", "bfloat16")
+        assert choice(address, engine="fused") == ("fused", "cpu", "float32")
 
-    fill(tmp_path / "local", "0-2", **{"training.steps": 20_000})
-    assert bits(s3_store) == bits(tmp_path / "local")
+        options = ("--nthreads", 1, "--no-nanny", "--host", "127.0.0.1", "--no-dashboard")
+        options += ("--dashboard-address", "127.0.0.1:0")
+        with background(BIN / "dask", "worker", address, *options, env={"CUDA_VISIBLE_DEVICES": ""}) as plain:
+            plain.until(lambda: "Registered to" in plain.err)
+            assert choice(address)[1] == "cpu"
+    assert "has no GPU, so `auto` leaves the other workers' GPUs unused" in caplog.text
 
 
 def test_an_unfit_cluster_is_refused_before_training(tinygpt, tmp_path):
@@ -50,13 +52,7 @@ def test_an_unfit_cluster_is_refused_before_training(tinygpt, tmp_path):
         other = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         assert f"cannot use the Dask cluster at {other}" in tinygpt("sweep", "--dask", other, status=2).stderr
 
-    newer = "import dask.cli, tinygpt.engines.registry as r; r.ENGINES['fused'].numerics_version = lambda _: 99"
-    newer += "; dask.cli.run_cli()"
-    with dask_cluster(1, worker_command=(sys.executable, "-c", newer)) as (address, _):
+    newer = "import tinygpt.engines.registry as r; r.ENGINES['fused'].numerics_version = lambda _: 99"
+    with dask_cluster(1, worker_command=dask_after(newer)) as (address, _):
         assert "has numerics version 99" in tinygpt("sweep", "--dask", address, status=2).stderr
-
-        # This path is another folder in each process, as a local path is on each machine.
-        if sys.platform == "linux":
-            hidden = ("--store", "/proc/self/cwd/store", "--engine", "torch")
-            assert "cannot see the store" in tinygpt("sweep", "--dask", address, *hidden, status=2).stderr
     assert not list(tmp_path.rglob("*.parquet"))

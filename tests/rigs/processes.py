@@ -54,7 +54,7 @@ def is_alive(process):
 class Background(subprocess.Popen):
     """A command whose output can be read while it runs."""
 
-    def __init__(self, command, folder, env):
+    def __init__(self, command, folder, env, terminal):
         self._out, self._err = (NamedTemporaryFile() for _ in range(2))  # noqa: SIM115
         super().__init__(
             list(map(str, command)),
@@ -62,7 +62,7 @@ class Background(subprocess.Popen):
             env=os.environ | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=self._out,
-            stderr=self._err,
+            stderr=terminal or self._err,
             process_group=0,
         )
 
@@ -87,6 +87,15 @@ class Background(subprocess.Popen):
     def trainers(self):
         return self.descendants("tinygpt.execution.trainer")
 
+    def kill_all(self):
+        """Kill it and its descendants."""
+        descendants = self.descendants()
+        self.kill()
+        for child in descendants:
+            with suppress(psutil.Error):
+                child.kill()
+        self.wait()
+
     def until(self, condition):
         """Like `wait_for`, but fails at once if the command ends first."""
 
@@ -100,13 +109,10 @@ class Background(subprocess.Popen):
 
 
 @contextmanager
-def background(*command, folder=None, env=None):
-    process = Background(command, folder, env)
+def background(*command, folder=None, env=None, terminal=None):
+    """With the descriptor of a `terminal`, its errors and progress go there."""
+    process = Background(command, folder, env, terminal)
     try:
         yield process
     finally:
-        for child in process.descendants():
-            with suppress(psutil.Error):
-                child.kill()
-        process.kill()
-        process.wait()
+        process.kill_all()

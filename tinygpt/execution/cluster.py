@@ -198,8 +198,6 @@ def _check_store(url: str, key: str) -> str | None:
     return f"(on {platform.node()}) cannot see the store {url}. {reason}"
 
 
-
-
 def check_cluster(address: str, settings: Sequence[Settings]) -> None:
     with machines_at(address) as machines:
         machines.check_runs(settings)

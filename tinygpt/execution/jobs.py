@@ -76,7 +76,9 @@ class Job:
     def _training(self, settings: Settings, store: Store) -> Callable[..., Outcome]:
         """The training loop, with this run's inputs."""
         dataset = fetch_dataset(self.request, settings, store, self.scratch)
-        return partial(run, settings, dataset, on_event=self.on_event, threads=self.threads, should_stop=self.should_stop)
+        return partial(
+            run, settings, dataset, on_event=self.on_event, threads=self.threads, should_stop=self.should_stop
+        )
 
     def _train(self, settings: Settings, store: Store) -> RunResult | Upload:
         request, key = self.request, record_key(self.request.run_id)
@@ -150,7 +152,9 @@ class Job:
         is_recounted = "scored_text" not in record.extra and outcome.extra.get("scored_text", "clean") != "clean"
         exempt = ["seconds", *(["bits_per_byte"] if is_recounted else [])]
         if differing := [name for name in then if then[name] != again[name] and name not in exempt]:
-            return RunResult(request.run_id, RunStatus.DRIFTED, f"these differ from the stored run: {', '.join(differing)}")
+            return RunResult(
+                request.run_id, RunStatus.DRIFTED, f"these differ from the stored run: {', '.join(differing)}"
+            )
         return RunResult(request.run_id, RunStatus.REPRODUCED, "the bits match the stored run")
 
 
@@ -162,7 +166,9 @@ def _store(url: str, sweep_id: str) -> Store:
     return store
 
 
-def _store_run(request: RunRequest, settings: Settings, store: Store, outcome: Outcome, states: runs.ResumeStates) -> RunResult:
+def _store_run(
+    request: RunRequest, settings: Settings, store: Store, outcome: Outcome, states: runs.ResumeStates
+) -> RunResult:
     files = {
         **outcome.files,
         "curve.json": Curve(points=outcome.curve).to_bytes(),
@@ -210,5 +216,3 @@ def _result(record: RunRecord, request: RunRequest) -> RunResult:
 def _provenance() -> dict[str, str]:
     packages = {name: version(name) for name in ("tinygpt", "numba", "numpy", "torch")}
     return packages | {"python": platform.python_version(), "host": platform.node(), "machine": platform.machine()}
-
-

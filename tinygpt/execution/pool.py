@@ -99,7 +99,7 @@ class Pool:
         return max(1, min(busy + free_cores(), self.spec.workers or usable_cores()) // busy)
 
     def stop(self) -> None:
-        """End every trainer. Runs in progress save their states and come back as cancelled, as do any requested later."""
+        """End every trainer. Runs in progress save their states. They and any later ones come back as cancelled."""
         with self._changing:
             self._stopped.set()
             trainers, self._trainers = self._trainers.values(), {}

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,9 +19,9 @@ from tinygpt.execution.messages import (
     RunRequest,
     RunResult,
     RunsSubmitted,
+    RunWarned,
     SweepEvent,
     Waiting,
-    RunWarned,
 )
 from tinygpt.execution.pool import PoolSpec, pool_for, stop_pool
 from tinygpt.outcomes import RunStatus
@@ -55,7 +55,7 @@ class RunQueue(ABC):
 
     def add(self, requests: Sequence[RunRequest], pool_spec: PoolSpec) -> None:
         if pool_spec != self._pool_spec:  # A strategy has added more demanding runs.
-            self.stop()
+            self.close()
             self._pool_spec = pool_spec
         self._waiting += requests
         # Even of long runs a trainer has two, so that it can begin one while the other uploads.
@@ -93,19 +93,19 @@ class RunQueue(ABC):
     def _submit(self, request: RunRequest) -> Future[RunResult]: ...
 
     @abstractmethod
-    def stop(self) -> None:
+    def close(self) -> None:
         """End the trainers."""
 
 
 @contextmanager
 def open_queue(address: str | None, pool_spec: PoolSpec) -> Iterator[RunQueue]:
     """A queue for the Dask cluster at `address`, or else for this machine. Its trainers end with the block."""
-    with closing(connect(address)) if address else nullcontext() as client:
-        runs = _DaskQueue(pool_spec, client) if address else _LocalQueue(pool_spec)
-        try:
+    if address:
+        with closing(connect(address)) as client, closing(_DaskQueue(pool_spec, client)) as runs:
             yield runs
-        finally:
-            runs.stop()
+    else:
+        with closing(_LocalQueue(pool_spec)) as local_runs:
+            yield local_runs
 
 
 class _LocalQueue(RunQueue):
@@ -124,7 +124,7 @@ class _LocalQueue(RunQueue):
         self._threads = self._threads or ThreadPoolExecutor(3 * self._capacity())
         return self._threads.submit(pool_for(self._pool_spec).train, request, self._events.put)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         stop_pool(self._pool_spec)
         if self._threads:
             self._threads.shutdown()
@@ -177,7 +177,7 @@ class _DaskQueue(RunQueue):
             future: Future[RunResult] = self._executor.submit(_train_on_worker, request, self._pool_spec)
         return future
 
-    def stop(self) -> None:
+    def close(self) -> None:
         with suppress(Exception):  # Trainers that cannot be reached exit by themselves once idle.
             self._client.run(stop_pool, self._pool_spec, on_error="ignore", callback_timeout=8)
 

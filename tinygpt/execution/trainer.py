@@ -1,7 +1,7 @@
 """A trainer: a long-lived process that trains one run after another, and uploads each while it trains the next.
 
-It reads requests from its input. For each it writes events, then that it is `trained`, then a result, each as one line of
-JSON. It exits after a minute without work, or when its input closes. A run in progress then first saves its state.
+It reads requests from its input. For each it writes events, then that it is `trained`, then a result, each as a line
+of JSON. It exits after a minute without work, or when its input closes. A run in progress then first saves its state.
 """
 
 import json
