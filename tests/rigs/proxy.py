@@ -1,8 +1,9 @@
-"""A loopback proxy in front of MinIO that can refuse, answer 503, hang, or cut uploads off."""
+"""A loopback proxy in front of MinIO that can refuse, answer 503, hang, cut uploads off, or be slow."""
 
 import socket
 import struct
 import threading
+import time
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -18,6 +19,11 @@ class Proxy:
         """One of FAULTS, or None to pass everything on."""
         self.hits = 0
         """Requests that met a fault."""
+        self.latency = 0
+        """The seconds by which each request is late."""
+        self.passes_writes = threading.Event()
+        """Writes wait while this is clear."""
+        self.passes_writes.set()
         self._upstream = ("127.0.0.1", urlsplit(upstream).port)
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
@@ -38,8 +44,12 @@ class Proxy:
 
     def _pass_on(self, client, server):
         while chunk := client.recv(2**16):
+            if starts_request := chunk.startswith((b"GET ", b"HEAD ", b"PUT ", b"DELETE ")):
+                time.sleep(self.latency)
+            if chunk.startswith(b"PUT "):
+                self.passes_writes.wait(180)
             fault = self.fault
-            if fault is None or (fault == "cut" and (chunk.startswith((b"GET ", b"HEAD ", b"PUT ", b"DELETE ")))):
+            if fault is None or (fault == "cut" and starts_request):
                 server.sendall(chunk)
                 continue
             self.hits += 1

@@ -6,7 +6,7 @@ import pytest
 
 from tinygpt.execution import pool
 from tinygpt.execution.core_locks import free_cores, hold_core
-from tinygpt.execution.placement import place
+from tinygpt.execution.placement import MemoryNeed, place
 from tinygpt.system.limits import cgroup_cores, usable_cores
 
 GB = 2**30
@@ -62,22 +62,22 @@ def test_two_sweeps_together_hold_no_more_cores_than_there_are():
 
 
 def test_no_more_workers_than_memory_allows():
-    assert place(8, 3 * GB, 10 * GB) == [None] * 3
-    assert place(2, GB, 10 * GB) == [None] * 2
+    assert place(8, MemoryNeed(3 * GB), 10 * GB) == [None] * 3
+    assert place(2, MemoryNeed(GB), 10 * GB) == [None] * 2
 
 
 def test_several_workers_share_each_gpu_as_its_memory_allows():
-    assert place(6, GB, 64 * GB, {"0": 80 * GB, "3": 80 * GB}) == ["0", "3"] * 3
-    assert place(6, GB, 64 * GB, {"0": 2 * GB, "3": 80 * GB}) == ["0", "3", "3", "3", "3", "3"]
-    assert place(64, GB, 512 * GB, {"0": 80 * GB}) == ["0"] * 8
-    assert place(4, 9 * GB, 64 * GB, {"0": GB, "1": 9 * GB}) == ["1"]
+    assert place(6, MemoryNeed(GB, GB), 64 * GB, {"0": 80 * GB, "3": 80 * GB}) == ["0", "3"] * 3
+    assert place(6, MemoryNeed(GB, GB), 64 * GB, {"0": 3 * GB // 2, "3": 80 * GB}) == ["0", "3", "3", "3", "3", "3"]
+    assert place(64, MemoryNeed(GB, GB), 512 * GB, {"0": 80 * GB}) == ["0"] * 8
+    assert place(4, MemoryNeed(GB, 9 * GB), 64 * GB, {"0": GB, "1": 9 * GB}) == ["1"]
 
 
 @pytest.mark.parametrize(("workers", "free", "expected"), [(None, 6, 4), (None, 0, 1), (4, 6, 2), (2, 6, 1)])
 def test_the_last_runs_share_the_idle_cores(monkeypatch, workers, free, expected):
     monkeypatch.setattr(pool, "usable_cores", lambda: 8)
     monkeypatch.setattr(pool, "free_cores", lambda: free)
-    trainers = pool.Pool(pool.PoolSpec("test", workers, 1, False, 60))
+    trainers = pool.Pool(pool.PoolSpec("test", workers, MemoryNeed(1), False, 60))
     trainers._free.get(), trainers._free.get()
     assert trainers._threads_per_run() == 1
     trainers.has_waiting_runs = False

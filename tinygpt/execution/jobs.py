@@ -142,6 +142,8 @@ class Job:
             checks.check_device(settings)
         except InputError as error:
             return RunResult(request.run_id, RunStatus.SKIPPED, str(error))
+        if settings.device == "cuda" and record.environment.get("deterministic") != "true":
+            return RunResult(request.run_id, RunStatus.SKIPPED, "it was not trained with deterministic algorithms")
         here = environment(settings)
         if changed := sorted(key for key, value in record.environment.items() if here.get(key) != value):
             return RunResult(request.run_id, RunStatus.SKIPPED, f"its environment has changed ({', '.join(changed)})")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tinygpt.execution.core_locks import free_cores, hold_core
 from tinygpt.execution.messages import Listener, RunRequest, RunResult, RunWarned
-from tinygpt.execution.placement import place, visible_gpus
+from tinygpt.execution.placement import MemoryNeed, place, visible_gpus
 from tinygpt.execution.trainer_handle import TrainerHandle, TrainerLost, WarmUp
 from tinygpt.outcomes import RunStatus
 from tinygpt.system.limits import available_memory, usable_cores
@@ -24,8 +24,8 @@ class PoolSpec:
     pool_id: str
     workers: int | None
     """None for one per usable core."""
-    memory: int
-    """The bytes that the most demanding run needs."""
+    memory: MemoryNeed
+    """What the most demanding run needs."""
     cuda: bool
     stall_seconds: float
 
