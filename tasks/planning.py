@@ -30,4 +30,6 @@ def plan_sweep(request: SweepRequest, state: SweepState | None, cleanup: ExitSta
     summary, logger = state.summary(), get_run_logger()
     logger.info("Sweep %s has %d runs, of which %d are stored", summary.sweep_id, summary.planned, summary.reused)
     logger.info("%s", state.plan.command)
+    for line in state.submission.corpora.summaries:
+        logger.info("%s", line)
     return state

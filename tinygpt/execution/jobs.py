@@ -121,14 +121,14 @@ class Job:
     def _resume(self, train: Callable[..., Outcome], states: runs.ResumeStates) -> Outcome:
         """Train from the newest state that can be used, or else from the start."""
 
-        def resume(state: bytes) -> Outcome:
+        def continued(resume: bytes) -> Outcome:
             self._warn("continuing from its last saved state")
-            return train(resume=state, save_state=states.save)
+            return train(resume=resume, save_state=states.save)
 
         def warn(_: str, error: InputError) -> None:
             self._warn(f"that state cannot be used: {error}")
 
-        return resume_newest(resume, states.newest_first(), warn) or train(save_state=states.save)
+        return resume_newest(continued, states.newest_first(), warn) or train(save_state=states.save)
 
     def _replay(self, settings: Settings, store: Store) -> RunResult:
         """Train a stored run again and compare, unless this machine could not be expected to give the same bits."""

@@ -17,7 +17,7 @@ from tinygpt.outcomes import RunStatus
 from tinygpt.system.child_process import ChildProcess
 
 # The libraries get one thread each, so that a `torch` run's bits do not depend on the worker count.
-_ONE_THREAD = {
+ONE_THREAD = {
     **{f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA", "RAYON")},
     "TOKENIZERS_PARALLELISM": "false",
 }
@@ -43,7 +43,7 @@ class WarmUp:
 class TrainerHandle:
     def __init__(self, gpu: str | None, warm_up: WarmUp | None) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = _ONE_THREAD | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
+        environment = ONE_THREAD | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
         pipe = subprocess.PIPE
         command = ["tinygpt.execution.trainer", *([warm_up.store, *warm_up.settings] if warm_up else [])]
         self.process = ChildProcess(command, environment, stdin=pipe, stdout=pipe, stderr=self._errors)
