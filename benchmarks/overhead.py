@@ -55,7 +55,7 @@ def share_of_training(folder: Path, runs: int, store: str) -> dict[str, str]:
     first = min(end.timestamp() - taken for end, taken in table(store).select("finished_at", "seconds").rows())
     return {
         f"{runs:,} default runs": f"{wall:.1f} s, at {training / runs:.3f} s of CPU time a run",
-        f"Of the cores' time in those {runs:,}: training, evaluation and audit": f"{training / (usable_cores() * wall):.1%}",
+        f"Training, evaluation and audit in the {runs:,}": f"{training / (usable_cores() * wall):.1%}",
         f"From the command to the first of the {runs:,}": f"{first - began_at:.1f} s",
     }
 
