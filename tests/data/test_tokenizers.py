@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from tinygpt.data import wordpiece
-from tinygpt.data.fitting import fit
-from tinygpt.data.tokenizers import tokenizer_from_json
+from tinygpt.data.fitting import fit, load_tokenizer_file
+from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer, tokenizer_from_json
 from tinygpt.settings.data import DataSettings
 from tinygpt.system.errors import InputError
 
@@ -91,3 +93,42 @@ def test_finding_wordpieces_characters_in_parts_changes_no_token(monkeypatch):
     whole = fitted("wordpiece", text, vocabulary=80).to_json()
     monkeypatch.setattr(wordpiece, "_ALPHABET_BYTES", 1)
     assert fitted("wordpiece", text, vocabulary=80).to_json() == whole
+
+
+def byte_pair_file(folder, **options):
+    library = Tokenizer(BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")], **options))
+    library.save(str(folder / "tokenizer.json"))
+
+
+def test_a_models_folder_stands_for_its_tokenizer_file_and_dropout_is_off(tmp_path):
+    with pytest.raises(InputError, match=r"has no tokenizer\.json"):
+        load_tokenizer_file(DataSettings(tokenizer_file=str(tmp_path)))
+    byte_pair_file(tmp_path, dropout=0.5)
+    tokenizer = load_tokenizer_file(DataSettings(tokenizer_file=str(tmp_path)))
+    assert tokenizer.encode("ab" * 50) == tokenizer_from_json(tokenizer.to_json()).encode("ab" * 50) == [2] * 50
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"\n\x0e\n\x05<unk>\x15\0\0\0\0\xff", "SentencePiece model"),
+        (b"IQ== 0\nIg== 1\n", "tiktoken file"),
+        (b"#version: 0.2\nt h\n", "merges.txt"),
+        (b'{"!": 0, "a": 1}', "vocab.json"),
+        (b"[PAD]\n[unused0]\n", "vocab.txt"),
+        (b'{\n "model_max_length": 1024}', "configuration file"),
+        (b"\x80\x04\x95", "pickle"),
+    ],
+)
+def test_other_kinds_of_tokenizer_file_are_named(tmp_path, content, kind):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(InputError, match=f"{kind}.*not a tokenizer.json"):
+        load_tokenizer_file(DataSettings(tokenizer_file=str(tmp_path / "file")))
+
+
+def test_every_unknown_character_of_a_prompt_is_listed(tmp_path):
+    byte_pair_file(tmp_path)
+    from_file = load_tokenizer_file(DataSettings(tokenizer_file=str(tmp_path)))
+    for tokenizer in (ByteTokenizer(b"ab"), CharacterTokenizer("ab"), from_file):
+        with pytest.raises(InputError, match="'x', 'é', '天' are not in the model's vocabulary"):
+            tokenizer.encode("axébx天")

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def warn_of_data(runs: Sequence[tuple[Settings, Dataset, float]]) -> None:
-    """Give each warning at most once for these runs on one corpus. Each has its passes over the training split."""
+    """Give each warning at most once for these runs on one corpus. The number is the passes that a run makes."""
     splits = {
         (it.data.split, it.data.training_share, it.data.stripes): (it, dataset) for it, dataset, _ in runs
     }.values()

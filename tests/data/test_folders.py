@@ -1,0 +1,145 @@
+"""Datasets: folders and archives of tables, of token files and of splits."""
+
+import io
+import json
+import shutil
+
+import numpy as np
+import pyarrow
+import pytest
+
+import tinygpt
+from tests.rigs.servers import s3_client
+from tinygpt.checkpoints.reading import read_checkpoint
+from tinygpt.data import unpacking
+from tinygpt.data.sources import read_validation
+from tinygpt.settings.data import DataSettings
+from tinygpt.system.errors import InputError
+
+SPLITS = {"d/README.md": "card", "d/wiki.train.txt": "a\r\nb", "d/valid.txt": "v", "d/test.txt": "t"}
+IDS = np.arange(600) * 7 % 301
+
+
+def row(text):
+    return json.dumps({"text": text}) + "\n"
+
+
+def texts(corpus):
+    return corpus.path.read_bytes(), corpus.validation and corpus.validation.path.read_bytes()
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def llmc(ids, magic=20240520, dtype="<u2"):
+    return np.array([magic, 1, len(ids), *[0] * 253], "<i4").tobytes() + ids.astype(dtype).tobytes()
+
+
+HUB = {
+    "d/README.md": "a long card " * 99,
+    "d/dataset_info.json": '{"description": "about"}',
+    "d/data/train-00001.jsonl": row("b"),
+    "d/data/train-00000.jsonl": row("a"),
+    "d/validation/part.jsonl": row("v"),
+    "d/data/test-00000.jsonl": row("t"),
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (SPLITS, (b"a\nb", b"v")),
+        (HUB, (b"a\nb", b"v")),
+        ({"d/train.txt": "a", "d/test.txt": "t"}, (b"a", None)),
+        ({"d/a.jsonl": row("a"), "d/b.csv": "text\nb\n", "d/notes.txt": "n"}, (b"a\nb", None)),
+        ({"d/a.txt.zst": pyarrow.compress(b"a", "zstd", asbytes=True)}, (b"a", None)),
+        # These are read as the first release read them.
+        ({"d/train.py": "a", "d/test.py": "t"}, (b"t\na", None)),
+        ({"d/book.txt": "a long book", "d/index.csv": "text\nb"}, (b"a long book\ntext\nb", None)),
+        ({"d/a.txt": "a" * 99, "d/b.txt.zst": pyarrow.compress(b"b", "zstd", asbytes=True)}, (b"a" * 99, None)),
+    ],
+    ids=range(8),
+)
+def test_a_folder_gives_its_data_by_split(files, expected, write, load):
+    write(files)
+    assert texts(load("d")) == expected
+
+
+def test_splits_beside_other_text_are_one_text_with_a_warning(write, load, caplog):
+    write(SPLITS | {"d/book.txt": "x"})
+    assert texts(load("d")) == (b"card\nx\nt\nv\na\r\nb", None)
+    assert "test and validation too, because some are named for no split (book.txt)" in caplog.text
+
+
+def test_bytes_ignores_splits_and_a_validation_text_replaces_only_the_validation_split(write, load, tmp_path):
+    write(SPLITS | {"other.txt": "o"})
+    assert texts(load("d", format="bytes")) == (b"card\nt\nv\na\r\nb", None)
+    assert texts(load("d", validation="other.txt")) == (b"a\nb", b"o")
+    assert read_validation(str(tmp_path / "d"), tmp_path, DataSettings()).path.read_bytes() == b"v"
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
+def test_an_archive_is_read_like_its_folder(kind, write, load, monkeypatch):
+    folder = write(HUB)
+    archive = shutil.make_archive(str(folder / "packed"), kind, folder, "d")
+    assert texts(load(archive)) == (b"a\nb", b"v")
+    monkeypatch.setattr(unpacking, "LARGEST_CORPUS", 1200)
+    with pytest.raises(InputError, match="is over 1,200 bytes"):
+        load(archive)
+
+
+def test_a_dataset_on_s3(write, load, minio, s3_store):
+    s3_client(minio).pipe({f"{s3_store}/{name}": text.encode() for name, text in HUB.items()})
+    s3_client(minio).pipe(f"{s3_store}/ids.bin", llmc(IDS))
+    assert texts(load(f"{s3_store}/d/")) == (b"a\nb", b"v")
+    assert load(f"{s3_store}/ids.bin").array().tolist() == IDS.tolist()
+
+
+def test_pointers_in_place_of_a_datasets_files_are_refused(write, load):
+    write({"d/README.md": "card " * 999, "d/a.parquet": "version https://git-lfs.github.com/spec/v1\n"})
+    with pytest.raises(InputError, match=r"a\.parquet is a Git LFS pointer"):
+        load("d")
+
+
+def test_every_container_of_ids_gives_one_corpus(write, load):
+    shards = {"shards/0.npy": npy(IDS[:99]), "shards/1.npy": npy(IDS[99:].astype("u4"))}
+    files = {"a.bin": IDS.astype("<u2").tobytes(), "b.bin": llmc(IDS), "c.bin": llmc(IDS, 20240801, "<u4")}
+    write(files | shards | {"wide": IDS.astype("<u4").tobytes()})
+    corpora = [*map(load, [*files, "shards"]), load("wide", format="uint32")]
+    assert {corpus.path.read_bytes() for corpus in corpora} == {npy(IDS.astype("<u2"))}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (llmc(IDS)[:-2], "the 600 ids that its header says"),
+        (b"odd", "no whole number"),
+        (IDS.astype("<u4").tobytes(), "uint32"),
+    ],
+    ids=range(3),
+)
+def test_a_bin_file_that_would_be_misread_is_refused(content, message, write, load):
+    write({"a.bin": content})
+    with pytest.raises(InputError, match=message):
+        load("a.bin")
+
+
+def test_nanogpts_folder_trains_without_a_tokenizer(write):
+    train, validation = IDS.astype("<u2"), (IDS[:50] + 9).astype("<u2")
+    notes = {"d/input.txt": "text " * 999, "d/meta.pkl": b"\x80\x04never loaded", "d/prepare.py": "import os"}
+    folder = write(notes | {"d/train.bin": train.tobytes(), "d/val.bin": validation.tobytes()})
+    events, output = [], folder / "model.safetensors"
+    outcome = tinygpt.train(
+        folder / "d", output, recipe="gpt2-nano", steps=2, context=8, batch_size=2, callback=events.append
+    )
+    start, tokenizer = events[0], read_checkpoint(output, "model").tokenizer
+    assert (start["training_tokens"], start["validation_tokens"], start["vocabulary"]) == (
+        600,
+        50,
+        validation.max() + 1,
+    )
+    assert outcome.figures.bits_per_byte is None and tokenizer.decode(tokenizer.encode("3 14")) == "3 14"
+    with pytest.raises(InputError, match=r"Set data\.tokenizer_file"):
+        tokenizer.encode("ROMEO")

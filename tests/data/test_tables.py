@@ -1,0 +1,122 @@
+"""Tables of documents: every container of one text gives that text, and anything else a message."""
+
+import csv
+import gzip
+import io
+import json
+import logging
+
+import polars as pl
+import pyarrow
+import pytest
+
+from tinygpt.data import tables
+from tinygpt.system.errors import InputError
+
+
+def as_csv(documents, header=("id", "text"), **dialect):
+    csv.writer(file := io.StringIO(), **dialect).writerows([header, *enumerate(documents)])
+    return file.getvalue()
+
+
+def as_jsonl(documents, key="text"):
+    return "".join(json.dumps({"id": f"d{i}", key: text}) + "\n" for i, text in enumerate(documents))
+
+
+def by_polars(method, column, **options):
+    getattr(pl.DataFrame({"n": range(len(column)), "text": column}), method)(file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+SAVED = {
+    "a.jsonl": as_jsonl,
+    "a.JSONL.gz": lambda it: gzip.compress(as_jsonl(it).encode()),
+    "a.jsonl.zst": lambda it: pyarrow.compress(as_jsonl(it).encode(), "zstd", asbytes=True),
+    "lines.json": as_jsonl,
+    "windows.jsonl": lambda it: (
+        "\ufeff" + as_jsonl([d.replace("\n", "\r\n") for d in it], "Text").replace("\n", "\r\n\r\n")
+    ),
+    "gaps.jsonl": lambda it: as_jsonl([None, *it, ""]),
+    "array.json": lambda it: json.dumps([{"text": d} for d in it], indent=2),
+    "a.csv": as_csv,
+    "excel.csv": lambda it: (
+        "\ufeffsep=;\r\n" + as_csv([d.replace("\n", "\r\n") for d in it], ("ID", " TEXT"), delimiter=";")
+    ),
+    "gaps.csv": lambda it: "\n" + as_csv(["", *it]) + "\n,\n",
+    "only.csv": lambda it: as_csv(it, ("n", "body")),
+    "unicode.tsv": lambda it: as_csv(it, delimiter="\t").encode("utf-16"),
+    "commas.tsv": as_csv,
+    "a.parquet": lambda it: by_polars("write_parquet", [*it, None], row_group_size=7),
+    "categories.parquet": lambda it: by_polars("write_parquet", pl.Series(it, dtype=pl.Categorical)),
+    "a.parquet.gz": lambda it: gzip.compress(by_polars("write_parquet", it)),
+    "a.feather": lambda it: by_polars("write_ipc", it),
+    "stream.arrow": lambda it: by_polars("write_ipc_stream", it),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_container_gives_the_same_text(name, documents, write, load):
+    write({name: SAVED[name](documents)})
+    assert load(name).path.read_text("utf-8") == "\n".join(documents)
+
+
+def test_batches_of_lines_lose_nothing_and_count_their_lines(write, load, monkeypatch):
+    monkeypatch.setattr(tables, "_BATCH_BYTES", 1)
+    documents = [f"{i} " + "x" * 1000 for i in range(3000)]
+    write({"a.jsonl": as_jsonl(documents), "b.jsonl": as_jsonl(documents) + '{"text": "cut'})
+    assert load("a.jsonl").path.read_text() == "\n".join(documents)
+    with pytest.raises(InputError, match="not valid JSON on line 3001"):
+        load("b.jsonl")
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes(write, load):
+    write({"a.tsv": 'id\ttext\n1\t"Look," she said\n2\ta 5" nail\n3\t"Yes"\n'})
+    assert load("a.tsv").path.read_text() == '"Look," she said\na 5" nail\n"Yes"'
+
+
+def test_settings_choose_the_column_the_format_and_the_encoding(documents, write, load):
+    write({"export.dat": as_csv(documents, ("n", "Story")).encode("cp1252"), "a.jsonl": as_jsonl(documents)})
+    assert load("export.dat", format="csv", column="story", encoding="cp1252").sha256 == load("a.jsonl").sha256
+    assert load("a.jsonl", format="bytes").path.read_text() == as_jsonl(documents)
+
+
+def test_one_line_says_what_was_read(write, load, caplog):
+    caplog.set_level(logging.INFO)
+    write({"posts.jsonl": as_jsonl(["<html>\n\x1b", None, "b"], "Text")})
+    load("posts.jsonl")
+    assert caplog.messages == [
+        r"corpus posts: JSONL, column 'Text', 2 documents, 1 empty row skipped, 10 bytes, begins '<html>\n\x1b\nb'"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '[{"story": "a", "source": "b"}]', "columns are 'story', 'source'.*data.column"),
+        ("a.jsonl", '{"id": "a", "messages": [{"content": "b"}]}', "columns are 'id', 'messages'"),
+        ("a.jsonl", '{"text": ["a", "b"]}', "List.* in its column 'text'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", "x": NaN}', "NaN from line 2"),
+        ("a.jsonl", '{"text": "a"}\n"b"', "no JSON object on line 2"),
+        ("a.json", '[{"text": "a"},\n]', "not valid JSON on line 2"),
+        ("a.csv", "id,text\n1,a, b\n", "does not fit its header"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n', "does not fit its header"),
+        ("a.csv", "My export,,\nid,text,n\n1,a,2\n", "first row name the columns"),
+        ("a.csv", "Once upon a time there was a file without any header\nThe end\n", "first row name the columns"),
+        ("a.csv", "text,text\na,b\n", "two columns called 'text'"),
+        ("a.csv", b"text\ncaf\xe9\n", "offset 8.*data.encoding"),
+        ("a.csv", "id,text\n", "holds no documents"),
+        ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.csv", b"PK\3\4\0", r"holds \.zip data"),
+        ("a.parquet", b"PAR1 cut short", "not readable as Parquet"),
+        ("a.arrow", b"\xff\xff\xff\xff\xf8\0\0\0", "not readable as Arrow"),
+        ("data", b"PAR1\x15\0", "data.format=parquet"),
+        ("a.pdf", b"%PDF-1.4", "is a PDF"),
+        ("a.docx", b"PK\3\4", "is a Word document"),
+        ("a.txt.zst", b"\x28\xb5\x2f\xfd\0", "cannot read corpus"),
+    ],
+    ids=range(21),
+)
+def test_what_cannot_be_read_is_named(name, content, message, write, load):
+    write({name: content})
+    with pytest.raises(InputError, match=message):
+        load(name)
