@@ -3,7 +3,6 @@
 import os
 import shutil
 import socket
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -102,15 +101,10 @@ class Api:
 
     def __init__(self, url):
         self.url = url
-        unshared = httpx.Limits(max_keepalive_connections=0)  # The server drops a connection after a 503.
-        self._client = httpx.Client(base_url=url, timeout=60, trust_env=False, limits=unshared)
+        self._client = httpx.Client(base_url=url, timeout=60, trust_env=False)
 
     def call(self, method, path, items=None, /, **body):
-        for _ in range(10):  # Prefect asks its clients to try again while SQLite is busy.
-            response = self._client.request(method, path, json=None if method == "GET" else items or body)
-            if response.status_code != 503:
-                break
-            time.sleep(0.5)
+        response = self._client.request(method, path, json=None if method == "GET" else items or body)
         assert response.is_success, response.text
         return response.json() if response.content else None
 

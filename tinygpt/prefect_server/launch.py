@@ -57,7 +57,7 @@ def is_healthy(api_url: str) -> bool:
 
 def launch(host: str, port: int, api_url: str, environment: Mapping[str, str], log: IO[bytes]) -> ChildProcess:
     """Start a server on this user's Prefect database, and wait until it answers."""
-    command = ["uvicorn", "--factory", "prefect.server.api.server:create_app", "--host", host, "--port", str(port)]
+    command = ["uvicorn", "--factory", "tinygpt.prefect_server.app:create_app", "--host", host, "--port", str(port)]
     command += ["--log-level", "warning", "--lifespan", "on", "--timeout-graceful-shutdown", "2"]
     settings = get_current_settings().to_environment_variables(exclude_unset=True)
     with FileLock(prefect_home() / "tinygpt-server.lock"):  # Two servers must not migrate one database at once.
