@@ -1,6 +1,7 @@
 """`tinygpt serve`: a Prefect server and a worker on this machine, kept running until told to stop."""
 
 import ipaddress
+import itertools
 import logging
 import signal
 import socket
@@ -15,11 +16,13 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_curre
 from tinygpt.deployments.registration import DEFAULT_POOL
 from tinygpt.prefect_server.connection import address_file, served_url
 from tinygpt.prefect_server.launch import CHILD_ENVIRONMENT, last_error, launch, prefect_home
+from tinygpt.prefect_server.pauses import resume_due_runs
 from tinygpt.system.child_process import ChildProcess
 from tinygpt.system.errors import InputError, TinyGPTError
 
 _log = logging.getLogger(__name__)
 _FLOW_GRACE = 6
+_RESUME_SECONDS = 5
 _STEADY_SECONDS = 30
 _MOST_QUICK_DEATHS = 3
 
@@ -70,12 +73,17 @@ class Supervisor:
         self._worker = ChildProcess(command, environment | CHILD_ENVIRONMENT, stdout=self._log, stderr=self._log)
 
     def keep_running(self) -> None:
-        """Restart the server or the worker whenever it dies. Never returns, but raises if they keep dying quickly."""
+        """Restart the server or the worker whenever it dies, and end the pauses that have timed out.
+
+        Never returns, but raises if they keep dying quickly.
+        """
         deaths: list[float] = []
-        while True:
+        for tick in itertools.count():
             assert self._server and self._worker
             if self._server.poll() is None and self._worker.poll() is None:
                 self._note_flows()
+                if tick % _RESUME_SECONDS == 0:
+                    resume_due_runs()
                 time.sleep(1)
                 continue
             name = "worker" if self._server.poll() is None else "server"

@@ -36,7 +36,7 @@ def scheduled_night() -> date:
 def is_superseded() -> bool:
     """Whether to skip this run. After an outage the server releases every missed night, and only the latest trains.
 
-    A run that is retried by hand is never skipped.
+    A run that is retried by hand, or resumed after a pause, is never skipped.
     """
     run = _this_run()
     if not run.deployment_id or not run.expected_start_time or run.run_count > 1:
@@ -45,6 +45,8 @@ def is_superseded() -> bool:
         {"after_": run.expected_start_time, "before_": datetime.now(UTC)}
     )
     with get_client(sync_client=True) as client:
+        if any(state.is_paused() for state in client.read_flow_run_states(run.id)):
+            return False
         others = client.read_flow_runs(
             deployment_filter=DeploymentFilter(id=DeploymentFilterId(any_=[run.deployment_id])),
             flow_run_filter=FlowRunFilter(expected_start_time=due),

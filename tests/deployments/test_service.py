@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
@@ -16,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.conftest import need
 from tests.rigs.processes import COMMAND, background, free_port, is_alive, wait_for
 from tests.rigs.servers import Api
-from tests.rigs.stores import table
+from tests.rigs.stores import bits, table
 from tinygpt.store.plans import read_plans
 from tinygpt.store.store import Store
 
@@ -64,21 +66,35 @@ def screenshot(page, name):
 
 
 def click(page, button, request):
-    """Returns the server's answer. While SQLite is busy that is a 503, and a user clicks again."""
-    for _ in range(5):
-        with page.expect_response(request) as response:
-            page.get_by_role("button", name=button).click()
-        if response.value.status != 503:
-            break
+    """Returns the server's answer."""
+    with page.expect_response(request) as response:
+        page.get_by_role("button", name=button, exact=True).click()
+    assert response.value.ok
     return response.value.json()
 
 
-def midway(service, name):
+def choose(page, flow_run, item):
+    """Open a flow run's page, and pick from its menu."""
+    page.goto(f"/v2/runs/flow-run/{flow_run}")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name=item).click()
+
+
+def midway(service, name, **parameters):
     """Start a sweep, and wait until one of its runs has finished and the other trains."""
-    flow_run = service.api.start("sweep/on-demand", name=name, contexts=[len(name)], **ENDLESS)
+    flow_run = service.api.start("sweep/on-demand", name=name, contexts=[len(name)], **ENDLESS | parameters)
     tasks = lambda: service.api.of_flow_run("task_runs", flow_run)  # noqa: E731
     wait_for(lambda: {it["state_type"] for it in tasks() if "seed=" in it["name"]} == {"COMPLETED", "RUNNING"}, pause=1)
     return flow_run
+
+
+@contextmanager
+def frozen(processes):
+    for process in processes:
+        process.suspend()
+    yield
+    for process in processes:
+        process.resume()
 
 
 def test_it_says_where_it_is_and_what_runs_next(service):
@@ -136,17 +152,54 @@ def test_fill_in_the_form_and_see_the_results(service, page):
         page.go_back()
 
 
-def test_cancel_in_the_ui_stops_the_trainers_and_keeps_finished_runs(service, page):
-    flow_run = midway(service, "cancel")
+def test_a_running_sweep_hinders_no_submission_and_cancel_keeps_its_finished_runs(service, page):
+    flow_run, later = midway(service, "cancel"), datetime.now(UTC) + timedelta(365)
+    with ThreadPoolExecutor(8) as together:  # With Prefect's own transactions, most of these get a 503.
+        assert len(set(together.map(lambda _: service.api.start("report/on-demand", later), range(200)))) == 200
+
     trainers = service.process.trainers()
-    page.goto(f"/v2/runs/flow-run/{flow_run}")
-    page.get_by_role("button", name="Open menu").first.click()
-    page.get_by_role("menuitem", name="Cancel").click()
+    choose(page, flow_run, "Cancel")
     click(page, "Cancel Flow Run", "**/set_state")
 
     assert service.api.final_state(flow_run)["type"] == "CANCELLED"
     wait_for(lambda: trainers and not any(map(is_alive, trainers)) and len(service.process.descendants()) == 2)
     assert table(service.store, "members").filter(sweep="cancel")["status"].to_list() == ["completed", "cancelled"]
+
+
+@pytest.fixture
+def first_releases_automation(service):
+    """The automation as the first release made it, which knew nothing of pauses, but with 15 s of patience."""
+    [found] = service.api.call("POST", "/automations/filter")
+    ours = {key: found[key] for key in ("name", "description", "trigger", "actions")}
+    names = ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed", "Skipped")
+    old = ours["trigger"] | {"expect": [f"prefect.flow-run.{name}" for name in names], "within": 15}
+    service.api.call("PUT", f"/automations/{found['id']}", **ours | {"trigger": old})
+    yield
+    service.api.call("PUT", f"/automations/{found['id']}", **ours)
+
+
+@pytest.mark.usefixtures("first_releases_automation")
+def test_pause_frees_the_cores_and_resume_ends_with_the_same_bits(service, page, tinygpt, tmp_path):
+    api, steps = service.api, "grid.training.steps=[20, 60000]"
+    flow_run = midway(service, "pause", overrides=[steps, "audit.windows=8"])
+    trainers = service.process.trainers()
+    with frozen(trainers):  # However slow the browser is, the run must not end before the click.
+        choose(page, flow_run, "Pause")
+        click(page, "Pause Flow Run", "**/set_state")
+
+    wait_for(lambda: trainers and not any(map(is_alive, trainers)) and len(service.process.descendants()) == 2)
+    assert list(service.store.glob("runs/*/resume*")), "the unfinished run has saved its state"
+    time.sleep(25)  # Longer than the automation waits for a heartbeat.
+    state = api.state(flow_run)
+    assert state["name"] == "Suspended" and state["state_details"]["pause_timeout"] is None
+    assert state["state_details"]["scheduled_time"] > state["timestamp"]
+
+    choose(page, flow_run, "Resume")
+    click(page, "Resume", "**/resume")
+    assert api.final_state(flow_run)["type"] == "COMPLETED"
+    tinygpt("sweep", "--seeds", "0", "--context", len("pause"), "--set", steps, "--set", "audit.windows=8")
+    unpaused = bits(tmp_path / "tinygpt-store")
+    assert len(unpaused) == 2 and unpaused.items() <= bits(service.store).items()
 
 
 def test_forms_work_untouched_and_bad_input_fails_with_the_commands_message(service, tinygpt):
@@ -174,7 +227,7 @@ def test_a_users_schedule_and_catching_up_after_an_outage(service, tinygpt, tmp_
 
     api.call("PATCH", "/work_pools/tinygpt", is_paused=True)
     times = [datetime.now(UTC).replace(hour=12) - timedelta(days) for days in (2, 1)]
-    missed = [api.start("nightly/mine", time) for time in times]
+    missed = [api.start("nightly/mine", each) for each in times]
     api.call("PATCH", "/work_pools/tinygpt", is_paused=False)
     assert [api.final_state(flow_run)["name"] for flow_run in missed] == ["Skipped", "Completed"]
     night = times[1].astimezone(ZoneInfo(zone)).date()

@@ -25,6 +25,7 @@ from prefect.states import Cancelled, Failed
 
 from tinygpt.prefect_server.connection import any_server
 from tinygpt.prefect_server.heartbeats import extra_heartbeats
+from tinygpt.prefect_server.pauses import pausable
 from tinygpt.system.errors import TinyGPTError
 from tinygpt.system.urls import redacted_values, without_secrets
 
@@ -109,7 +110,7 @@ def _as_states(body: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(body)
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
-            with extra_heartbeats(), _warnings_on_the_page():
+            with pausable(), extra_heartbeats(), _warnings_on_the_page():
                 return body(*args, **kwargs)
         except TinyGPTError as error:
             return Failed(message=str(error), data=error)

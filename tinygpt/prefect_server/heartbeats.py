@@ -17,7 +17,7 @@ from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.events import emit_event
 from prefect.events.actions import ChangeFlowRunState
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.events.schemas.automations import Automation, AutomationCore, EventTrigger, Posture
 from prefect.runtime import deployment, flow_run
 
 from tinygpt.system.errors import InputError
@@ -29,7 +29,11 @@ PREFECT_HEARTBEAT_SECONDS = 30
 
 _NAME = "tinygpt: mark silent flow runs as crashed"
 _MISSED = 3
-_ENDS = ("Completed", "Failed", "Cancelled", "Crashed", "Skipped")
+_EXPECTED = {
+    f"prefect.flow-run.{name}"
+    for name in ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed", "Skipped", "Suspended")
+}
+"""What follows a heartbeat: another, or a state in which the flow run needs no process."""
 
 
 def configured_heartbeat() -> int | None:
@@ -42,14 +46,14 @@ def configured_heartbeat() -> int | None:
 
 
 def watch_for_crashes(client: SyncPrefectClient) -> None:
-    """Create the automation. One that exists is changed only if a heartbeat is configured."""
+    """Create the automation. One that exists keeps its interval and users' edits, unless a heartbeat is configured."""
     seconds = configured_heartbeat()
     automation = AutomationCore(
         name=_NAME,
         description="A flow run that has missed three heartbeats has lost its process.",
         trigger=EventTrigger(
             after={"prefect.flow-run.heartbeat"},
-            expect={f"prefect.flow-run.{name}" for name in ("heartbeat", *_ENDS)},
+            expect=_EXPECTED,
             match={"prefect.resource.id": "prefect.flow-run.*"},
             match_related={"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"},
             for_each={"prefect.resource.id"},
@@ -61,10 +65,22 @@ def watch_for_crashes(client: SyncPrefectClient) -> None:
             ChangeFlowRunState(state="CRASHED", message="Its heartbeats stopped: its worker or machine has died.")
         ],
     )
-    if not (existing := client.read_automations_by_name(_NAME)):
+    if not (existing := _upgraded_automation(client)):
         client.create_automation(automation)
     elif seconds:
-        client.update_automation(existing[0].id, automation)
+        client.update_automation(existing.id, automation)
+
+
+def _upgraded_automation(client: SyncPrefectClient) -> Automation | None:
+    """The server's automation. One from an earlier release would take a pause for a crash, and is corrected first."""
+    for automation in client.read_automations_by_name(_NAME):
+        if isinstance(automation.trigger, EventTrigger) and not automation.trigger.expect >= _EXPECTED:
+            automation.trigger.expect |= _EXPECTED
+            client.update_automation(
+                automation.id, AutomationCore.model_validate(automation.model_dump(exclude_unset=True))
+            )
+        return automation
+    return None
 
 
 @contextmanager
@@ -93,7 +109,7 @@ def extra_heartbeats() -> Iterator[None]:
 
 def _expected_interval() -> float | None:
     with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
-        for automation in client.read_automations_by_name(_NAME):
-            if isinstance(automation.trigger, EventTrigger):
-                return automation.trigger.within.total_seconds() / _MISSED
+        automation = _upgraded_automation(client)  # Here too, since tinygpt may be upgraded without a new `deploy`.
+        if automation and isinstance(automation.trigger, EventTrigger):
+            return automation.trigger.within.total_seconds() / _MISSED
     return None

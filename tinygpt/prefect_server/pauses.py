@@ -9,11 +9,10 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import httpx
-from prefect import get_client
+from prefect import State, get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.context import FlowRunContext
-from prefect.exceptions import ObjectNotFound, Pause
-from prefect.runtime import flow_run
+from prefect.exceptions import ObjectNotFound
 from prefect.states import Suspended
 
 from tinygpt.prefect_server.heartbeats import TAG
@@ -23,3 +22,36 @@ def raise_if_paused() -> None:
     """Raise Prefect's `Pause` if this flow run has been paused. It costs no request, so a loop may call it often."""
     if context := FlowRunContext.get():
         context.flow_run_suspension_request.raise_if_requested()
+
+
+@contextmanager
+def pausable() -> Iterator[None]:
+    """If the flow run is paused during the block, keep the server from ending it as Crashed or Failed afterwards."""
+    try:
+        yield
+    finally:
+        context = FlowRunContext.get()
+        if context and context.flow_run and context.flow_run_suspension_request.is_requested():
+            with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
+                state = client.read_flow_run(context.flow_run.id).state
+                if state and state.is_paused():
+                    client.set_flow_run_state(context.flow_run.id, _without_deadline(state), force=True)
+
+
+def _without_deadline(paused: State) -> State:
+    """The UI promises to resume a run after the pause's timeout, but the server would fail it then.
+
+    So the timeout is kept as the time for `resume_due_runs` instead. A new state also tells the automation that no
+    further heartbeat will come, which matters if one was sent after the click.
+    """
+    message = "Training has stopped, and nothing is lost. Resume trains the rest."
+    return Suspended(message=message, state_details={"scheduled_time": paused.state_details.pause_timeout})
+
+
+def resume_due_runs() -> None:
+    """Resume those of tinygpt's flow runs whose pause has timed out."""
+    paused = FlowRunFilter.model_validate({"tags": {"all_": [TAG]}, "state": {"type": {"any_": ["PAUSED"]}}})
+    with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=paused):
+            if run.state and (due := run.state.state_details.scheduled_time) and due <= datetime.now(UTC):
+                client.resume_flow_run(run.id)
