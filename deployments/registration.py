@@ -1,24 +1,25 @@
 """The deployments, and registering them without undoing what a user changed in the UI."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 from uuid import UUID
 
 from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags, FlowFilter, FlowFilterName
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
-from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
+from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron, Schedule
 from prefect.types.entrypoint import EntrypointType
-from prefect.workers.process import ProcessWorker
 
 from tinygpt import flows
+from tinygpt.deployments.pools import check_image, check_store, create_process_pool, find_pool, takes_image
 from tinygpt.prefect_server.heartbeats import PREFECT_HEARTBEAT_SECONDS, TAG, watch_for_crashes
+from tinygpt.prefect_server.refusals import explained_refusals
 from tinygpt.store.store import locate_store
+from tinygpt.system.errors import Problems
 from tinygpt.system.paths import starting_folder
 
 DEFAULT_POOL = "tinygpt"
@@ -58,21 +59,46 @@ def find(client: SyncPrefectClient, full_name: str) -> DeploymentResponse | None
         return None
 
 
-def register_all(pool: str, store: str | None) -> list[DeploymentResponse]:
-    """Create or update the standard deployments.
+def register_all(pool: str, store: str | None, image: str | None = None) -> list[DeploymentResponse]:
+    """Create or update the standard deployments. Nothing is changed if one of them could not work in this pool.
 
-    A `store` that is given replaces the recorded one; otherwise only new deployments get the default. Users' schedules
-    that shared the pool or the store of these deployments go on sharing it.
+    A `store` or `image` that is given replaces the recorded one; otherwise only new deployments get the default. Users'
+    schedules that shared the pool or the store of these deployments go on sharing it.
     """
-    with get_client(sync_client=True) as client:
+    with explained_refusals("register the deployments"), get_client(sync_client=True) as client:
+        standard, work_pool = [find(client, spec.full_name) for spec in STANDARD], find_pool(client, pool)
+        before = standard[0]
+        nightly = nightly_deployments(client) if before else []
+        moving = [it for it in nightly if before and it.work_pool_name == before.work_pool_name]
+        sharing = [it for it in nightly if before and it.parameters.get("store") == before.parameters.get("store")]
+
+        def image_of(it: DeploymentResponse | None) -> str | None:
+            return image or ((recorded_image(it) or recorded_image(before)) if takes_image(work_pool) else None)
+
+        def store_of(it: DeploymentResponse | None) -> str:
+            is_replaced = store and it in (*standard, *sharing)
+            return locate_store(it.parameters.get("store") if it and not is_replaced else store)
+
+        problems = Problems()
+        with problems.gather():
+            check_image(work_pool, pool, image_of(before))
+        for it in (*standard, *moving):
+            with problems.gather():
+                check_store(work_pool, store_of(it), it.job_variables if it else {})
+        problems.check()
+
         prepare_server(client, pool)
-        if before := find(client, STANDARD[0].full_name):
-            for theirs in nightly_deployments(client):
-                new_pool = pool if theirs.work_pool_name == before.work_pool_name else theirs.work_pool_name
-                new_store = store if theirs.parameters.get("store") == before.parameters.get("store") else None
-                if new_store or new_pool != theirs.work_pool_name:
-                    _move(client, theirs, new_pool, new_store)
-        return [register(client, spec, pool, store) for spec in STANDARD]
+        for it in nightly:
+            changes = _placement(it, pool, image_of(it)) if it in moving else {}
+            if store and it in sharing:
+                changes["parameters"] = it.parameters | {"store": store_of(it)}
+            if changes:
+                client.update_deployment(it.id, DeploymentUpdate(**changes))
+        return [register(client, spec, pool, store, image_of(it)) for spec, it in zip(STANDARD, standard, strict=True)]
+
+
+def recorded_image(deployment: DeploymentResponse | None) -> str | None:
+    return deployment.job_variables.get("image") if deployment else None
 
 
 def nightly_deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
@@ -83,28 +109,25 @@ def nightly_deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
     return sorted(found, key=lambda deployment: deployment.name)
 
 
-def _move(client: SyncPrefectClient, deployment: DeploymentResponse, pool: str | None, store: str | None) -> None:
-    parameters = deployment.parameters | ({"store": locate_store(store)} if store else {})
-    client.update_deployment(deployment.id, DeploymentUpdate(parameters=parameters, **_pool_change(deployment, pool)))
-
-
-def _pool_change(deployment: DeploymentResponse, pool: str | None) -> dict[str, Any]:
-    """The fields of an update that moves a deployment to `pool`; none if it is there already."""
-    return {} if deployment.work_pool_name == pool else {"work_pool_name": pool, "work_queue_name": "default"}
+def _placement(deployment: DeploymentResponse, pool: str, image: str | None, **environment: str) -> dict[str, Any]:
+    """The fields of an update that has a deployment run in this pool and image, with more environment variables."""
+    variables = {name: value for name, value in deployment.job_variables.items() if name != "image"}
+    variables |= {"env": (variables.get("env") or {}) | environment} | ({"image": image} if image else {})
+    move = {} if deployment.work_pool_name == pool else {"work_pool_name": pool, "work_queue_name": "default"}
+    return {"job_variables": variables, **move}
 
 
 def prepare_server(client: SyncPrefectClient, pool: str) -> None:
     """Create the work pool if it is absent, and the automation that marks dead flow runs as Crashed."""
-    try:
-        client.read_work_pool(pool)
-    except ObjectNotFound:
-        template = ProcessWorker.get_default_base_job_template()
-        with suppress(ObjectAlreadyExists):
-            client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
-    watch_for_crashes(client)
+    if not find_pool(client, pool):
+        create_process_pool(client, pool)
+    with explained_refusals("save the automation that notices crashed flow runs"):
+        watch_for_crashes(client)
 
 
-def register(client: SyncPrefectClient, spec: DeploymentSpec, pool: str, store: str | None) -> DeploymentResponse:
+def register(
+    client: SyncPrefectClient, spec: DeploymentSpec, pool: str, store: str | None, image: str | None
+) -> DeploymentResponse:
     """Create or update one deployment.
 
     An existing deployment keeps its schedules, pauses, tags, limits and default parameters.
@@ -121,7 +144,7 @@ def register(client: SyncPrefectClient, spec: DeploymentSpec, pool: str, store: 
         parameters={"store": locate_store(store), **spec.parameters},
         schedules=[spec.schedule] if spec.schedule else None,
         concurrency_limit=1 if spec.schedule else None,  # Nights do not overlap.
-        job_variables={"env": environment},
+        job_variables={"env": environment} | ({"image": image} if image else {}),
         enforce_parameter_schema=False,  # The flow checks them, and says more.
         tags=[TAG],
     )
@@ -132,8 +155,7 @@ def register(client: SyncPrefectClient, spec: DeploymentSpec, pool: str, store: 
         entrypoint=ours.entrypoint,
         parameter_openapi_schema=spec.flow.parameters.model_dump(exclude_unset=True),
         parameters=ours.parameters | theirs.parameters | chosen,
-        job_variables=theirs.job_variables | {"env": (theirs.job_variables.get("env") or {}) | environment},
-        **_pool_change(theirs, pool),
+        **_placement(theirs, pool, image, **environment),
     )
     client.update_deployment(theirs.id, update)
     return client.read_deployment(theirs.id)

@@ -1,19 +1,23 @@
 """Adding, listing and removing users' nightly sweeps. Each is a deployment of the `nightly` flow."""
 
+import asyncio
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from difflib import get_close_matches
+from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
 
-from cronsim import CronSim, CronSimError
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.objects import DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.schedules import SCHEDULE_TYPES, CronSchedule
+from pydantic import TypeAdapter
 
+from tinygpt.deployments.pools import check_store, find_pool, takes_image
 from tinygpt.deployments.registration import (
     DEFAULT_CRON,
     DEFAULT_POOL,
@@ -22,11 +26,15 @@ from tinygpt.deployments.registration import (
     nightly_deployments,
     nightly_spec,
     prepare_server,
+    recorded_image,
     register,
 )
 from tinygpt.prefect_server.heartbeats import TAG
+from tinygpt.store.store import locate_store
 from tinygpt.system.errors import InputError, did_you_mean
 from tinygpt.system.store_paths import slug
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,13 +55,24 @@ def check_cron(cron: str) -> str:
     line = " ".join(cron.split())
     try:
         if len(line.split()) != 5:
-            raise CronSimError("it needs five fields")
-        next(CronSim(line, datetime.now(UTC)))
-        CronSchedule(cron=line)
-    except (ValueError, CronSimError, StopIteration) as error:
-        reason = str(error).lower() if isinstance(error, CronSimError) else "it never runs"
-        raise InputError(f"{cron!r} is no cron line: {reason}. For 02:30 daily, write '30 2 * * *'.") from None
-    return line
+            reason = "it needs five fields"
+        elif _next_run(CronSchedule(cron=line)) is None:
+            reason = "it never runs"
+        else:
+            return line
+    except ValueError:
+        reason = "a field is out of range or misspelt"
+    raise InputError(f"{cron!r} is no cron line: {reason}. For 02:30 daily, write '30 2 * * *'.")
+
+
+def _next_run(schedule: SCHEDULE_TYPES) -> datetime | None:
+    """When a schedule next fires. The scheduler's own code says so, since programs read cron lines differently."""
+    from prefect.server.schemas.schedules import SCHEDULE_TYPES as SERVER_SCHEDULES  # Slow to import.
+
+    theirs: Any = TypeAdapter(SERVER_SCHEDULES).validate_python(schedule.model_dump())
+    with suppress(ValueError):  # Such as February 30.
+        return next(iter(asyncio.run(theirs.get_dates(n=1))), None)
+    return None
 
 
 def check_timezone(timezone: str) -> str:
@@ -69,7 +88,7 @@ def check_timezone(timezone: str) -> str:
 
 
 def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, store: str | None) -> list[ScheduleRow]:
-    """Schedule a sweep file, in the work pool and, by default, the store of the standard deployments.
+    """Schedule a sweep file, in the work pool, the image and, by default, the store of the standard deployments.
 
     Adding it again changes only the arguments that are given.
     """
@@ -81,9 +100,15 @@ def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, stor
         timezone = timezone or getattr(ours and ours.schedule, "timezone", None) or "UTC"
         spec = nightly_spec(slug(name), cron, timezone, sweep_file=sweep_file)
         pool = (standard and standard.work_pool_name) or DEFAULT_POOL
+        inherited = source.parameters.get("store") if (source := earlier or standard) else None
+        work_pool = find_pool(client, pool)
+        check_store(work_pool, locate_store(store or inherited), earlier.job_variables if earlier else {})
+        if takes_image(work_pool):
+            _log.warning("pool %s starts containers, which need this sweep's files at the same paths", pool)
         prepare_server(client, pool)
-        inherited = standard.parameters.get("store") if standard and not earlier else None
-        deployment = register(client, spec, pool, store or inherited)
+        deployment = register(
+            client, spec, pool, store or inherited, recorded_image(earlier) or recorded_image(standard)
+        )
         if earlier:
             schedule = CronSchedule(cron=cron, timezone=timezone)
             if ours:
@@ -121,9 +146,8 @@ def _listed(deployment: DeploymentResponse) -> list[ScheduleRow]:
         cron, timezone = getattr(each.schedule, "cron", None), getattr(each.schedule, "timezone", None) or "UTC"
         upcoming = None
         if each.active and not deployment.paused:
-            upcoming = "see the UI"
-            with suppress(CronSimError, StopIteration):
-                upcoming = next(CronSim(cron or "", datetime.now(ZoneInfo(timezone)))).isoformat()
+            time = _next_run(each.schedule) if each.schedule else None
+            upcoming = time.astimezone(ZoneInfo(timezone)).isoformat() if time else "never"
         parameters = deployment.parameters | each.parameters
         return ScheduleRow(
             deployment.name, cron, timezone, upcoming, parameters.get("sweep_file"), parameters.get("store")

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 def deploy(
     pool: Annotated[str, Option(metavar="NAME", help="The work pool. A process pool is made if absent.")] = "tinygpt",
     store: StoreOption = None,
+    image: Annotated[
+        str | None,
+        Option("--image", metavar="IMAGE", help="For a Docker or Kubernetes pool: an image that has tinygpt."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Register the deployments with an existing Prefect server.
@@ -34,15 +38,17 @@ def deploy(
     with quiet_prefect():
         from prefect.settings import get_current_settings
 
-        from tinygpt.deployments.registration import STANDARD, register_all
+        from tinygpt.deployments.registration import STANDARD, recorded_image, register_all
         from tinygpt.prefect_server.connection import check_server
 
         if not get_current_settings().api.url:
             raise InputError("no Prefect server is configured. Set PREFECT_API_URL, or start one with `tinygpt serve`.")
         if not pool.strip() or pool.lower().startswith("prefect") or set(pool) & set("/%&><"):
             raise InputError(f"Prefect allows no pool named {pool!r}. Use letters, digits and dashes.")
+        if image is not None and image.split() != [image]:
+            raise InputError(f"--image is {image!r}, but should be a name such as example.org/lab/tinygpt:1")
         check_server()
-        deployments = register_all(pool, chosen_store(store, must_work=False))
+        deployments = register_all(pool, chosen_store(store, must_work=False), image)
         if as_json:
             rows = zip(STANDARD, deployments, strict=True)
             print(
@@ -52,7 +58,10 @@ def deploy(
             )
             return
         print_deployments(deployments)
-        print(f"\nOn each machine that is to train, run: prefect worker start --pool {shlex.quote(pool)}")
+        where = "On each machine that is to train"
+        if image := recorded_image(deployments[0]):
+            where = f"Flow runs start in {image}. If the pool has no worker yet"
+        print(f"\n{where}, run: prefect worker start --pool {shlex.quote(pool)}")
 
 
 def chosen_store(store: str | None, *, must_work: bool = True) -> str | None:
@@ -72,8 +81,10 @@ def chosen_store(store: str | None, *, must_work: bool = True) -> str | None:
 def print_deployments(deployments: Sequence["DeploymentResponse"]) -> None:
     from tinygpt.deployments.registration import STANDARD
     from tinygpt.deployments.schedules import listing
+    from tinygpt.prefect_server.refusals import explained_refusals
 
     for spec, deployment in zip(STANDARD, deployments, strict=True):
         print(f"{spec.full_name:<17} store {deployment.parameters.get('store')}")
     print()
-    print_schedules(listing())
+    with explained_refusals("list the schedules"):
+        print_schedules(listing())

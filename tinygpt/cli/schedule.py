@@ -28,15 +28,16 @@ schedule = Typer(
 
 
 @contextmanager
-def _server() -> Iterator[None]:
-    """Connect to a Prefect server for the block.
+def _server(action: str) -> Iterator[None]:
+    """Connect to a Prefect server for the block, which asks it to do `action`.
 
     If only a temporary one could be had, say that schedules need `serve`.
     """
     from tinygpt.prefect_server.connection import any_server, check_server
+    from tinygpt.prefect_server.refusals import explained_refusals
 
     check_server()
-    with any_server(keep_history=True) as temporary:
+    with any_server(keep_history=True) as temporary, explained_refusals(action):
         yield
     if temporary:
         print("No server is running. Schedules run while `tinygpt serve` does.", file=sys.stderr)
@@ -82,7 +83,7 @@ def add(
             name, url = submission.plan.sweep, submission.store.url
         problems.check()
         chosen = url if store or os.environ.get("TINYGPT_STORE") else None
-        with _server():
+        with _server("add the schedule"):
             rows = schedules.add(name, os.path.normpath(request.paths()[0]), cron, timezone, chosen)
             print_schedules(rows, as_json=as_json)
             print(f"Its results go to {rows[0].store}.", file=sys.stderr)
@@ -96,7 +97,7 @@ def list_(as_json: JsonOption = False) -> None:
     Example:
       tinygpt schedule list --json
     """
-    with quiet_prefect(), _server():
+    with quiet_prefect(), _server("list the schedules"):
         from tinygpt.deployments import schedules
 
         print_schedules(schedules.listing(), as_json=as_json)
@@ -110,7 +111,7 @@ def remove(name: Annotated[str, Argument(metavar="NAME", help="As `tinygpt sched
     Example:
       tinygpt schedule remove contexts
     """
-    with quiet_prefect(), _server():
+    with quiet_prefect(), _server("remove the schedule"):
         from tinygpt.deployments import schedules
 
         schedules.remove(name)
