@@ -185,7 +185,7 @@ def test_pause_frees_the_cores_and_resume_ends_with_the_same_bits(service, page,
     trainers = service.process.trainers()
     with frozen(trainers):  # However slow the browser is, the run must not end before the click.
         choose(page, flow_run, "Pause")
-        click(page, "Pause Flow Run", "**/set_state")
+    click(page, "Pause Flow Run", "**/set_state")
 
     wait_for(lambda: trainers and not any(map(is_alive, trainers)) and len(service.process.descendants()) == 2)
     assert list(service.store.glob("runs/*/resume*")), "the unfinished run has saved its state"
