@@ -40,6 +40,14 @@ def tripled(noise):
     return lambda random: 3 * noise(random)
 
 
+def constant(random):
+    return np.zeros(MOST_SEEDS)
+
+
+def mirrored(noise):
+    return lambda random: -noise(random)
+
+
 def judge(group, baseline, seeds, *, paired=False, family=1, margin=0.0, head_start=0):
     mine, theirs = dict(enumerate(group[:seeds])), dict(enumerate(baseline[: max(seeds, head_start)]))
     return Difference.between(mine, theirs, pairable=paired, error_rate=ERROR_RATE / family).verdict(margin)
@@ -97,11 +105,17 @@ def simulate_errors(trials):
         ("Log-normal (skew 6), unpaired", [very_skewed, very_skewed], {}),
         ("Exponential against normal", [normal, skewed], {}),
         ("Exponential, one spread 3× the other", [skewed, tripled(skewed)], {}),
+        ("Exponential, one spread 3× the other, paired", [skewed, tripled(skewed)], {"paired": True}),
+        ("The same, unpaired, with the long tail low", [mirrored(skewed), mirrored(tripled(skewed))], {}),
+        ("Exponential against no spread at all", [constant, skewed], {}),
         ("Exponential, baseline has 100 seeds throughout", [skewed, skewed], {"head_start": MOST_SEEDS}),
     ]:
         random = np.random.default_rng(0)
         show(name, false_calls(lambda: [noise(random) for noise in noises], trials, **options))  # noqa: B023
     show("*An ordinary t test, normal*", repeated_t_test(trials))
+    random = np.random.default_rng(0)
+    beyond = false_calls(lambda: [very_skewed(random), 3 * very_skewed(random)], trials)
+    print(f"\nBeyond the method: log-normal (skew 6), one spread 3× the other, until decided: {beyond[-1]:.1%}")
 
 
 def simulate_power(trials):
@@ -139,7 +153,7 @@ def split_real_runs(sweep, store, trials):
         return np.array_split(random.permutation(values), 2)
 
     show("Real runs, split at random", false_calls(halves, trials))
-    show("The same, baseline has 100 seeds throughout", false_calls(halves, trials, head_start=MOST_SEEDS))
+    show("Real runs, baseline has 100 seeds throughout", false_calls(halves, trials, head_start=MOST_SEEDS))
 
 
 if __name__ == "__main__":

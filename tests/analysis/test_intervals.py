@@ -61,6 +61,25 @@ def test_stopping_at_the_first_verdict_is_seldom_wrong(noise, pairable):
     assert wrong <= 0.05 * len(trials)
 
 
+@pytest.mark.parametrize(("pairable", "tail"), [(False, 1), (True, -1)])
+def test_it_is_seldom_wrong_where_one_side_alone_is_skewed(pairable, tail):
+    noise = np.random.default_rng(3).exponential(size=(800, 2, 20)) - 1
+    wrong = sum(
+        any(between(group[:n], baseline[:n], pairable).verdict(0) != "undecided" for n in range(3, 21))
+        for group, baseline in (tail * noise * [[3], [1]]).tolist()
+    )
+    assert wrong <= 0.05 * len(noise)
+
+
+def test_the_interval_reaches_further_towards_the_long_tail():
+    skewed, even = [0, 0.1, 0.2, 0.3, 0.5, 0.9, 2], [-0.1, 0, 0.1] * 3
+    assert Sample.of(skewed).third_moment == pytest.approx(stats.kstat(skewed, 3))
+    found = between(skewed, even)
+    low, high = found.interval
+    assert high - found.estimate > found.estimate - low > found.radius
+    assert between(even, skewed).interval == pytest.approx((-high, -low))
+
+
 def test_a_difference_of_two_standard_deviations_is_found_with_sixteen_seeds():
     trials = np.random.default_rng(2).normal(size=(200, 2, 16))
     assert sum(between(group - 2, baseline).verdict(0) == "better" for group, baseline in trials) >= 0.9 * len(trials)

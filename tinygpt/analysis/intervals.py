@@ -7,8 +7,9 @@ docs/comparing.md derives it and gives its measured error rates.
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import count
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ FEWEST_SEEDS = 3
 # The alternatives that evidence is averaged over: (weight, typical effect in standard deviations). Any fixed choice is
 # valid. This one is tightest at 5 to 50 seeds, and its tail lets three seeds show a gross difference.
 _EFFECTS = ((0.65, 1.0), (0.25, 3.0), (0.08, 12.0), (0.02, 100.0))
+# The allowance for skew, in standard errors. It is the cheapest found that holds the simulated error rates to 5%.
+_FOR_FEW_SEEDS, _FOR_SKEW, _MOST_FOR_SKEW = 4, 15, 5
 _ROUND_COUNTS = [*range(FEWEST_SEEDS, 100), *(n * 10**power for power in range(1, 5) for n in range(10, 100))]
 
 
@@ -51,23 +54,40 @@ class Sample(NamedTuple):
     seeds: int
     mean: float
     variance: float
+    third_moment: float = 0.0
+    """The mean cubed deviation, corrected for the sample's size. It is positive where the long tail is the high one."""
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Sample":
         """Summarize two or more values."""
-        mean = math.fsum(values) / len(values)
-        return cls(len(values), mean, math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1))
+        seeds, mean = len(values), math.fsum(values) / len(values)
+        deviations = [value - mean for value in values]
+        variance = sum(it * it for it in deviations) / (seeds - 1)
+        cubes = sum(it * it * it for it in deviations)
+        return cls(seeds, mean, variance, cubes * seeds / (seeds - 1) / (seeds - 2) if seeds > 2 else 0.0)
+
+
+def fewest_seeds(error_rate: float) -> int:
+    """The fewest seeds that always give a finite interval. That is three, unless dozens of groups share the 5%."""
+    return next(seeds for seeds in count(FEWEST_SEEDS) if math.isfinite(critical_t(seeds, seeds - 1, error_rate)))
 
 
 def radius(samples: Sequence[Sample], error_rate: float = ERROR_RATE) -> float:
     """Half the interval's width, for one sample's mean or for the difference of two independent samples' means."""
-    if min(sample.seeds for sample in samples) < FEWEST_SEEDS:
+    if min(sample.seeds for sample in samples) < FEWEST_SEEDS or math.isinf(_standard_error(samples)):
         return math.inf
-    seeds = len(samples) / sum(1 / sample.seeds for sample in samples)
     # A small sample whose variance is low by luck must not borrow the larger one's degrees of freedom.
     freedom = min(_freedom(samples), _freedom([sample._replace(variance=1) for sample in samples]))
-    t = critical_t(seeds, _rounded_down(freedom), error_rate)
-    return t if math.isinf(t) else t * math.sqrt(sum(sample.variance / sample.seeds for sample in samples))
+    t = critical_t(_typical_seeds(samples), _rounded_down(freedom), error_rate)
+    return t if math.isinf(t) else t * _standard_error(samples)
+
+
+def _typical_seeds(samples: Sequence[Sample]) -> float:
+    return len(samples) / sum(1 / sample.seeds for sample in samples)
+
+
+def _standard_error(samples: Sequence[Sample]) -> float:
+    return math.sqrt(sum(sample.variance / sample.seeds for sample in samples))
 
 
 def _rounded_down(freedom: float) -> float:
@@ -94,6 +114,8 @@ class Difference:
     samples: tuple[Sample, ...]
     """The differences seed by seed; or, unpaired, the group's values and the baseline's."""
     error_rate: float
+    paired_variances: tuple[float, float] = (0.0, 0.0)
+    """If paired, each side's own variance."""
 
     @classmethod
     def between(
@@ -106,7 +128,8 @@ class Difference:
         shared = group.keys() & baseline.keys()
         enough = min(len(group), len(baseline))
         if pairable and len(shared) >= max(enough / 2, min(enough, FEWEST_SEEDS)):
-            return cls((Sample.of([group[seed] - baseline[seed] for seed in shared]),), error_rate)
+            mine, theirs = (Sample.of([side[seed] for seed in shared]).variance for side in (group, baseline))
+            return cls((Sample.of([group[seed] - baseline[seed] for seed in shared]),), error_rate, (mine, theirs))
         return cls((Sample.of(list(group.values())), Sample.of(list(baseline.values()))), error_rate)
 
     @property
@@ -121,21 +144,46 @@ class Difference:
     def radius(self) -> float:
         return radius(self.samples, self.error_rate)
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The estimate ± `radius`, widened by an allowance for skew.
+
+        Seeds that have missed a rare bad run have too low a mean and too small a spread at once. So the end towards
+        which the estimate is skewed moves out, and both ends do while the seeds are too few to show a skew.
+        """
+        estimate, reach, error = self.estimate, self.radius, _standard_error(self.samples)
+        skew = self._one_sided_skew()
+        below, above = (
+            _FOR_FEW_SEEDS / _typical_seeds(self.samples) + min(max(0, _FOR_SKEW * towards), _MOST_FOR_SKEW)
+            for towards in (-skew, skew)
+        )
+        return estimate - reach - below * error, estimate + reach + above * error
+
+    def _one_sided_skew(self) -> float:
+        """The estimate's skewness, times the share of its variance by which one side exceeds the other.
+
+        Where the sides are equally noisy their skews cancel, and what the samples show of one is mostly chance.
+        """
+        error = _standard_error(self.samples)
+        if not 1e-90 < error < 1e90:
+            return 0.0
+        first, last = self.samples[0], self.samples[-1]
+        third_moment = first.third_moment / first.seeds**2 - (0 if self.paired else last.third_moment / last.seeds**2)
+        mine, theirs = self.paired_variances if self.paired else (first.variance, last.variance)
+        return third_moment / error**3 * min(1, abs(mine / first.seeds - theirs / last.seeds) / error**2)
+
     def verdict(self, margin: float) -> Verdict:
-        size, reach = abs(self.estimate), self.radius
-        if size + reach <= margin:
+        low, high = self.interval
+        if -margin <= low and high <= margin:
             return "equivalent"
-        if size > reach:
-            return "better" if self.estimate < 0 else "worse"
-        return "undecided"
+        return "better" if high < 0 else "worse" if low > 0 else "undecided"
 
     def seeds_needed(self, margin: float) -> int | None:
         """How many more seeds would decide it if the means and spreads stayed as they are; None if over a million."""
-        target = max(abs(self.estimate), margin - abs(self.estimate))
 
         def decides(seeds: int) -> bool:
-            grown = [sample._replace(seeds=max(seeds, sample.seeds)) for sample in self.samples]
-            return radius(grown, self.error_rate) <= target
+            grown = tuple(sample._replace(seeds=max(seeds, sample.seeds)) for sample in self.samples)
+            return replace(self, samples=grown).verdict(margin) != "undecided"
 
         place = bisect_left(_ROUND_COUNTS, True, key=decides)
         if place == len(_ROUND_COUNTS):
