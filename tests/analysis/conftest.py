@@ -19,8 +19,8 @@ class Sweeps:
     def add(self, losses, varied=None, *, fixed=None, sweep="s", night=None, corpus="prose", text=None, first=0, **row):
         """A run for each loss, from seed `first` on. A status in place of a loss gives a run with that status."""
         settings = {"recipe": "leanexe", "context": 4, "engine": "fused", "training.steps": 100, "model.width": 4}
-        settings |= {"training.streams": "single", "optimizer.learning_rate": 0.001} | (fixed or {}) | (varied or {})
-        settings.pop("corpus", None)
+        settings |= {"training.streams": "single", "optimizer.learning_rate": 0.001} | (fixed or {})
+        settings |= {key: it for key, it in (varied or {}).items() if key not in ("corpus", "arm") and it is not None}
         sha256 = digest(text or corpus, 64)
         config_id = digest([settings, sha256])
         extra = {"experiment_id": digest([settings | {"engine": None}, sha256])} | row.pop("extra", {})

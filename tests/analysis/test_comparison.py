@@ -1,9 +1,15 @@
+from dataclasses import replace
 from datetime import date
+from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 
 from tinygpt.analysis.comparison import check_options, compare
+from tinygpt.analysis.selection import Scores
+from tinygpt.data.corpora import Corpus
+from tinygpt.reports.comparison_text import as_terminal
 from tinygpt.system.errors import InputError
 
 RATE = "optimizer.learning_rate"
@@ -167,12 +173,84 @@ def test_unequal_tokens_are_noted(sweeps):
     assert "from 1,000 (context=4) to 16,000 (context=64)" in notes(compare(sweeps.selection()))
 
 
-def test_corpora_are_never_ranked(sweeps):
+def test_corpora_that_validate_on_themselves_are_never_ranked(sweeps):
     sweeps.add(noisy(2), {"corpus": "a"}, corpus="a").add(noisy(3), {"corpus": "b"}, corpus="b")
     for by in ([], ["corpus"], ["context"]):
         found = compare(sweeps.selection(), by=by)
         assert (column(found, "corpus"), column(found, "difference")) == (["a", "b"], [None, None])
         assert found.undecided == set()
+
+
+def on_one_text(sweeps, text="a" * 64, **fixed):
+    fixed |= {"data.validation": "/texts/alice.txt", "data.validation_sha256": text}
+    for place, corpus in enumerate("ab"):
+        for rate in (1, 2):
+            losses = noisy(3 - place + rate / 4, seed=place)
+            sweeps.add(losses, {"corpus": corpus, RATE: rate}, corpus=corpus, fixed=fixed, sweep=text[0])
+    return sweeps
+
+
+def test_corpora_that_share_a_validation_text_are_an_axis(sweeps):
+    selection = on_one_text(sweeps).selection()
+    found = compare(selection)
+    assert found.table.select("group", "corpus", "validation", "verdict", "paired").rows() == [
+        ("corpus=a, learning_rate=1", "a", "alice", None, None),
+        ("corpus=a, learning_rate=2", "a", "alice", "worse", True),
+        ("corpus=b, learning_rate=1", "b", "alice", "better", False),
+        ("corpus=b, learning_rate=2", "b", "alice", "better", False),
+    ]
+    assert (found.metric, found.notes) == ("validation_loss", ())
+    for baseline in ("corpus=b", "b"):
+        assert set(column(compare(selection, baseline=baseline), "baseline")) == {"corpus=b, learning_rate=1"}
+    assert column(compare(selection, by="corpus"), "verdict") == [None, "better"]
+    assert compare(selection, by="learning_rate").table.select("corpus", "completed").rows() == [("a, b", 24)] * 2
+
+
+def test_a_tokenizer_fitted_to_each_corpus_is_another_tokenizer(sweeps):
+    assert compare(on_one_text(sweeps, **{"data.tokenizer": "characters"}).selection()).metric == "bits_per_byte"
+
+
+def test_an_edited_validation_text_is_another_text(sweeps):
+    found = compare(on_one_text(on_one_text(sweeps), "b" * 64).selection())
+    assert column(found, "validation") == ["alice"] * 4 + ["alice@bbbbbbbb"] * 4
+    assert column(found, "verdict") == [None, "worse", "better", "better"] * 2
+    assert not found.table.select("corpus", "group").is_duplicated().any()
+
+
+def test_a_corpus_is_a_baseline_at_planning_only_with_a_validation_text():
+    check_options([{"corpus": name, "data.validation_sha256": "a" * 64} for name in "ab"], "corpus=b")
+    with pytest.raises(InputError, match="--validation"):
+        check_options([{"corpus": name, "data.validation_sha256": None} for name in "ab"], "corpus=b")
+
+
+def test_scores_on_another_text_rank_all_corpora(sweeps):
+    sweeps.add(noisy(2), {"corpus": "a"}, corpus="a").add(noisy(3), {"corpus": "b"}, corpus="b")
+    selection = sweeps.selection()
+    frame = selection.runs.select("run_id", "bits_per_byte", loss=9 - pl.col("validation_loss"))
+    found = compare(replace(selection, scores=Scores(Corpus("test", Path(), "", 0), frame)))
+    assert found.table.select("group", "validation", "verdict").row(1) == ("corpus=b", "test", "better")
+    assert column(found, "mean") == pytest.approx([7, 6], abs=0.02)
+
+
+@pytest.mark.parametrize("blown", [[3e6, 9e8, 5e5, 2e7], [3.0, 3.01, 2.99, 4e9], [2.0, 2.0, 2.0, 1e200]])
+def test_a_group_that_blew_up_is_said_to_have_and_is_not_undecided(sweeps, blown):
+    for rate, losses in enumerate([noisy(3.1, 4), blown]):
+        sweeps.add(losses, {RATE: rate}, validation_loss_before=5.5)
+    for baseline in ("learning_rate=0", "learning_rate=1"):
+        found = compare(sweeps.selection(), baseline=baseline)
+        assert (column(found, "verdict"), column(found, "seeds_needed")) == ([None, None], [None, None])
+        assert (column(found, "blown_up"), found.undecided) == ([0, sum(loss > 55 for loss in blown)], set())
+        assert found.notes[0].startswith("Runs blew up") and "shared" not in notes(found)
+    assert "The baseline (learning_rate=1) blew up" in notes(found)
+
+
+@pytest.mark.parametrize(("seeds", "groups", "fewest"), [(1, 2, 3), (2, 2, 3), (3, 2, None), (3, 50, 4), (1, 1, None)])
+def test_too_few_seeds_are_said_first(sweeps, seeds, groups, fewest):
+    for rate in range(groups):
+        sweeps.add(noisy(2 + rate, seeds, seed=rate), {RATE: rate})
+    first = " ".join(as_terminal(compare(sweeps.selection())).split("\n\n")[0].split())
+    assert first.startswith("Too few seeds for any verdict") == bool(fewest)
+    assert not fewest or (f"at least {fewest}" in first and "--seeds 0-7" in first)
 
 
 @pytest.mark.parametrize(("baseline_lost", "verdict"), [(0, "undecided"), (1, "better")])

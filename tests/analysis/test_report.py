@@ -87,6 +87,7 @@ def test_a_group_that_blew_up_is_named_and_flattens_no_chart(renderer, sweeps):
         render_report(sweeps.selection(), renderer),
         renderer.draw(charts.loss_curves_chart(sweeps.selection())),
     )
+    assert "<strong>width=8 blew up.</strong>" in page and "told apart" not in page
     assert "over 10 times their first loss: width=8 (3 of 3)" in page
     assert "width=4" in picture and "width=8" not in picture
     assert "model.width = 4 | 8" in page and f"SHA-256 of prose = {sweeps.rows['runs'][0]['corpus_sha256']}" in page

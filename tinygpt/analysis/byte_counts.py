@@ -21,11 +21,12 @@ from tinygpt.system.paths import scratch_folder
 
 _OF_BYTES = pl.col("tokenizer").is_in(BYTE_TOKENIZERS)
 _SCORED_TEXT = pl.col("extra").str.json_path_match("$.scored_text")
+_VALIDATION_TEXT = pl.col("settings").str.json_path_match("$.data.validation_sha256")
 
 
 def with_comparable_bits(store: Store, selection: Selection) -> Selection:
     """The selection with such old values rescaled where they meet others, and with notes that say so."""
-    runs = selection.runs.filter(pl.col("bits_per_byte").is_not_null())
+    runs = selection.runs.filter(pl.col("bits_per_byte").is_not_null(), _VALIDATION_TEXT.is_null())
     runs = runs.with_columns(scored_text=_SCORED_TEXT).with_columns(is_old=_OF_BYTES & pl.col("scored_text").is_null())
     factors: dict[str, float] = {}
     notes = []

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from tinygpt.analysis.conditions import shown
 from tinygpt.analysis.groups import BLOWN_UP, Group, Grouping
-from tinygpt.analysis.intervals import FEWEST_SEEDS
+from tinygpt.analysis.intervals import ERROR_RATE, FEWEST_SEEDS, fewest_seeds
 
 _MOST_NAMED = 4
+_ADVISED_SEEDS = 8
 
 
 def listed(names: Iterable[str]) -> str:
@@ -21,6 +23,24 @@ def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def names_in_sentences(groups: Sequence[Group]) -> dict[Group, str]:
+    """Each group's label, with its corpus where the label alone may not tell it from another."""
+    several = len({group.scored_on for group in groups}) > 1
+    return {group: f"{group.label} on {group.corpus}" if several else group.label for group in groups}
+
+
+def too_few_seeds(grouping: Grouping, baselines: Mapping[str, Group]) -> Iterator[str]:
+    """Say so if no group could get a verdict, even once all its planned runs are in."""
+    pairs = [(it, base) for it in grouping.groups if (base := baselines.get(it.scored_on, it)) is not it]
+    if pairs:
+        most = max(min(len({run.seed for run in side.runs}) for side in pair) for pair in pairs)
+        if most < (fewest := fewest_seeds(ERROR_RATE / len(pairs))):
+            yield (
+                f"Too few seeds for any verdict: {most} in a group, where it takes at least {fewest}, and so few show "
+                f"only a gross difference. Use {_ADVISED_SEEDS} (--seeds 0-{_ADVISED_SEEDS - 1}), or --until-decided."
+            )
+
+
 def caveats(
     grouping: Grouping, baselines: Mapping[str, Group], rows: Sequence[Mapping[str, Any]], metric: str, *, asked: bool
 ) -> tuple[str, ...]:
@@ -28,16 +48,23 @@ def caveats(
 
     `rows` has one row per group, and `asked` says whether the user chose the metric.
     """
-    if not grouping.groups:
-        return ("There are no runs to compare.",)
-    several = len(grouping.by_corpus()) > 1
-    names = {group: f"{group.label} on {group.corpus}" if several else group.label for group in grouping.groups}
+    names = names_in_sentences(grouping.groups)
     return (
+        *_on_blowing_up(grouping, names),
         *_on_metric(grouping, names, metric, asked),
         *_on_tokens(grouping, names),
         *_on_missing_runs(grouping, baselines, rows, names, metric),
+        *_on_edits(grouping, names),
         *_on_pooling(grouping, rows, names),
     )
+
+
+def _on_blowing_up(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
+    if blown := [f"{names[g]} ({g.blown_up} of {len(g.completed)})" for g in grouping.groups if g.blown_up]:
+        yield (
+            f"Runs blew up, ending at over {BLOWN_UP} times their first loss: {listed(blown)}. Such a group cannot "
+            "win and gets no more seeds, and charts leave it out. Try a lower learning rate."
+        )
 
 
 def _on_metric(grouping: Grouping, names: Mapping[Group, str], metric: str, asked: bool) -> Iterator[str]:
@@ -48,7 +75,8 @@ def _on_metric(grouping: Grouping, names: Mapping[Group, str], metric: str, aske
         elif metric.endswith("_loss"):
             advice = "bits_per_byte is the fair metric" if asked else "these runs have no bits_per_byte"
             yield f"The {what} differ, so {metric} does not score the same tokens in each group; {advice}."
-    if splits := grouping.differences("data.split", "data.training_share", "data.stripes"):
+    splits = grouping.differences("data.split", "data.training_share", "data.stripes")
+    if splits and not all(group.newest.validation for group in grouping.groups):
         yield f"The groups differ in {' and '.join(splits)}, so they were not scored on the same text."
     if unscored := [names[group] for group in grouping.groups if group.completed and not group.scored(metric)]:
         cause = " (a tokenizer that loses text has none)" if metric == "bits_per_byte" else ""
@@ -56,7 +84,7 @@ def _on_metric(grouping: Grouping, names: Mapping[Group, str], metric: str, aske
 
 
 def _on_tokens(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
-    for groups in grouping.by_corpus().values():
+    for groups in grouping.by_text.values():
         seen = sorted(
             (fmean(run.metrics["tokens_seen"] or 0 for run in group.completed), names[group])
             for group in groups
@@ -81,11 +109,6 @@ def _on_missing_runs(
     groups = grouping.groups
     if lost := [f"{names[g]} ({g.diverged} of {g.diverged + len(g.completed)})" for g in groups if g.diverged]:
         yield f"Runs diverged, and the numbers describe only those that did not: {listed(lost)}."
-    if blown := [f"{names[g]} ({g.blown_up} of {len(g.completed)})" for g in groups if g.blown_up]:
-        yield (
-            f"Runs ended at over {BLOWN_UP} times their first loss: {listed(blown)}. They stayed finite and so count "
-            "as completed, but the charts of losses leave their groups out."
-        )
     if withheld := [names[group] for group, row in zip(groups, rows, strict=True) if row.get("withheld")]:
         yield f"Lower than the baseline but diverged more often, and so not called better: {listed(withheld)}."
     if unfinished := sum(len(group.runs) - len(group.completed) - group.diverged for group in groups):
@@ -94,31 +117,28 @@ def _on_missing_runs(
         yield f"One seed gives no spread and no verdict: {listed(single)}."
     if any(row["std"] is not None and row["mean_low"] is None for row in rows):
         yield f"An interval takes at least {FEWEST_SEEDS} seeds."
-    for corpus, its in grouping.by_corpus().items():
-        base = baselines.get(corpus)
+    for text, its in grouping.by_text.items():
+        base = baselines.get(text)
         if base is None:
-            yield f"No group on {corpus} matches --baseline, so it has no verdicts."
+            yield f"No group on {text} matches --baseline, so it has no verdicts."
         elif len(its) > 1 and base.diverged and not base.completed:
             yield f"No run of the baseline ({names[base]}) completed. Choose another with --baseline."
+        elif len(its) > 1 and base.blown_up:
+            yield f"The baseline ({names[base]}) blew up. Choose another with --baseline."
 
 
 def _on_pooling(grouping: Grouping, rows: Sequence[Mapping[str, Any]], names: Mapping[Group, str]) -> Iterator[str]:
     groups = grouping.groups
-    if len(grouping.by_corpus()) > 1:
-        yield "Each corpus has its own baseline: results on different corpora cannot be ranked."
-    texts: dict[str, dict[str, None]] = {}
-    for group in groups:
-        texts.setdefault(next(iter(group.configurations)).facts["corpus"], {})[group.corpus] = None
-    for name, versions in texts.items():
-        if len(versions) > 1:
-            yield f"The corpus {name} changed between sweeps, which started new groups: {listed(versions)}."
+    if len(grouping.by_text) > 1:
+        yield (
+            "Results on different texts cannot be ranked, so each text has its own baseline. To compare corpora, give "
+            "them one text with `sweep --validation` or `tinygpt evaluate`."
+        )
     if "precision" not in grouping.axes and "recipe" not in grouping.axes and grouping.differences("precision"):
         yield (
             "The runs differ in precision, because stored runs of either are reused under precision = auto. "
             "Set precision to train them all in one."
         )
-    if grouping.edited:
-        yield f"The sweeps differ in {', '.join(grouping.edited)}, so each value has its own groups."
     if pooled := [group for group in groups if group.pools]:
         yield "--by has pooled different configurations. The runs of one seed are averaged, and count as one."
         if uneven := [names[group] for group in pooled if _is_uneven(group)]:
@@ -130,13 +150,29 @@ def _on_pooling(grouping: Grouping, rows: Sequence[Mapping[str, Any]], names: Ma
         )
     if grouping.repeats:
         yield f"Left out: {counted(grouping.repeats, 'run')} that repeated a seed, on another engine or above bit 31."
-    means = {(row["corpus"], row["group"]): row["mean"] for row in rows}
-    if partial := [
-        names[group]
-        for group, row in zip(groups, rows, strict=True)
-        if row["paired"] and abs(row["mean"] - means[row["corpus"], row["baseline"]] - row["difference"]) > 1e-9
-    ]:
+    if partial := [names[group] for group, row in zip(groups, rows, strict=True) if row.get("partial")]:
         yield f"The difference uses only the seeds shared with the baseline: {listed(partial)}."
+
+
+def _on_edits(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
+    texts: dict[str, dict[str, None]] = {}
+    for each in (each for group in grouping.groups for each in group.configurations):
+        texts.setdefault(each.facts["corpus"], {})[each.corpus] = None
+    for name, versions in texts.items():
+        if len(versions) > 1:
+            yield f"The corpus {name} changed between sweeps, which started new groups: {listed(versions)}."
+    for part in ("model", "optimizer"):
+        codes: dict[str, dict[str, None]] = {}
+        for each in (each for group in grouping.groups for each in group.configurations):
+            if code := each.settings.get(f"{part}.code"):
+                codes.setdefault(each.settings[f"{part}.kind"], {})[shown(code)] = None
+        for kind, versions in codes.items():
+            if len(versions) > 1:
+                yield f"The code of the {part} {kind} changed between sweeps. Oldest first: {listed(versions)}."
+    if edited := [key for key in grouping.edited if key not in ("model.code", "optimizer.code")]:
+        yield f"The sweeps differ in {', '.join(edited)}, so each value has its own groups."
+    if superseded := [names[group] for group in grouping.groups if group.superseded]:
+        yield f"Tuning gave these groups other settings than they have in the newest sweep: {listed(superseded)}."
 
 
 def _is_uneven(group: Group) -> bool:

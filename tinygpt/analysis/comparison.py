@@ -1,19 +1,21 @@
-"""Comparing each group with its corpus's baseline: one row a group, ending in a verdict."""
+"""Comparing each group with its baseline: one row a group, ending in a verdict."""
 
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any
 
 import polars as pl
 
-from tinygpt.analysis.caveats import caveats
-from tinygpt.analysis.conditions import Condition, Conditions, all_hold, as_text, nothing_matches, read_conditions
+from tinygpt.analysis.baselines import check_baseline, choose_baselines
+from tinygpt.analysis.caveats import caveats, too_few_seeds
+from tinygpt.analysis.conditions import Conditions
 from tinygpt.analysis.groups import METRICS, Group, Grouping, group_runs
 from tinygpt.analysis.intervals import ERROR_RATE, Difference, Sample, radius, win_probability
 from tinygpt.analysis.selection import Selection
+from tinygpt.analysis.tuning import Tuning, edge_warnings, tunings, unfinished_searches
 from tinygpt.system.errors import InputError, Problems, did_you_mean
 
 DEFAULT_MARGIN = 0.01
@@ -27,9 +29,27 @@ COLUMNS = pl.Schema(
         "paired": pl.Boolean(),
         **dict.fromkeys(["difference", "difference_low", "difference_high", "win_probability"], pl.Float64()),
         "verdict": pl.String(),
-        "seeds_needed": pl.Int64(),
+        **dict.fromkeys(["seeds_needed", "blown_up"], pl.Int64()),
+        **dict.fromkeys(["validation", "tuned"], pl.String()),
+        **dict.fromkeys(["tuning_score", "byte_pair_bits"], pl.Float64()),
     }
 )
+
+
+@dataclass(frozen=True)
+class Judging:
+    """The options of `compare` that a sweep can be submitted with."""
+
+    margin: float = DEFAULT_MARGIN
+    metric: str | None = None
+    baseline: Sequence[str] = ()
+
+    @staticmethod
+    def of(rule: Mapping[str, Any] | None) -> "Judging":
+        """From the rule that a plan records."""
+        return Judging(
+            **{it.name: rule[it.name] for it in fields(Judging) if rule and rule.get(it.name) not in (None, [])}
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,13 @@ class Comparison:
     """The config_ids that more seeds would help: groups without a final verdict, and their baselines."""
     groups: Sequence[Group]
     """The runs behind each row."""
+    headlines: tuple[str, ...] = ()
+    """What to say before any table: why verdicts are missing."""
+    tunings: Sequence[Tuning] = ()
+    byte_pairs: Mapping[str, str] = field(default_factory=dict)
+    """By `Group.scored_on`: what a table of byte pairs scores on that text, in a sentence or two."""
+    short_names: Mapping[str, str] = field(default_factory=dict)
+    """What labels call each axis."""
 
 
 def compare(
@@ -57,7 +84,7 @@ def compare(
     baseline: Conditions = (),
     margin: float = DEFAULT_MARGIN,
 ) -> Comparison:
-    """Group the runs, and judge each group against its corpus's baseline.
+    """Group the runs, and judge each group against the baseline of those that were scored on the same text.
 
     The chance that any interval of a difference misses is at most 5%, however often the comparison is repeated as seeds
     are added.
@@ -65,15 +92,15 @@ def compare(
     check_options([], metric=metric, margin=margin)
     grouping = group_runs(selection, by, where)
     chosen = _metric_name(metric) if metric else _fair_metric(grouping)
-    baselines = _baselines(grouping, baseline) if grouping.groups else {}
+    baselines = choose_baselines(grouping, baseline) if grouping.groups else {}
     # The error rate is divided among all the groups that get a verdict (Bonferroni's correction).
-    family = sum(baselines.get(group.corpus, group) is not group for group in grouping.groups)
+    family = sum(baselines.get(group.scored_on, group) is not group for group in grouping.groups)
     values = {group: group.by_seed(chosen) for group in grouping.groups}
 
     rows, undecided = [], set()
     for group in grouping.groups:
         row = _summary(group, values[group], chosen)
-        if base := baselines.get(group.corpus):
+        if base := baselines.get(group.scored_on):
             row["baseline"] = base.label
         if base and base is not group:
             # If the two sides average over different values of a pooled key, that could explain any difference.
@@ -86,9 +113,16 @@ def compare(
                     undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
         rows.append(row)
     notes = caveats(grouping, baselines, rows, chosen, asked=bool(metric))
-    notes += (*selection.notes, *(selection.bits_notes if chosen == "bits_per_byte" else ()))
+    tuned = tunings(grouping.groups, is_rescored=selection.scores is not None)
+    notes += (*edge_warnings(tuned), *selection.notes, *(selection.bits_notes if chosen == "bits_per_byte" else ()))
     table = pl.DataFrame(rows, schema=COLUMNS)
-    return Comparison(selection.title, chosen, margin, table, notes, undecided, grouping.groups)
+    headlines = (*unfinished_searches(selection.plans), *too_few_seeds(grouping, baselines))
+    if not grouping.groups and not headlines:
+        headlines = ("There are no runs to compare.",)
+    names = {key: grouping.keys.short(key) for key in ("corpus", *grouping.axes)}
+    return Comparison(
+        selection.title, chosen, margin, table, notes, undecided, grouping.groups, headlines, tuned, short_names=names
+    )
 
 
 def check_options(
@@ -100,18 +134,15 @@ def check_options(
     """Raise one InputError for all that `compare` would refuse, before anything is trained.
 
     `planned` has a mapping for each planned configuration, from dotted keys to its values: what `members.varied` will
-    hold, plus `context`. For example `check_options([{"context": 4}, {"context": 64}], ["context=4"])`.
+    hold, plus `context`, `corpus` and `data.validation_sha256`.
     """
     problems = Problems()
     with problems.gather():
         _metric_name(metric or METRICS[0])
     if not 0 <= margin < math.inf:
         problems.add(f"--margin is {margin}, but must be 0 or more, such as {DEFAULT_MARGIN}.")
-    facts = list(planned)
     with problems.gather():
-        conditions = _baseline_conditions(baseline, list(dict.fromkeys(key for row in facts for key in row)))
-        if conditions and not any(all_hold(conditions, row) for row in facts):
-            raise nothing_matches("--baseline", conditions, facts)
+        check_baseline(baseline, list(planned))
     problems.check()
 
 
@@ -135,45 +166,6 @@ def _fair_metric(grouping: Grouping) -> str:
     return "validation_loss"
 
 
-def _baseline_conditions(baseline: Conditions, keys: Sequence[str]) -> list[Condition]:
-    conditions = read_conditions(baseline, keys, "--baseline")
-    for condition in conditions:
-        if condition.key in ("corpus", "seed"):
-            raise InputError(
-                f"--baseline {condition}: a {condition.key} cannot be a baseline. Use --where to pick one."
-            )
-    if len({condition.key for condition in conditions}) < len(conditions):
-        raise InputError("--baseline names one key twice. There is one baseline: keep one value of each key.")
-    return conditions
-
-
-def _baselines(grouping: Grouping, baseline: Conditions) -> dict[str, Group]:
-    """Choose each corpus's baseline: of the groups that meet the conditions, that with the earliest value of each axis.
-
-    In a nightly sweep the latest night's groups are preferred, since the others get no more seeds.
-    """
-    conditions = _baseline_conditions(baseline, grouping.keys)
-    if pooled := [condition for condition in conditions if condition.key in grouping.pooled]:
-        raise InputError(f"--baseline {pooled[0]} names what --by pools. Add it to --by, or use --where.")
-    places: dict[tuple[str, str], int] = {}
-
-    def is_outdated(group: Group) -> bool:
-        return all(each.facts["sweep_id"] != grouping.latest_night for each in group.configurations)
-
-    def earliness(group: Group) -> list[int]:
-        return [places.setdefault((key, as_text(value)), len(places)) for key, value in group.values.items()]
-
-    ranks = {group: (is_outdated(group), earliness(group)) for group in sorted(grouping.groups, key=is_outdated)}
-    found: dict[str, Group] = {}
-    for group in sorted(grouping.groups, key=ranks.__getitem__):
-        if any(all_hold(conditions, each.facts) for each in group.configurations):
-            found.setdefault(group.corpus, group)
-    if not found:
-        facts = (each.facts for group in grouping.groups for each in group.configurations)
-        raise nothing_matches("--baseline", conditions, facts)
-    return found
-
-
 def _summary(group: Group, values: Mapping[int, float], metric: str) -> dict[str, Any]:
     """The columns that describe one group alone: its counts, mean, spread and best run."""
     row: dict[str, Any] = dict.fromkeys(COLUMNS) | {
@@ -185,18 +177,23 @@ def _summary(group: Group, values: Mapping[int, float], metric: str) -> dict[str
         "completed": len(group.completed),
         "diverged": group.diverged,
         "planned": len(group.runs),
+        "blown_up": group.blown_up,
+        "validation": group.newest.validation,
     }
+    if (search := group.search) and search.chosen is not None:
+        winner = search.trials[search.chosen]
+        row |= {"tuned": json.dumps(winner.values, ensure_ascii=False), "tuning_score": winner.attempts[-1].score}
     if values:
         best = min(group.scored(metric), key=lambda run: run.metrics[metric])
         row |= {"mean": fmean(values.values()), "best": best.metrics[metric], "best_run_id": best.run_id}
-    if len(values) > 1:
-        sample = Sample.of(list(values.values()))
-        row |= {"std": math.sqrt(sample.variance)} | _interval("mean", sample.mean, radius([sample]))
+    if len(values) > 1 and math.isfinite((sample := Sample.of(list(values.values()))).variance):
+        row |= {"std": math.sqrt(sample.variance)}
+        row |= _interval("mean", sample.mean - (reach := radius([sample])), sample.mean + reach)
     return row
 
 
-def _interval(name: str, centre: float, reach: float) -> dict[str, float]:
-    return {f"{name}_low": centre - reach, f"{name}_high": centre + reach} if math.isfinite(reach) else {}
+def _interval(name: str, low: float, high: float) -> dict[str, float]:
+    return {f"{name}_low": low, f"{name}_high": high} if math.isfinite(high - low) else {}
 
 
 def _judgement(
@@ -209,21 +206,27 @@ def _judgement(
     if min(len(mine), len(theirs)) == 1:
         return {"difference": fmean(mine.values()) - fmean(theirs.values())}
     difference = Difference.between(mine, theirs, pairable=group.shares_draws_with(base), error_rate=error_rate)
-    verdict = difference.verdict(margin)
+    verdict: str | None = difference.verdict(margin)
+    # A loss that blew up swamps the spread, so "undecided" would mislead. Only a verdict against that side stands.
+    if (group.blown_up and verdict != "worse") or (base.blown_up and verdict != "better"):
+        verdict = None
     # The mean leaves out diverged runs, so a group that diverges more often is not called better.
     withheld = verdict == "better" and group.divergence_rate > base.divergence_rate
-    return _interval("difference", difference.estimate, difference.radius) | {
+    return _interval("difference", *difference.interval) | {
         "paired": difference.paired,
         "difference": difference.estimate,
         "win_probability": win_probability(list(mine.values()), list(theirs.values())),
         "verdict": "undecided" if withheld else verdict,
         "seeds_needed": difference.seeds_needed(margin) if verdict == "undecided" else None,
         "withheld": withheld,
+        "partial": difference.paired and mine.keys() != theirs.keys(),
     }
 
 
 def _seeds_would_help(row: Mapping[str, Any], group: Group, base: Group, metric: str) -> bool:
-    """Whether more seeds could decide this row. They cannot if a side's finished runs all lack the metric."""
+    """Whether more seeds could decide this row. Not if a side blew up, or its finished runs all lack the metric."""
+    if group.blown_up or base.blown_up:
+        return False
     if row["verdict"] is not None:
         return row["verdict"] == "undecided" and not row["withheld"]
     return not any((each.completed or each.diverged) and not each.scored(metric) for each in (group, base))

@@ -15,9 +15,11 @@ Conditions = str | Sequence[str] | Mapping[str, Any]
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"([^=!<>]+)(==|=|!=|<=|>=|<|>)(.*)", re.DOTALL)
-_FURTHER = re.compile(r",(?=([\w.\- ]+)[=!<>])")
+_FURTHER = re.compile(r"[, ](?= *([\w.\-]+) *[=!<>])")
 _RANGE = re.compile(r"\s*([0-9]{1,20})-([0-9]{1,20})\s*")
-_NAMES = ("corpus", "sweep", "sweep_id")
+_NAMES = ("arm", "corpus", "sweep", "sweep_id")
+_HASH = re.compile(r"[0-9a-f]{64}")
+_HASH_DIGITS = 8
 _WORDS_FOR_NUMBERS = ("none", "epoch")
 
 
@@ -26,6 +28,12 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return "none" if value is None else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def shown(value: Any) -> str:
+    """A value as a label has it: as one would type it, but only the start of a hash."""
+    text = as_text(value)
+    return text[:_HASH_DIGITS] if _HASH.fullmatch(text) else text
 
 
 @dataclass(frozen=True)
@@ -49,9 +57,9 @@ class Condition:
         if is_number:
             equal = any([self._covers(part, value) for part in self.text.split(",")])  # noqa: C419 - checks them all
         elif self.key in _NAMES:
-            equal = value == wanted
+            equal = as_text(value) == wanted
         else:
-            equal = as_text(value).lower().replace(" ", "") == self.text.lower().replace(" ", "").strip("\"'")
+            equal = _plain(self.text).strip("\"'") in (_plain(as_text(value)), _plain(shown(value)))
         return bool(equal) == (self.relation == "=")
 
     def _covers(self, text: str, value: float) -> bool:
@@ -61,6 +69,10 @@ class Condition:
         if _number(text) is None and text.strip().lower() not in _WORDS_FOR_NUMBERS:
             raise InputError(f"{self}: {self.key} is a number, and {text.strip()!r} is not.")
         return _number(text) == value
+
+
+def _plain(text: str) -> str:
+    return text.lower().replace(" ", "")
 
 
 def _number(text: str) -> float | None:
@@ -87,30 +99,49 @@ def all_hold(conditions: Sequence[Condition], facts: Mapping[str, Any]) -> bool:
     return all(wanted.values())
 
 
-def full_key(word: str, keys: Collection[str], option: str) -> str:
-    """The dotted key that a word stands for: itself, or the only one that ends in it."""
-    name = word.strip().lower().replace("-", "_")
-    found = [name] if name in keys else [key for key in keys if key.endswith(f".{name}")]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise InputError(f"{option}: {word!r} could be {' or '.join(found)}. Give the whole key.")
-    hint = did_you_mean(name, [*keys, *(key.rpartition(".")[2] for key in keys)])
-    choices = f" Choose from: {', '.join(keys)}." if 0 < len(keys) <= 12 else " Give a setting, such as context."
-    raise InputError(f"{option}: {word[:80]!r} is not a key of these runs.{hint or choices}")
+def _spelling(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
 
 
-def short_names(keys: Collection[str]) -> dict[str, str]:
-    """Shorten each dotted key to its last part, unless another key ends the same way."""
-    endings = [key.rpartition(".")[2] for key in keys]
-    return {key: key if endings.count(ending) > 1 else ending for key, ending in zip(keys, endings, strict=True)}
+class Keys:
+    """The dotted keys of some configurations, and the shorter words that stand for them."""
+
+    def __init__(self, facts: Iterable[Mapping[str, Any]], axes: Collection[str] = ()) -> None:
+        self._facts, self._axes = list(facts), axes
+        self._every = list(dict.fromkeys(key for row in self._facts for key in row))
+
+    def meanings(self, word: str) -> list[str]:
+        """The key that is this word, or else those that end in it. Of several, only those that vary, if any do."""
+        name = _spelling(word)
+        found = [key for key in self._every if _spelling(key) == name]
+        found = found or [key for key in self._every if _spelling(key).endswith(f".{name}")]
+        if len(found) < 2:
+            return found
+        axes = [key for key in found if key in self._axes]
+        return axes or [key for key in found if len({repr(row.get(key)) for row in self._facts}) > 1] or found
+
+    def full(self, word: str, option: str) -> str:
+        """The one key that a word stands for. `option` is the flag that error messages name."""
+        found, keys = self.meanings(word), self._every
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise InputError(f"{option}: {word!r} could be {' or '.join(found)}. Give the whole key.")
+        hint = did_you_mean(_spelling(word), [*keys, *(key.rpartition(".")[2] for key in keys)])
+        choices = f" Choose from: {', '.join(keys)}." if 0 < len(keys) <= 12 else " Give a setting, such as context."
+        raise InputError(f"{option}: {word[:80]!r} is not a key of these runs.{hint or choices}")
+
+    def short(self, key: str) -> str:
+        """A key's last part, if that stands for it alone."""
+        ending = key.rpartition(".")[2]
+        return ending if self.meanings(ending) == [key] and not key.startswith("parent.") else key
 
 
-def _split(text: str, keys: Collection[str]) -> list[str]:
-    """Split text into conditions at each comma that a key follows, so that a group's label works as conditions."""
-    words = {*keys, *(key.rpartition(".")[2] for key in keys)}
-    cuts = [it.start() for it in _FURTHER.finditer(text) if it[1].strip().lower().replace("-", "_") in words]
-    return [text[start + 1 : end] for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
+def _split(text: str, keys: Keys) -> list[str]:
+    """Split text into conditions at each comma or space that a key follows, so that a label works as conditions."""
+    cuts = [it.start() for it in _FURTHER.finditer(text) if keys.meanings(it[1])]
+    parts = [text[start + 1 : end] for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
+    return [part for part in parts if part.strip()] or [text]
 
 
 def _date(text: str, option: str) -> str:
@@ -120,7 +151,7 @@ def _date(text: str, option: str) -> str:
         raise InputError(f"{option}: {text[:80]!r} is not a night. Write it as 2026-03-12.") from None
 
 
-def read_conditions(given: Conditions, keys: Collection[str], option: str) -> list[Condition]:
+def read_conditions(given: Conditions, keys: Keys, option: str) -> list[Condition]:
     """Parse conditions on these `keys`. `option` is the flag that error messages name."""
     if isinstance(given, Mapping):
         given = [f"{key}={as_text(value)}" for key, value in given.items()]
@@ -129,7 +160,7 @@ def read_conditions(given: Conditions, keys: Collection[str], option: str) -> li
     for text in (part for whole in texts for part in _split(whole, keys)):
         if parts := _CONDITION.fullmatch(text):
             with problems.gather():
-                key = full_key(parts[1], keys, option)
+                key = keys.full(parts[1], option)
                 value = _date(parts[3].strip(), option) if key == "night" else redacted(parts[3].strip())
                 conditions.append(Condition(key, parts[2].replace("==", "="), value))
         else:
@@ -143,6 +174,6 @@ def nothing_matches(option: str, conditions: Sequence[Condition], facts: Iterabl
     rows = list(facts)
     offers = []
     for key in dict.fromkeys(condition.key for condition in conditions):
-        values = list(dict.fromkeys(as_text(row.get(key)).replace("\n", r"\n") for row in rows))
+        values = list(dict.fromkeys(shown(row.get(key)).replace("\n", r"\n") for row in rows))
         offers.append(f"{key} is one of: {', '.join(values[:12])}{', …' if values[12:] else ''}.")
     return InputError(f"{option} {' '.join(map(str, conditions))} matches nothing. {' '.join(offers)}")

@@ -8,23 +8,17 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from tinygpt.analysis.conditions import (
-    Conditions,
-    all_hold,
-    as_text,
-    full_key,
-    nothing_matches,
-    read_conditions,
-    short_names,
-)
+from tinygpt.analysis.conditions import Conditions, Keys, all_hold, as_text, nothing_matches, read_conditions, shown
 from tinygpt.analysis.configurations import ConfigurationFacts, configurations, differing, edited_keys, varied_keys
 from tinygpt.analysis.selection import Selection
 from tinygpt.outcomes import STORED, RunStatus
+from tinygpt.store.records import Search
 from tinygpt.system.errors import InputError
 
 METRICS = ("validation_loss", "bits_per_byte", "best_validation_loss", "training_loss", "seconds")
 BLOWN_UP = 10
 """A completed run has blown up if its validation loss has grown this many times."""
+_FITTED_TOKENIZERS = ("seen-bytes", "characters", "wordpiece")
 
 
 class Run(NamedTuple):
@@ -33,19 +27,36 @@ class Run(NamedTuple):
     status: str
     configuration: ConfigurationFacts
     metrics: Mapping[str, Any]
-    """Its row of results: the metrics, `validation_loss_before`, `tokens_seen` and `error`."""
+    """Its row of results: the metrics, `blew_up`, `tokens_seen` and `error`."""
 
 
 @dataclass(eq=False)
 class Group:
     """The runs behind one row of a comparison: usually the seeds of one configuration."""
 
-    corpus: str
+    scored_on: str
+    """Names the text behind its scores. Groups are compared only if they agree on this."""
     values: dict[str, Any]
     """Its value on each axis."""
     label: str = ""
+    superseded: bool = False
+    """Whether it won a search, and a later submission has put another group in its place."""
     runs: list[Run] = field(default_factory=list)
     configurations: dict[ConfigurationFacts, None] = field(default_factory=dict)
+
+    @property
+    def newest(self) -> ConfigurationFacts:
+        return next(reversed(self.configurations))
+
+    @cached_property
+    def corpus(self) -> str:
+        """What it trained on: one corpus, unless `by` has pooled several."""
+        return ", ".join(dict.fromkeys(each.corpus for each in self.configurations))
+
+    @property
+    def search(self) -> Search | None:
+        """The search that chose its settings."""
+        return None if self.pools else self.newest.search
 
     @cached_property
     def completed(self) -> list[Run]:
@@ -57,8 +68,7 @@ class Group:
 
     @cached_property
     def blown_up(self) -> int:
-        ends = ((run.metrics["validation_loss_before"], run.metrics["validation_loss"]) for run in self.completed)
-        return sum(bool(before and after and after > BLOWN_UP * before) for before, after in ends)
+        return sum(bool(run.metrics["blew_up"]) for run in self.completed)
 
     @property
     def divergence_rate(self) -> float:
@@ -95,11 +105,11 @@ class Grouping:
     """A selection's groups, and the keys (`axes`) that tell them apart."""
 
     groups: list[Group]
-    """Corpus by corpus, in planned order."""
+    """Text by text, in planned order."""
     axes: list[str]
     edited: list[str]
     """The axes that no sweep varied, but on which the sweeps differ."""
-    keys: list[str]
+    keys: Keys
     """Every key that a condition may name."""
     repeats: int
     """How many stored runs were left out because another has their configuration and seed."""
@@ -108,48 +118,74 @@ class Grouping:
     latest_night: str | None = None
     """The id of the sweep submitted last, if all the sweeps are nightly ones."""
 
-    def by_corpus(self) -> dict[str, list[Group]]:
-        corpora: dict[str, list[Group]] = {}
+    @cached_property
+    def by_text(self) -> dict[str, list[Group]]:
+        """The groups that can be compared with each other, by `scored_on`."""
+        texts: dict[str, list[Group]] = {}
         for group in self.groups:
-            corpora.setdefault(group.corpus, []).append(group)
-        return corpora
+            texts.setdefault(group.scored_on, []).append(group)
+        return texts
+
+    def _configurations_by_text(self) -> list[list[ConfigurationFacts]]:
+        return [[each for group in groups for each in group.configurations] for groups in self.by_text.values()]
 
     def differences(self, *keys: str) -> list[str]:
-        """Which of these keys have more than one value on some corpus."""
-        corpora = [[each for group in groups for each in group.configurations] for groups in self.by_corpus().values()]
-        return [key for key in keys if any(differing(corpus, [key]) for corpus in corpora)]
+        """Which of these settings have more than one value among groups that are compared."""
+        texts = [[each.settings for each in its] for its in self._configurations_by_text()]
+        return [key for key in keys if any(differing(settings, [key]) for settings in texts)]
 
     @property
     def tokenizers_differ(self) -> bool:
-        return bool(self.differences("data.tokenizer", "data.vocabulary", "data.tokenizer_sha256"))
+        """They also do where one kind of tokenizer was fitted to several corpora."""
+        return bool(self.differences("data.tokenizer", "data.vocabulary", "data.tokenizer_sha256")) or any(
+            its[0].settings.get("data.tokenizer") in _FITTED_TOKENIZERS and len({each.corpus for each in its}) > 1
+            for its in self._configurations_by_text()
+        )
 
 
 def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Conditions = ()) -> Grouping:
-    """Group by the keys in `by`, or else by whatever differs. Groups never span corpora."""
+    """Group by the keys in `by`, or else by whatever differs. Tuning runs are left out.
+
+    Among corpora that share a validation text the corpus is an axis. No group spans any others.
+    """
     known = configurations(selection)
     if not known:
-        return Grouping([], [], [], [], 0)
-    keys = list(dict.fromkeys(key for configuration in known.values() for key in configuration.facts))
+        return Grouping([], [], [], Keys([]), 0)
     varied = varied_keys(known.values())
     edited = edited_keys(known.values(), varied) if selection.members["sweep_id"].n_unique() > 1 else []
-    asked = [full_key(word, keys, "--by") for text in ([by] if isinstance(by, str) else by) for word in text.split(",")]
+    keys = Keys((each.facts for each in known.values()), [*varied, *edited])
+    asked = [keys.full(word, "--by") for text in ([by] if isinstance(by, str) else by) for word in text.split(",")]
     if "seed" in asked:
         raise InputError("--by seed would leave no spread to judge by. `tinygpt runs` lists each seed's results.")
     axes = [key for key in dict.fromkeys(asked or [*varied, *edited]) if key != "corpus"]
+    corpora: dict[str, dict[str, None]] = {}
+    for each in known.values():
+        if each.validation:
+            corpora.setdefault(each.validation, {})[each.corpus] = None
+    shared = {text for text, names in corpora.items() if len(names) > 1}
+    pools_corpora = bool(shared and asked and "corpus" not in asked)
 
     groups: dict[tuple[str, ...], Group] = {}
+
+    def place(configuration: ConfigurationFacts) -> Group:
+        scored_on, values = configuration.corpus, {key: configuration.facts.get(key) for key in axes}
+        if configuration.validation in shared:
+            scored_on = f"the validation text {configuration.validation}"
+            values = values if pools_corpora else {"corpus": configuration.corpus} | values
+        elif configuration.validation:
+            scored_on = f"{configuration.validation}, after training on {configuration.corpus}"
+        identity = map(as_text, values.values() if asked else [configuration.experiment, values.get("engine")])
+        group = groups.setdefault((scored_on, *identity), Group(scored_on, values))
+        group.configurations[configuration] = None
+        return group
+
     group_of: dict[ConfigurationFacts, Group] = {}
     chosen: dict[tuple[Group, str, int], Run] = {}
     left_out = set()
     for run in _matching(_runs(selection, known), where, keys):
         configuration = run.configuration
         if configuration not in group_of:
-            values = {key: configuration.facts.get(key) for key in axes}
-            identity = map(as_text, values.values() if asked else [configuration.experiment, values.get("engine")])
-            group_of[configuration] = groups.setdefault(
-                (configuration.corpus, *identity), Group(configuration.corpus, values)
-            )
-            group_of[configuration].configurations[configuration] = None
+            group_of[configuration] = place(configuration)
         # Keep one run for each configuration and seed of a group, and prefer a stored run to a planned one.
         slot = (group_of[configuration], configuration.experiment, configuration.effective_seed(run.seed))
         if slot not in chosen or not _is_stored(chosen[slot]):
@@ -159,10 +195,10 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
     for (group, _, _), run in chosen.items():
         group.runs.append(run)
 
-    corpora = {name: place for place, name in enumerate(dict.fromkeys(group.corpus for group in groups.values()))}
-    ordered = sorted(groups.values(), key=lambda group: corpora[group.corpus])
-    _label(ordered, axes)
-    pooled = [key for key in (*varied, *edited) if key not in (*axes, "engine")]
+    texts = {name: place for place, name in enumerate(dict.fromkeys(group.scored_on for group in groups.values()))}
+    ordered = sorted(groups.values(), key=lambda group: texts[group.scored_on])
+    _label(ordered, {key: keys.short(key) for key in ("corpus", *axes)}, list(known.values()))
+    pooled = [key for key in (*varied, *edited) if key not in (*axes, "engine")] + ["corpus"] * pools_corpora
     nights = list(known.values()) if all(each.facts["night"] for each in known.values()) else []
     latest_night = nights[-1].facts["sweep_id"] if nights else None
     return Grouping(ordered, axes, [key for key in edited if key in axes], keys, len(left_out), pooled, latest_night)
@@ -177,10 +213,14 @@ def _runs(selection: Selection, known: Mapping[tuple[str, str], ConfigurationFac
 
     One that is listed as finished but is not stored is pending.
     """
-    stored = selection.runs.select("run_id", "tokens_seen", "validation_loss_before", *METRICS, stored="status")
+    blew_up = pl.col("validation_loss") > BLOWN_UP * pl.col("validation_loss_before")
+    stored = selection.runs.select("run_id", "tokens_seen", *METRICS, stored="status", blew_up=blew_up)
+    if selection.scores:
+        scores = selection.scores.frame.select("run_id", "bits_per_byte", validation_loss="loss").unique("run_id")
+        stored = stored.drop("validation_loss", "bits_per_byte").join(scores, on="run_id", how="left")
     planned = pl.col("status").replace(STORED, RunStatus.PENDING)
     rows = (
-        selection.members.join(stored, on="run_id", how="left", maintain_order="left")
+        selection.judged.join(stored, on="run_id", how="left", maintain_order="left")
         .with_columns(status=pl.coalesce("stored", planned))
         .iter_rows(named=True)
     )
@@ -189,30 +229,32 @@ def _runs(selection: Selection, known: Mapping[tuple[str, str], ConfigurationFac
     ]
 
 
-def _matching(runs: list[Run], where: Conditions, keys: Sequence[str]) -> list[Run]:
+def _matching(runs: list[Run], where: Conditions, keys: Keys) -> list[Run]:
     conditions = read_conditions(where, keys, "--where")
     if not conditions:
         return runs
-    named = {condition.key for condition in conditions}
-    facts = [{key: run.configuration.facts.get(key) for key in named} | {"seed": run.seed} for run in runs]
-    for run, its in zip(runs, facts, strict=True):  # An edited corpus also goes by the name that it is shown with.
-        if any(it.key == "corpus" and it.text == run.configuration.corpus for it in conditions):
-            its["corpus"] = run.configuration.corpus
+    facts = [run.configuration.tested(conditions) | {"seed": run.seed} for run in runs]
     if kept := [run for run, its in zip(runs, facts, strict=True) if all_hold(conditions, its)]:
         return kept
     raise nothing_matches("--where", conditions, facts)
 
 
-def _label(groups: Sequence[Group], axes: Sequence[str]) -> None:
-    """Name each group by its values, with keys shortened where that leaves them clear."""
-    names = short_names(axes)
-    seen = set()
+def _label(groups: Sequence[Group], names: Mapping[str, str], planned: Sequence[ConfigurationFacts]) -> None:
+    """Name each group by its values. `names` has the short form of each key."""
+    namesakes: dict[tuple[str, str], list[Group]] = {}
     for group in groups:
-        first = next(iter(group.configurations))
-        parts = [f"{names[key]}={as_text(value)}" for key, value in group.values.items() if value is not None]
+        parts = [f"{names[key]}={shown(value)}" for key, value in group.values.items() if value is not None]
+        unset = [f"{names[key]}=none" for key in group.values]
         contexts = {configuration.facts["context"] for configuration in group.configurations}
-        unnamed = f"context={first.facts['context']}" if len(contexts) == 1 else "all runs"
-        group.label = ", ".join(parts) or (f"{names[axes[0]]}=none" if axes else unnamed)
-        if (group.corpus, group.label) in seen:
-            group.label += f" ({first.config_id[:8]})"
-        seen.add((group.corpus, group.label))
+        unnamed = f"context={min(contexts)}" if len(contexts) == 1 else "all runs"
+        group.label = ", ".join(parts or unset[:1]) or unnamed
+        namesakes.setdefault((group.corpus, group.label), []).append(group)
+    order = {configuration: place for place, configuration in enumerate(planned)}
+    for alike in namesakes.values():
+        # Tuned settings are not in labels, so the winners of two submissions can share one. It goes to the newest.
+        is_tuned = any(group.search for group in alike)
+        holder = max(alike, key=lambda group: order[group.newest]) if is_tuned else alike[0]
+        for group in alike:
+            if group is not holder:
+                group.superseded = is_tuned
+                group.label += f" ({'earlier, ' * is_tuned}{next(iter(group.configurations)).config_id[:8]})"

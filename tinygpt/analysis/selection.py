@@ -6,11 +6,22 @@ from functools import cached_property
 
 import polars as pl
 
+from tinygpt.data.corpora import Corpus
+from tinygpt.settings.identity import TUNING_SEEDS
 from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
 from tinygpt.store.table_reader import SweepRows
 from tinygpt.system.urls import without_secrets
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What runs scored on another text than the one that they validated on."""
+
+    text: Corpus
+    frame: pl.DataFrame
+    """`run_id`, `loss` and `bits_per_byte`."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,14 @@ class Selection:
     """Further notes, which matter only where the metric is `bits_per_byte`."""
     detailed_sweeps: int | None = None
     """If set, `losses` and `audits` cover only this many of the newest sweeps."""
+    plans: Sequence[Plan] = ()
+    scores: Scores | None = None
+    """If set, these take the place of the runs' own `validation_loss` and `bits_per_byte`."""
+
+    @cached_property
+    def judged(self) -> pl.DataFrame:
+        """The members that count toward verdicts: all but the tuning runs."""
+        return self.members.filter(~pl.col("seed").is_between(TUNING_SEEDS[0], TUNING_SEEDS[-1]))
 
     @cached_property
     def losses(self) -> pl.LazyFrame:
@@ -42,7 +61,7 @@ class Selection:
 
     def _detailed_runs(self) -> list[str]:
         sweep_ids = self.members["sweep_id"].unique(maintain_order=True).to_list()[-(self.detailed_sweeps or 0) :]
-        return self.members.filter(pl.col("sweep_id").is_in(sweep_ids))["run_id"].to_list()
+        return self.judged.filter(pl.col("sweep_id").is_in(sweep_ids))["run_id"].to_list()
 
 
 def select(store: Store, sweeps: Sequence[str]) -> Selection:
@@ -60,4 +79,4 @@ def select_plans(store: Store, plans: Sequence[Plan]) -> Selection:
         for plan in plans
         if plan.rebuilt
     ]
-    return Selection(title, rows.members, rows.runs, rows.rows, commands, notes)
+    return Selection(title, rows.members, rows.runs, rows.rows, commands, notes, plans=plans)

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from tinygpt.analysis.byte_counts import with_comparable_bits
-from tinygpt.analysis.comparison import DEFAULT_MARGIN, Comparison, compare
-from tinygpt.analysis.selection import Selection, select_plans
+from tinygpt.analysis.comparison import Comparison, Judging, compare
+from tinygpt.analysis.selection import Scores, Selection, select_plans
 from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
 
-_DEFAULT_RULE: dict[str, Any] = {"baseline": [], "metric": None, "margin": DEFAULT_MARGIN}
+_METRICS_OF_SCORES = ("validation_loss", "bits_per_byte")
 
 
 def select_and_compare(
@@ -25,21 +25,23 @@ def select_and_compare(
     metric: str | None = None,
     baseline: str | Sequence[str] | None = None,
     margin: float | None = None,
+    *,
+    scores: Scores | None = None,
 ) -> tuple[Selection, Comparison]:
-    """Compare the sweeps with these names or ids.
+    """Compare the sweeps with these names or ids, by their own results or by `scores` on another text.
 
     An option that is left out comes from the newest sweep of each name, if those agree on it.
     """
     plans = find_plans(store, [sweeps] if isinstance(sweeps, str) else list(sweeps or ()))
-    rules = list({plan.sweep: plan.rule or {} for plan in plans}.values())
+    rules = list({plan.sweep: Judging.of(plan.rule) for plan in plans}.values())
     rule, notes = {}, []
     for key, given in {"baseline": baseline or None, "metric": metric, "margin": margin}.items():
-        first, *others = ((_DEFAULT_RULE | each)[key] for each in rules)
+        first, *others = (getattr(each, key) for each in rules)
         if all(other == first for other in others):
             rule[key] = first
         elif given is None:
             notes.append(f"These sweeps do not agree on their {key}, so the default is used. Choose with --{key}.")
-    return compare_plans(store, plans, rule, by, where, metric, baseline, margin, notes)
+    return compare_plans(store, plans, rule, by, where, metric, baseline, margin, notes, scores)
 
 
 def compare_plans(
@@ -52,18 +54,24 @@ def compare_plans(
     baseline: str | Sequence[str] | None = None,
     margin: float | None = None,
     notes: Sequence[str] = (),
+    scores: Scores | None = None,
 ) -> tuple[Selection, Comparison]:
-    selection, rule = with_comparable_bits(store, select_plans(store, plans)), rule or {}
-    selection = replace(selection, notes=[*selection.notes, *notes])
+    selection, judging = select_plans(store, plans), Judging.of(rule)
+    if not scores:
+        selection = with_comparable_bits(store, selection)
+    elif judging.metric not in _METRICS_OF_SCORES:
+        judging = replace(judging, metric=None)
+    selection = replace(selection, notes=[*selection.notes, *notes], scores=scores)
     against = partial(
         compare,
         selection,
         by=by or (),
         where=where or (),
-        metric=metric or rule.get("metric"),
-        margin=rule.get("margin", DEFAULT_MARGIN) if margin is None else margin,
+        metric=metric or judging.metric,
+        margin=judging.margin if margin is None else margin,
     )
-    if not baseline and rule.get("baseline"):
+    comparison = None
+    if not baseline and judging.baseline:
         with suppress(InputError):  # `where` or `by` may have left no such group.
-            return selection, against(baseline=rule["baseline"])
-    return selection, against(baseline=baseline or ())
+            comparison = against(baseline=judging.baseline)
+    return selection, comparison or against(baseline=baseline or ())

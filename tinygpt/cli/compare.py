@@ -1,6 +1,7 @@
 """`tinygpt compare`, and the options that choose and group runs."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -47,6 +48,10 @@ def compare(
     form: Annotated[
         str | None, Option("--format", metavar="F", help="table (the default), markdown, csv or json.")
     ] = None,
+    save_recipes: Annotated[
+        Path | None,
+        Option("--save-recipes", metavar="DIR", help="Also save each group's settings, tuned ones too, as a recipe."),
+    ] = None,
     as_json: JsonOption = False,
     store: StoreOption = None,
 ) -> None:
@@ -70,7 +75,12 @@ def compare(
     if as_json and name != "json":
         raise InputError(f"--json and --format {name} ask for different output. Keep one.")
     _, found = select_and_compare(Store.existing(store), sweeps, by, where, metric, baseline, margin)
+    if save_recipes:
+        from tinygpt.reports.recipe_files import write_recipes
+
+        for path in write_recipes(found, save_recipes.expanduser()):
+            print(f"Saved {text.visible(str(path))}", file=sys.stderr)
     print(writers[name](found))
     if name in ("csv", "json"):
-        for note in found.notes:
+        for note in (*found.headlines, *found.notes):
             print(text.visible(note), file=sys.stderr)

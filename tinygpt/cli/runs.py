@@ -41,13 +41,18 @@ def runs(
 
 
 def _print_runs(rows: list[dict[str, Any]]) -> None:
+    from tinygpt.analysis.conditions import as_text
+    from tinygpt.settings.identity import is_tuning_seed
+
     def figure(value: float | None, places: int) -> str:
         return "" if value is None else f"{value:.{places}f}"
 
     lines = []
     for row in rows:
         varied = {key: value for key, value in json.loads(row["varied"]).items() if key not in ("corpus", "context")}
-        rest = " ".join([*(f"{key}={value}" for key, value in varied.items()), row["error"] or ""])
-        facts = (str(row[name]) for name in ("run_id", "corpus", "context", "seed", "status"))
+        values = [f"{key}={as_text(value)}" for key, value in varied.items() if value is not None]
+        rest = " ".join([*values, row["error"] or ""])
+        seed = "tuning" if is_tuning_seed(row["seed"]) else row["seed"]
+        facts = map(str, (row["run_id"], row["corpus"], row["context"], seed, row["status"]))
         lines.append([*facts, figure(row["validation_loss"], 4), figure(row["seconds"], 1), rest])
     print_table(["run", "corpus", "context", "seed", "status", "val. loss", "seconds", ""], lines)

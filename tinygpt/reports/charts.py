@@ -1,5 +1,6 @@
 """The charts, described with Altair. `renderer.py` draws them as SVG, which needs neither scripts nor a network."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,11 +8,14 @@ import altair as alt
 import numpy as np
 import polars as pl
 
+from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.envelope import LARGEST, Envelope
 from tinygpt.analysis.groups import Group, group_runs
 from tinygpt.analysis.selection import Selection
+from tinygpt.analysis.tuning import Tuning, scored_trials
 from tinygpt.reports.renderer import Chart
 from tinygpt.reports.text import visible
+from tinygpt.store.records import Range
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -23,6 +27,7 @@ _WIDTH, _ROW = 720, 26
 _MOST_STEPS = 50
 MOST_DOTS = 100
 MOST_NIGHTS = 90
+_OFF_SCALE = "diverged, or off the scale"
 _STYLE = {
     "font": "Helvetica, Arial, sans-serif",
     "background": "white",
@@ -174,11 +179,11 @@ def curves_chart(selection: Selection, groups: Sequence[Group], title: str = "")
 
 
 def loss_curves_chart(selection: Selection) -> Chart:
-    """Chart the loss curves of the first corpus's first groups, so that the image is small for any sweep."""
+    """Chart the loss curves of the first text's first groups, so that the image is small for any sweep."""
     finished = [group for group in group_runs(selection).groups if group.completed and not group.blown_up]
-    groups = [group for group in finished if group.corpus == finished[0].corpus][: len(PALETTE)]
+    groups = [group for group in finished if group.scored_on == finished[0].scored_on][: len(PALETTE)]
     part = f" ({len(groups)} of {len(finished):,} groups)" if len(groups) < len(finished) else ""
-    if groups and (picture := curves_chart(selection, groups, f"{selection.title} on {groups[0].corpus}{part}")):
+    if groups and (picture := curves_chart(selection, groups, f"{selection.title} on {groups[0].scored_on}{part}")):
         return picture
     blank = _chart().mark_text(color=_FAINT, fontSize=14).encode(text="words:N")
     return _with_data(blank.properties(width=_WIDTH, height=40), [{"words": "No run completed, or they blew up."}])
@@ -209,6 +214,51 @@ def nights_chart(groups: Sequence[Group], metric: str) -> Chart | None:
     band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
     line = base.mark_line(strokeWidth=2, point=runs["night"].n_unique() <= 40).encode(y="mean:Q")
     return _with_data(alt.layer(band, line).properties(width=_WIDTH, height=220), nights.to_dicts())
+
+
+def trials_chart(tuning: Tuning) -> Chart:
+    """A panel for each tuned setting, with a dot for each trial's score at the first rung.
+
+    Trials that diverged, or scored so badly that they would flatten the rest, are drawn along the top.
+    """
+    search, trials = tuning.search, scored_trials(tuning.search)
+    scores = [trial.attempts[0].score for trial in trials]
+    finite = [score for score in scores if math.isfinite(score)]
+    top = max(score for score in finite if score <= max(2 * min(finite), tuning.winner.attempts[0].score))
+    ceiling = top + 0.1 * (top - min(finite) or top)
+    kinds = {"trial": (PALETTE[0], "circle"), "winner": (PALETTE[5], "diamond"), _OFF_SCALE: (_FAINT, "triangle-up")}
+    data = []
+    for trial, score in zip(trials, scores, strict=True):
+        kind = "winner" if trial is tuning.winner else "trial" if score <= top else _OFF_SCALE
+        values = {
+            f"x{place}": trial.values[key] if isinstance(space, Range) else visible(as_text(trial.values[key]))
+            for place, (key, space) in enumerate(search.space.items())
+        }
+        data.append(values | {"score": min(score, ceiling), "kind": kind})
+    data.sort(key=lambda row: row["kind"] == "winner")  # It is drawn last, over any other.
+    used = [kind for kind in kinds if any(row["kind"] == kind for row in data)]
+    length = "" if search.rungs[0] == 1 else f" at {search.rungs[0]:.0%} of the length"
+    dots = _chart().mark_point(filled=True, opacity=0.85)
+    dots = dots.encode(
+        color=alt.Color("kind:N", title=None, scale=alt.Scale(domain=used, range=[kinds[it][0] for it in used])),
+        shape=alt.Shape("kind:N", title=None, scale=alt.Scale(domain=used, range=[kinds[it][1] for it in used])),
+        size=alt.condition("datum.kind == 'winner'", alt.value(170), alt.value(55)),
+    )
+    columns = 3 if len(search.space) in (3, 5, 6) else 2
+    panels = []
+    for place, (key, space) in enumerate(search.space.items()):
+        if isinstance(space, Range):
+            scale = alt.Scale(type="log" if space.log else "linear", domain=[space.low, space.high], padding=10)
+            step = 1 if isinstance(space.low + space.high, int) else 0
+            ticks = alt.Axis(tickCount=5, tickMinStep=step, format="~g", labelOverlap=True, labelSeparation=8)
+            x = alt.X(f"x{place}:Q", title=visible(key), scale=scale, axis=ticks)
+        else:
+            scale = alt.Scale(domain=[visible(as_text(choice)) for choice in space])
+            x = alt.X(f"x{place}:N", title=visible(key), scale=scale, axis=alt.Axis(labelAngle=0, labelLimit=90))
+        title = None if place % columns else search.metric + length
+        y = alt.Y("score:Q", title=title, scale=_fitted_scale(), axis=alt.Axis(tickCount=5))
+        panels.append(dots.encode(x=x, y=y).properties(width=_WIDTH // columns - 10, height=200))
+    return _with_data(alt.concat(*panels, columns=columns), data)
 
 
 def ranges_chart(found: Envelope, most: int) -> Chart | None:

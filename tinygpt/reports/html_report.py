@@ -19,14 +19,16 @@ from tinygpt.analysis.groups import Group
 from tinygpt.analysis.selection import Selection
 from tinygpt.outcomes import RunStatus
 from tinygpt.reports import charts
-from tinygpt.reports.comparison_text import Row, cells, is_baseline, rows_by_corpus
+from tinygpt.reports.comparison_text import Row, cells, is_baseline, rows_by_text
 from tinygpt.reports.envelope_text import findings, times
 from tinygpt.reports.renderer import Chart, Renderer
 from tinygpt.reports.text import visible
+from tinygpt.reports.tuning_text import importance_sentence, tuning_tables
 from tinygpt.reports.verdict_sentences import overview, verdict_sentences
 
 # What a page can show and stay readable. The tables hold every group.
 _MOST = {"corpora": 8, "sentences": 6, "rows": 40, "samples": 6, "failures": 50, "characters": 1500, "commands": 5}
+_MOST |= {"searches": 8}
 _SETUP = {
     "recipe": "recipe {}",
     "parameters": "{} parameters",
@@ -40,9 +42,9 @@ _SETUP = {
 
 @dataclass(frozen=True)
 class _Part:
-    """One corpus's share of the report."""
+    """The share of the report of the groups that were scored on one text."""
 
-    corpus: str
+    text: str
     rows: list[Row]
     groups: dict[str, Group]
 
@@ -62,7 +64,7 @@ class _Part:
     def figure(self, chart: Chart | None, shown: int, most: int) -> dict[str, Any]:
         """What the template needs to show a chart, with a caption if it leaves groups out."""
         cut = f"Showing {shown} of {len(self.rows):,} groups: those with the lowest means, and the baseline."
-        return {"corpus": self.corpus, "chart": chart, "cut": cut if len(self.rows) > most else ""}
+        return {"text": self.text, "chart": chart, "cut": cut if len(self.rows) > most else ""}
 
 
 def _or_last(value: float | None) -> float:
@@ -82,13 +84,13 @@ def render_report(
     comparison = comparison or compare(selection)
     groups: dict[str, dict[str, Group]] = {}
     for group in comparison.groups:
-        groups.setdefault(group.corpus, {})[group.label] = group
-    parts = [_Part(corpus, rows, groups[corpus]) for corpus, rows in rows_by_corpus(comparison).items()]
+        groups.setdefault(group.scored_on, {})[group.label] = group
+    parts = [_Part(text, rows, groups[text]) for text, rows in rows_by_text(comparison).items()]
     drawn = [part for part in parts if part.leading(2)][: _MOST["corpora"]]
     ranges = envelope(selection, comparison.groups)
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"visible": visible, "counted": counted, "cells": cells, "times": times}
+    environment.filters |= {"visible": visible, "counted": counted, "cells": cells, "times": times, "tone": _tone}
     environment.filters["svg"] = lambda chart: Markup(renderer.draw(chart) or "")
     sweeps = selection.members["sweep_id"].n_unique()
     detailed = min(sweeps, selection.detailed_sweeps or sweeps)
@@ -99,6 +101,11 @@ def render_report(
         setup=_setup(selection, comparison.groups),
         finished=selection.runs["finished_at"].max(),
         verdicts=[_verdicts(part, comparison, draw=part in drawn) for part in parts],
+        tuning_tables=list(tuning_tables(comparison.tunings)),
+        searches=[
+            {"name": it.name, "sentence": importance_sentence(it.search), "chart": charts.trials_chart(it), "cut": ""}
+            for it in comparison.tunings[: _MOST["searches"]]
+        ],
         **_figures(selection, drawn, comparison.metric),
         ranges=ranges,
         range_findings=findings(ranges),
@@ -108,7 +115,7 @@ def render_report(
         commands=list(dict.fromkeys(selection.commands))[-(selection.detailed_sweeps or 0) :],
         only_recent=f"Of the latest {detailed} nights; tinygpt report shows them all." if detailed < sweeps else "",
         is_crowded=any(len(group.completed) > charts.MOST_DOTS for group in comparison.groups),
-        settings=_settings(selection, comparison.groups),
+        settings=_settings(comparison.groups),
         most=_MOST | {"dots": charts.MOST_DOTS, "nights": charts.MOST_NIGHTS},
     )
 
@@ -129,13 +136,12 @@ def _setup(selection: Selection, groups: Sequence[Group]) -> list[str]:
     return phrases
 
 
-def _settings(selection: Selection, groups: Sequence[Group]) -> list[str]:
+def _settings(groups: Sequence[Group]) -> list[str]:
     """A line for each corpus's hash, and for each setting with the values that it had."""
     stored = [each for group in groups for each in group.configurations if each.stored]
-    hashes = dict(selection.runs.select("config_id", "corpus_sha256").unique().iter_rows())
     values: dict[str, dict[str, None]] = {}
     for each in {each.config_id: each for each in stored}.values():
-        values.setdefault(f"SHA-256 of {each.corpus}", {})[hashes[each.config_id]] = None
+        values.setdefault(f"SHA-256 of {each.corpus}", {})[as_text(each.corpus_sha256)] = None
         for key, value in each.facts.items():
             if value is not None and key not in ("corpus", "sweep", "sweep_id", "night"):
                 values.setdefault(key, {})[as_text(value)] = None
@@ -143,21 +149,29 @@ def _settings(selection: Selection, groups: Sequence[Group]) -> list[str]:
 
 
 def _verdicts(part: _Part, comparison: Comparison, *, draw: bool) -> dict[str, Any]:
-    """One corpus's verdicts for the template: sentences, table rows and, with `draw`, the chart of differences."""
+    """One text's verdicts for the template: sentences, table rows and, with `draw`, the chart of differences."""
     others = [row for row in part.rows if not is_baseline(row)]
     if len(others) > _MOST["sentences"]:
         others.sort(key=lambda row: (row["verdict"] != "better", _or_last(row["mean"])))
     base = "the baseline" if len(others) > 1 else part.rows[0]["baseline"]
+    baseline = next(filter(is_baseline, part.rows), None)
     leading = part.leading(_MOST["rows"])
-    bounded = [row for row in leading if row["difference_low"] is not None]
+    bounded = [row for row in leading if row["difference_low"] is not None and row["verdict"]]
     chart = charts.differences_chart(bounded, comparison.metric, comparison.margin) if bounded and draw else None
     return part.figure(chart, len(leading), _MOST["rows"]) | {
         "overview": overview(part.rows) if len(part.rows) != 2 or len(others) != 1 else "",
         "sentences": [
-            (row["verdict"], *verdict_sentences(row, comparison.margin, base)) for row in others[: _MOST["sentences"]]
+            (_tone(row), *verdict_sentences(row, comparison.margin, base, baseline))
+            for row in others[: _MOST["sentences"]]
         ],
         "rows": part.rows,
+        "byte_pairs": comparison.byte_pairs.get(part.text),
     }
+
+
+def _tone(row: Row) -> str:
+    """The CSS class that colours a row's verdict."""
+    return "worse" if row["blown_up"] else row["verdict"] or "none"
 
 
 def _figures(selection: Selection, parts: Sequence[_Part], metric: str) -> dict[str, list[dict[str, Any]]]:

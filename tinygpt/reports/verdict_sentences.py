@@ -4,16 +4,21 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tinygpt.analysis.caveats import counted
+from tinygpt.analysis.groups import BLOWN_UP
 from tinygpt.reports.comparison_text import Row, is_baseline
 from tinygpt.reports.text import number_text
 
 
-def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
+def verdict_sentences(row: Row, margin: float, base: str, baseline: Row | None) -> tuple[str, str]:
     """Put a group's verdict into words: the finding, and the numbers behind it. `base` is what to call its baseline."""
     group, metric, verdict = row["group"], row["metric"], row["verdict"]
     if row["mean"] is None:
         why = f"{row['diverged']} of {counted(row['planned'], 'run')} diverged." if row["diverged"] else ""
         return f"{group} has no {metric} to compare.", why or f"{row['completed']} of {row['planned']} runs completed."
+    if row["blown_up"]:
+        return f"{group} blew up.", _blow_up(row)
+    if baseline and baseline["blown_up"] and verdict is None:
+        return f"{group} has no verdict, since {base} blew up.", f"The baseline: {_blow_up(baseline)}"
     if row["difference"] is None:
         return (
             f"{group} has no baseline that it can be compared with.",
@@ -37,19 +42,30 @@ def verdict_sentences(row: Row, margin: float, base: str) -> tuple[str, str]:
     return f"{group} cannot yet be told apart from {base}.", detail
 
 
+def _blow_up(row: Row) -> str:
+    runs = f"{row['blown_up']:,} of {counted(row['completed'], 'run')}"
+    return (
+        f"{runs} ended at over {BLOWN_UP} times the first loss. Its mean {row['metric']} is {number_text(row['mean'])}."
+    )
+
+
 def overview(rows: Sequence[Row]) -> str:
-    """Sum up one corpus's verdicts in a sentence."""
+    """Sum up the verdicts on one text in a sentence."""
     if len(rows) == 1:
         row = rows[0]
         if row["mean"] is None:
             return f"No run has a {row['metric']}."
+        if row["blown_up"]:
+            return f"The one configuration blew up: {_blow_up(row)}"
         spread = "" if row["std"] is None else f", with a standard deviation of {number_text(row['std'])}"
         runs = counted(row["completed"], "run")
         mean = number_text(row["mean"])
         return f"One configuration, so nothing to compare: {row['metric']} is {mean} over {runs}{spread}."
     if rows[0]["baseline"] is None:
         return "No group here matches the baseline."
-    verdicts = Counter(row["verdict"] for row in rows if not is_baseline(row))
-    words = {word: word for word in ("better", "equivalent", "undecided", "worse")} | {None: "without a verdict"}
+    verdicts = Counter("blew up" if row["blown_up"] else row["verdict"] for row in rows if not is_baseline(row))
+    words = {word: word for word in ("better", "equivalent", "undecided", "worse", "blew up")} | {
+        None: "without a verdict"
+    }
     counts = ", ".join(f"{verdicts[verdict]:,} {word}" for verdict, word in words.items() if verdicts[verdict])
     return f"{counted(len(rows) - 1, 'group')} against the baseline, {rows[0]['baseline']}: {counts}."

@@ -1,0 +1,145 @@
+"""What a search shows: its winner, how much the tuning score flattered it, and which settings mattered."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygpt.analysis.caveats import counted, names_in_sentences
+from tinygpt.analysis.conditions import as_text
+from tinygpt.analysis.groups import Group
+from tinygpt.store.records import Plan, Range, Search, Trial
+
+_EDGE = 0.1
+"""A value lies at the edge if it is within this share of the range, on the range's own scale, from one end."""
+_FEWEST_TRIALS_FOR_IMPORTANCE = 6
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A finished search, and how its winner then did."""
+
+    name: str
+    """The group's label, with its corpus if there are several."""
+    search: Search
+    winner: Trial
+    judged: float | None
+    """The winner's mean on the sweep's own seeds, in the search's metric."""
+
+    @property
+    def score(self) -> float:
+        return self.winner.attempts[-1].score
+
+    @property
+    def flattery(self) -> float | None:
+        """How much better the winner looked in tuning than on fresh seeds. By chance it may be negative."""
+        return None if self.judged is None else self.judged - self.score
+
+
+class Importance(NamedTuple):
+    key: str
+    share: float
+    """How much of the variance of the trials' ranks this setting alone explains, beyond what chance would."""
+    is_clear: bool
+    """Whether chance is unlikely to have given any of the settings so large a share."""
+
+
+def tunings(groups: Sequence[Group], *, is_rescored: bool) -> list[Tuning]:
+    """One for each tuned group. Scores on another text say nothing of the tuning score, so then `judged` is None."""
+    found = []
+    for group, name in names_in_sentences(groups).items():
+        if (search := group.search) and search.chosen is not None and not group.superseded:
+            values = {} if is_rescored else group.by_seed(search.metric)
+            found.append(Tuning(name, search, search.trials[search.chosen], fmean(values.values()) if values else None))
+    return found
+
+
+def unfinished_searches(plans: Sequence[Plan]) -> Iterator[str]:
+    """Say which groups have no winner, and so no row, in the newest sweep of each name."""
+    newest = {plan.sweep: plan for plan in plans}.values()
+    searching = []
+    for search in (it for plan in newest for it in plan.searches if it.chosen is None):
+        last = [trial.attempts[-1] for trial in search.trials]
+        if len(last) == search.budget and all(
+            it.score == math.inf and _is_over(it.config_id, it.scores) for it in last
+        ):
+            yield f"Every trial of {search.group} diverged or could not be trained. Change its tune.space."
+        else:
+            searching.append(search)
+    if searching:
+        done, budget = sum(len(scored_trials(it)) for it in searching), sum(it.budget for it in searching)
+        yield (
+            f"Still tuning {counted(len(searching), 'group')}: {done:,} of {counted(budget, 'trial')} have a score. "
+            "If the sweep has stopped, submit it again."
+        )
+
+
+def _is_over(config_id: str | None, scores: object) -> bool:
+    return config_id is None or scores is not None
+
+
+def scored_trials(search: Search) -> list[Trial]:
+    """The trials whose first rung has ended. That is the only rung that they all have, so its scores compare them."""
+    return [it for it in search.trials if _is_over(it.attempts[0].config_id, it.attempts[0].scores)]
+
+
+def is_numeric(choices: Sequence[Any]) -> bool:
+    return all(isinstance(it, int | float) and not isinstance(it, bool) for it in choices)
+
+
+def _position(value: float, space: Range) -> float:
+    """From 0 at the range's low end to 1 at its high end."""
+    low, high, at = (math.log(it) if space.log else it for it in (space.low, space.high, value))
+    return (at - low) / (high - low) if high > low else 0.5
+
+
+def edge_warnings(found: Sequence[Tuning]) -> Iterator[str]:
+    for tuning in found:
+        for key, space in tuning.search.space.items():
+            value = tuning.winner.values[key]
+            if isinstance(space, Range):
+                low, high, position = space.low, space.high, _position(value, space)
+            elif is_numeric(space) and len(space) > 2:  # Of two choices, either is an end.
+                low, high = min(space), max(space)
+                position = {low: 0, high: 1}.get(value, 0.5)
+            else:
+                continue
+            if not _EDGE < position < 1 - _EDGE:
+                yield (
+                    f"The winner of {tuning.name} has {key} = {as_text(value)}, at the "
+                    f"{'lower' if position < 0.5 else 'upper'} edge of its range ({low:g} to {high:g}). A better value "
+                    "may lie beyond: widen the range."
+                )
+
+
+def importances(search: Search) -> list[Importance]:
+    """The settings, most important first. Empty with too few trials to say.
+
+    Each is fitted alone to the ranks of the scores, in which a diverged trial is merely last: a range by a parabola,
+    and choices by their means. The share is the fit's adjusted R², and is clear if an F test says so.
+    """
+    from scipy import stats  # Late, or it would delay a sweep's first run.
+
+    trials = scored_trials(search)
+    ranks = stats.rankdata([it.attempts[0].score for it in trials])
+    if len(trials) < _FEWEST_TRIALS_FOR_IMPORTANCE or not ranks.var():
+        return []
+    found = []
+    for key, space in search.space.items():
+        values = [it.values[key] for it in trials]
+        if isinstance(space, Range):
+            terms = np.vander([_position(value, space) for value in values], 3)
+        else:
+            terms = np.array([[value == choice for choice in space] for value in values], float)
+        weights, _, used, _ = np.linalg.lstsq(terms, ranks)
+        left, spare = max(1e-12, float(np.mean((ranks - terms @ weights) ** 2) / ranks.var())), len(trials) - used
+        if used < 2 or spare < 1:
+            found.append(Importance(key, 0.0, is_clear=False))
+            continue
+        chance = stats.f.sf((1 - left) / (used - 1) / (left / spare), used - 1, spare)
+        share = max(0.0, float(1 - left * (len(trials) - 1) / spare))
+        found.append(Importance(key, share, is_clear=bool(chance < 0.05 / len(search.space))))
+    return sorted(found, key=lambda it: -it.share)
