@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 LINKED := build/linked
 
-.PHONY: run test test-slow test-all lint typecheck wheel-check bench soak
+.PHONY: run test test-slow test-all lint typecheck wheel-check bench gpu-check soak
 
 run: .venv/installed
 	$(BIN)/tinygpt sweep deployments/sweeps/first.toml
@@ -32,6 +33,9 @@ wheel-check: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	for name in gpt_kernel kernel "torch_engine --compiled" analysis jobs scale growth; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+gpu-check: .venv/installed
+	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE)
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak

@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from tinygpt.api.results import results
     from tinygpt.api.train import train
 
+try:
+    import fcntl  # noqa: F401
+except ImportError:  # Windows lacks it, and the process groups and signals that tinygpt also needs.
+    _is_command = Path(sys.argv[0]).stem in ("tinygpt", "-m")
+    _advice = "tinygpt needs Linux or macOS. On Windows, run `wsl --install` and install tinygpt inside WSL."
+    raise (SystemExit if _is_command else ImportError)(_advice) from None
+
 __all__ = ["flows", "load", "results", "train"]
 
 

@@ -13,6 +13,7 @@ from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus, put_tokens
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
+from tinygpt.sweeps.staging import stage_corpora
 from tinygpt.sweeps.state import start_sweep
 
 QUICK = {"training.steps": 20, "audit.windows": 8}
@@ -45,8 +46,7 @@ def fill(store, seeds="0-1", name="sweep", *, stop_after=None, **settings):
     """A sweep's own steps and real trainers, less the flow. `stop_after` leaves it as `kill -9` would."""
     request = SweepRequest([], {"name": name, "seeds": seeds, "corpora": "builtin:prose"}, QUICK | settings, store, 1)
     with prepare(request) as submission, start_sweep(submission) as state:
-        for each in state.plan.configurations:
-            put_corpus(state.store, fetch_corpus(state.store, each.corpus_sha256, submission.corpora.scratch))
+        stage_corpora(state)
         for run in state.missing_runs()[:stop_after]:
             state.handle(RunsSubmitted([run]))
             state.progress.start_round([run], 0)
@@ -71,24 +71,21 @@ def harm(store, part, how, skip=0):
     return key
 
 
-def sweep_here(store, seeds="0-1", name="sweep", *, night=None, stop_after=None, **settings):
+def sweep_here(store, seeds="0-1", name="sweep", *, files=(), night=None, stop_after=None, **settings):
     """The flow's rounds, with the trainer's work done in this process. It takes a fiftieth of a second a run.
 
     `stop_after` interrupts it, as Ctrl-C would, once it has trained that many runs.
     """
     flags = {"name": name, "seeds": seeds, "corpora": settings.pop("corpora", "builtin:prose")}
-    request = SweepRequest([], flags, TINY | settings, store, 1, night=night)
+    request = SweepRequest(files, flags, TINY | settings, store, 1, night=night)
     with (
         mock.patch("tinygpt.sweeps.state.warm_up_trainers"),
         prepare(request) as submission,
         start_sweep(submission) as state,
     ):
         scratch = submission.corpora.scratch
-        for each in state.plan.configurations:
-            put_corpus(state.store, fetch_corpus(state.store, each.corpus_sha256, scratch))
-            if each.tokens:
-                put_tokens(state.store, each.tokens, scratch)
         while True:
+            stage_corpora(state)
             state.progress.start_round(runs := state.missing_runs(), 0)
             for run in runs:
                 if len(state.results) == stop_after:

@@ -70,6 +70,7 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainText())
     logging.getLogger("tinygpt").addHandler(handler)
+    logging.getLogger("tinygpt").setLevel(logging.INFO)
     logging.getLogger("tinygpt").propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = _run()

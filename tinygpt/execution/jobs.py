@@ -76,9 +76,8 @@ class Job:
     def _training(self, settings: Settings, store: Store) -> Callable[..., Outcome]:
         """The training loop, with this run's inputs."""
         dataset = fetch_dataset(self.request, settings, store, self.scratch)
-        return partial(
-            run, settings, dataset, on_event=self.on_event, threads=self.threads, should_stop=self.should_stop
-        )
+        train = partial(run, settings, dataset, parent=fetch_parent(self.request, store, self.scratch))
+        return partial(train, on_event=self.on_event, threads=self.threads, should_stop=self.should_stop)
 
     def _train(self, settings: Settings, store: Store) -> RunResult | Upload:
         request, key = self.request, record_key(self.request.run_id)
@@ -179,6 +178,8 @@ def _store_run(
     record = RunRecord(
         run_id=request.run_id,
         config_id=request.config_id,
+        parent_run_id=request.parent["run_id"] if request.parent else None,
+        parent=ParentFile(**request.parent) if request.parent else None,
         sweep=request.sweep,
         sweep_id=request.sweep_id,
         status=outcome.status,
@@ -188,7 +189,7 @@ def _store_run(
         numerics_version=request.numerics_version,
         settings=settings.model_dump(mode="json"),
         figures=outcome.figures,
-        extra=outcome.extra | {"experiment_id": experiment_id(settings, request.corpus_sha256)},
+        extra=outcome.extra | {"experiment_id": experiment_of(request, settings)},
         environment=environment(settings),
         provenance=_provenance(),
         finished_at=datetime.now(UTC),

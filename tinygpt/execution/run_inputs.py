@@ -1,5 +1,6 @@
 """Fetching what a run trains on from the store."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tinygpt.data.datasets import Dataset, open_dataset
@@ -13,3 +14,18 @@ def fetch_dataset(request: RunRequest, settings: Settings, store: Store, scratch
     folder = Path(request.scratch) if request.scratch else scratch
     corpus = fetch_corpus(store, request.corpus_sha256, folder, request.corpus)
     return open_dataset(corpus, settings, fetch_tokens(store, request.tokens, folder) if request.tokens else None)
+
+
+def fetch_parent(request: RunRequest, store: Store, scratch: Path) -> Checkpoint | None:
+    """The checkpoint that the run starts from, if there is one."""
+    if request.parent is None:
+        return None
+    sha256 = request.parent["sha256"]
+    path = fetch_input(store, f"parents/{sha256}", Path(request.scratch or scratch) / sha256)
+    return replace(read_checkpoint(path, "to start from"), run_id=request.parent["run_id"])
+
+
+def experiment_of(request: RunRequest, settings: Settings) -> str:
+    """The `experiment_id` of the run's record. A parent is part of it."""
+    own = experiment_id(settings, request.corpus_sha256)
+    return digest([own, request.parent["fingerprint"]]) if request.parent else own

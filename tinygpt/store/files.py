@@ -28,6 +28,9 @@ class Files(Protocol):
     def read_many(self, keys: Sequence[str]) -> list[bytes | None]:
         """Each file's content, or None where there is no such file."""
 
+    def read_spans(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The bytes from each start to each end of a file that exists. No span may be empty."""
+
     def download(self, key: str, target: Path) -> bool:
         """Copy a large file to this machine; False if there is no such file."""
 

@@ -45,6 +45,10 @@ class FolderFiles:
             return (self.root / key).read_bytes()
         return None
 
+    def read_spans(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        with self._explained("read", key), (self.root / key).open("rb") as file:
+            return [os.pread(file.fileno(), end - start, start) for start, end in spans]
+
     def download(self, key: str, target: Path) -> bool:
         with self._explained("copy", key), suppress(*_ABSENT):
             shutil.copyfile(self.root / key, target)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict
 
 from tinygpt.outcomes import LossPoint, Metrics, RunStatus
-from tinygpt.settings.identity import run_id
+from tinygpt.settings.identity import is_tuning_seed, run_id
 from tinygpt.settings.layers import flatten
 from tinygpt.system.errors import DamageError, InputError
 
@@ -125,6 +125,11 @@ class Configuration(_Frozen):
     seeds: list[int]
     parent: ParentFile | None = None
 
+    @property
+    def only_tunes(self) -> bool:
+        """Whether it is a trial, and none of its runs counts toward a verdict."""
+        return bool(self.seeds) and all(map(is_tuning_seed, self.seeds))
+
     def run_ids(self) -> list[str]:
         return [run_id(self.config_id, seed) for seed in self.seeds]
 
@@ -183,6 +188,12 @@ class Search(_Frozen):
     chosen: int | None = None
     """The index of the winning trial, once the search has ended."""
 
+    @property
+    def progress(self) -> tuple[bool, int, int]:
+        """Of two states of one search, the later has the greater value."""
+        attempts = [attempt for trial in self.trials for attempt in trial.attempts]
+        return self.chosen is not None, len(attempts), sum(it.scores is not None for it in attempts)
+
 
 class Plan(Record):
     """`plan.json`: what a sweep is to train."""
@@ -218,15 +229,23 @@ class Plan(Record):
         merged = {it.config_id: it for it in self.configurations}
         for new in more:
             old = merged.get(new.config_id, new)
-            merged[new.config_id] = old.model_copy(update={"seeds": list(dict.fromkeys([*old.seeds, *new.seeds]))})
+            # Two groups may try the same settings. They belong to the group that is judged with them.
+            first = new if old.only_tunes and not new.only_tunes else old
+            merged[new.config_id] = first.model_copy(update={"seeds": list(dict.fromkeys([*old.seeds, *new.seeds]))})
         keys = dict.fromkeys(key for it in merged.values() for key in it.varied)
         configurations = []
         for each in merged.values():
             if each.varied.keys() != keys.keys():
                 values = flatten(each.settings) | {"corpus": each.corpus}
-                each = each.model_copy(update={"varied": {key: values[key] for key in keys}})
+                each = each.model_copy(update={"varied": {key: values.get(key) for key in keys}})
             configurations.append(each)
         return self.model_copy(update={"configurations": configurations})
+
+    def merged_with(self, other: "Plan") -> Self:
+        """A copy with the runs of another plan of the same sweep, and with the later state of each search."""
+        pairs = zip(self.searches, other.searches or self.searches, strict=True)
+        searches = [max(pair, key=lambda search: search.progress) for pair in pairs]
+        return self.including(other.configurations).model_copy(update={"searches": searches})
 
     def with_seeds(self, seeds: Mapping[str, list[int]]) -> Self:
         """A copy in which some configurations, by config_id, have other seeds."""

@@ -38,14 +38,14 @@ class SweepTables:
         self.replan(plan)
 
     def _read_files(self) -> dict[str, bytes | None]:
-        keys = derived_keys(self.plan.sweep_id)
+        keys = derived_keys(self.plan.sweep_id, tables_of(self.plan))
         files = dict(zip(keys, self.store.files.read_many(keys), strict=True))
         self._stored_hashes = {key: _hash(content) for key, content in files.items()}
         return files
 
     def _load_cache(self, files: Mapping[str, bytes | None]) -> None:
         sweep_id = self.plan.sweep_id
-        keys = {table: table_key(table, sweep_id) for table in SCHEMAS}
+        keys = {table: table_key(table, sweep_id) for table in tables_of(self.plan)}
         with suppress(DamageError):
             outcomes = Outcomes.from_bytes(files[outcomes_key(sweep_id)], outcomes_key(sweep_id))
             # No record says why a run failed, so that much is kept even where the tables cannot be used.
@@ -125,8 +125,8 @@ class SweepTables:
 
     def write(self) -> bool:
         """Replace the files that differ from what they should hold, and say whether any did."""
-        files = derived_files(self.plan.sweep_id, self.entries, self.frames())
-        changed = {key: content for key, content in files.items() if _hash(content) != self._stored_hashes[key]}
+        files = derived_files(self.plan, self.entries, self.frames())
+        changed = {key: content for key, content in files.items() if _hash(content) != self._stored_hashes.get(key)}
         write_derived(self.store, changed)
         self._stored_hashes |= {key: _hash(content) for key, content in changed.items()}
         return bool(changed)

@@ -1,13 +1,15 @@
-"""The four Parquet tables. Their columns and types never change: later facts go into `settings` or `extra`."""
+"""A sweep's Parquet tables. Their columns and types never change: later facts go into `settings` or `extra`."""
 
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import zip_longest
 from typing import Any
 
 import polars as pl
 
+from tinygpt.settings.identity import run_id
 from tinygpt.store.records import STORE_VERSION, Outcomes, Plan, RunEntry, sha256
 from tinygpt.store.runs import StoredRun
 from tinygpt.system.errors import DamageError
@@ -49,6 +51,15 @@ SCHEMAS: dict[str, pl.Schema] = {
             "seed": _WHOLE,
             "varied": _TEXT,
             "error": _TEXT,
+        }
+    ),
+    "trials": pl.Schema(
+        {
+            **dict.fromkeys(["sweep_id", "group"], _TEXT),
+            **dict.fromkeys(["trial", "rung", "seed"], _WHOLE),
+            **dict.fromkeys(["run_id", "values"], _TEXT),
+            "score": _REAL,
+            "chosen": pl.Boolean(),
         }
     ),
 }
@@ -128,12 +139,31 @@ def members_frame(plan: Plan, entries: Mapping[str, RunEntry]) -> pl.DataFrame:
     rows = []
     for each in [] if plan.pruned else plan.configurations:
         varied = _json(redacted_values(each.varied))
-        for seed, run_id in zip(each.seeds, each.run_ids(), strict=True):
-            entry = entries[run_id]
+        for seed, name in zip(each.seeds, each.run_ids(), strict=True):
+            entry = entries[name]
             sweep = plan.sweep, plan.sweep_id, plan.night
-            run = run_id, each.config_id, entry.status, each.corpus, each.settings["context"], seed
+            run = name, each.config_id, entry.status, each.corpus, each.settings["context"], seed
             rows.append((*sweep, *run, varied, entry.error))
     return _frame("members", rows)
+
+
+def trials_frame(plan: Plan) -> pl.DataFrame:
+    """A row for each seed of each trial, at each rung that it reached."""
+    rows = []
+    for search in [] if plan.pruned else plan.searches:
+        for number, trial in enumerate(search.trials):
+            values = _json(redacted_values(trial.values))
+            for rung, attempt in enumerate(trial.attempts):
+                for seed, score in zip_longest(search.seeds, attempt.scores or ()):
+                    name = attempt.config_id and run_id(attempt.config_id, seed)
+                    place = plan.sweep_id, search.group, number, rung, seed
+                    rows.append((*place, name, values, score, number == search.chosen))
+    return _frame("trials", rows)
+
+
+def tables_of(plan: Plan) -> list[str]:
+    """The tables in which a sweep has a file."""
+    return [table for table in SCHEMAS if table != "trials" or plan.searches]
 
 
 def sweep_frames(
@@ -147,23 +177,25 @@ def sweep_frames(
         return {}
     frames = {table: rows[table].sort("run_id", maintain_order=True) for table in RUN_TABLES}
     frames["runs"] = frames["runs"].sort("corpus", "context", "config_id", "seed")
-    return frames | {"members": members_frame(plan, entries)}
+    frames["members"] = members_frame(plan, entries)
+    return frames | ({"trials": trials_frame(plan)} if plan.searches else {})
 
 
-def derived_keys(sweep_id: str) -> list[str]:
+def derived_keys(sweep_id: str, tables: Iterable[str] = SCHEMAS) -> list[str]:
     """The keys of a sweep's tables, and last of its outcomes."""
-    return [*(table_key(table, sweep_id) for table in SCHEMAS), outcomes_key(sweep_id)]
+    return [*(table_key(table, sweep_id) for table in tables), outcomes_key(sweep_id)]
 
 
 def derived_files(
-    sweep_id: str, entries: Mapping[str, RunEntry], frames: Mapping[str, pl.DataFrame]
+    plan: Plan, entries: Mapping[str, RunEntry], frames: Mapping[str, pl.DataFrame]
 ) -> dict[str, bytes | None]:
     """What each of `derived_keys` should hold. None means that it should not exist."""
+    keys = derived_keys(plan.sweep_id, tables_of(plan))
     if not frames:
-        return dict.fromkeys(derived_keys(sweep_id))
-    tables = {table: to_parquet(frames[table]) for table in SCHEMAS}
+        return dict.fromkeys(keys)
+    tables = {table: to_parquet(frames[table]) for table in tables_of(plan)}
     outcomes = Outcomes(runs=dict(entries), tables={table: sha256(content) for table, content in tables.items()})
-    return dict(zip(derived_keys(sweep_id), [*tables.values(), outcomes.to_bytes()], strict=True))
+    return dict(zip(keys, [*tables.values(), outcomes.to_bytes()], strict=True))
 
 
 def read_table(content: bytes | None, key: str, store_url: str) -> pl.DataFrame:

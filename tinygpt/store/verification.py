@@ -214,7 +214,7 @@ class _Verifier:
 
     def _tables(self, plan: Plan, *, may_lag: bool) -> None:
         """Compare each of a sweep's files with what its plan and the records give."""
-        keys, unstored = derived_keys(plan.sweep_id), {}
+        keys, unstored = derived_keys(plan.sweep_id, tables_of(plan)), {}
         stored = dict(zip(keys, self.store.files.read_many(keys), strict=True))
         parts = [run_frames([], self.store.url), *self.rows[plan.sweep_id]]
         rows = {table: pl.concat([part[table] for part in parts]) for table in RUN_TABLES}
@@ -226,7 +226,7 @@ class _Verifier:
                 self._note(damage, "rebuilt")
         entries = {name: self.entries.get(name) or unstored.get(name, RunEntry()) for name in plan.run_ids()}
         frames = sweep_frames(plan, entries, rows)
-        for table, key in zip(SCHEMAS, keys, strict=False):
+        for table, key in zip(tables_of(plan), keys, strict=False):
             try:
                 if not frames and stored[key] is not None:
                     raise DamageError(key, "belongs to a sweep that was pruned")
@@ -235,7 +235,7 @@ class _Verifier:
             except DamageError as damage:
                 self._note(damage, "rebuilt" if frames else "deleted")
         if self.repair:
-            files = derived_files(plan.sweep_id, entries, frames)
+            files = derived_files(plan, entries, frames)
             if changed := {key: content for key, content in files.items() if content != stored[key]}:
                 write_derived(self.store, changed)
                 refresh_tables(self.store, plan.sweep_id)  # A sweep or a pruning may have been at work meanwhile.

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
+from typing import Any
 
 from tinygpt.execution.cluster import check_cluster
 from tinygpt.execution.pool import PoolSpec
@@ -18,11 +19,12 @@ from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
 from tinygpt.sweeps.corpora import SweepCorpora
 from tinygpt.sweeps.decision_rule import DecisionRule, check_rule, decision_rule
-from tinygpt.sweeps.grid import Point, check_size, expand
+from tinygpt.sweeps.grid import check_size, expand
+from tinygpt.sweeps.points import Point
 from tinygpt.sweeps.nights import SEEDS_PER_NIGHT, seeds_for
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.seeds import format_seeds, warn_of_equivalent_seeds
-from tinygpt.sweeps.submission import Submission, check_run, configuration_of
+from tinygpt.sweeps.submission import Submission
 from tinygpt.sweeps.substitutes import Substitutes
 from tinygpt.sweeps.sweep_file import SweepSpec, merge_layers
 from tinygpt.sweeps.until_decided import UntilDecided, check_until_decided, first_seeds
@@ -38,61 +40,89 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def prepare(request: SweepRequest) -> Iterator[Submission]:
     """Raises one InputError with every mistake. Writes only to a scratch folder, which lasts as long as the block."""
-    with scratch_folder() as scratch:
-        yield _submission(request, scratch)
+    with scratch_folder() as scratch, machines_at(request.dask) as machines:
+        yield _submission(request, scratch, machines)
 
 
-def _submission(request: SweepRequest, scratch: Path) -> Submission:
+
+
+def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Submission:
     # Each step notes its mistakes and carries on with what is left, so that one attempt reports them all.
     problems, paths = Problems(), request.paths()
     default_name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
     spec = merge_layers(request.layers(problems), default_name, problems)
-    store, rule = None, decision_rule(spec.rule, problems)
+    store, rule, starts = None, decision_rule(spec.rule, problems), list[Start]()
+    max_seeds = rule.max_seeds if rule else None
     with problems.gather():
         workers = _workers(request.workers)
     with problems.gather():
         store = _checked_store(request)
-    max_seeds = rule.max_seeds if rule else None
     try:
-        check_size(spec, max(len(spec.seeds or [0]), max_seeds or 0))
-    except InputError as error:  # Too large to expand, so nothing further can be checked.
+        if store:
+            layers = [layer for axes in spec.arms.values() for layer in axes.layers]
+            starts = find_starts(spec.start_from, layers, spec.seeds, store, scratch)
+        seeds = max(len(spec.seeds or [0]), max_seeds or 0, *(len(start.by_seed) for start in starts))
+        check_size(spec, seeds, max(1, len(starts)))
+    except InputError as error:  # The grid cannot be expanded, so nothing further can be checked.
         raise InputError(*problems.found, *error.problems) from None
 
-    corpora = SweepCorpora(scratch, store)
-    corpora.read(spec.corpora, problems)
-    points = list(expand(spec, list(corpora.by_name), problems))
-    memory = 0
+    configurer = Configurer(_corpora(spec, starts, store, scratch, problems), machines, trains_here=not request.dask)
+    points = expand(spec, configurer, starts, problems)
+    memory = MemoryNeed()
     for point in points:
-        with problems.gather():
-            needed = check_run(point.settings, corpora.by_name[point.corpus], corpora, here=not request.dask)
-            memory = max(memory, needed)
-    if request.dask:
-        with problems.gather():
-            check_cluster(request.dask, [point.settings for point in points])
-    planned = [{key: value_of(point.settings, key) for key in ("context", *spec.axes)} for point in points]
-    check_rule(spec.rule, redacted_values(planned), problems)
-    if max_seeds is not None:
-        with problems.gather():
-            check_until_decided(max_seeds, points, SEEDS_PER_NIGHT - 1 if request.night else LARGEST_SEED)
-            if spec.seeds is None:
-                points = [replace(point, seeds=first_seeds(max_seeds, point)) for point in points]
-    if request.night:
-        with problems.gather():
-            points = [_on_night(point, request.night) for point in points]
+        for settings in point.examples or [point.settings]:
+            with problems.gather():
+                memory = memory.covering(configurer.check(point, settings))
+    with problems.gather():
+        machines.check_runs([point.settings for point in points])
+    written, points = points, distinct_points(points)
+    check_rule(spec.rule, [_facts(point) for point in (*points, *written)], problems)
+    with problems.gather():
+        points = _with_seeds(points, spec, max_seeds, request.night)
     if not points and not problems.found:
         problems.add("[[exclude]] leaves no run. Remove an exclusion.")
     problems.check()
 
     assert store
-    distinct, configurations = _configurations(spec, points, corpora)
-    plan = _plan(request, spec.name, rule, configurations)
-    substitutes = Substitutes(store, configurations, _substitutes(spec, distinct, corpora))
-    plan = plan.model_copy(update={"sweep_id": substitutes.earlier_id(plan)})
+    configurer.corpora.warn()
+    strategy: Strategy | None = UntilDecided(max_seeds, points) if max_seeds else None
+    plan, substitutes = _plan(request, spec.name, rule, points, configurer, store)
+    if spec.tune and any(point.space for point in points):
+        from tinygpt.sweeps.tuning.strategy import begin_tuning  # Optuna takes a moment to import.
+
+        strategy, plan = begin_tuning(plan, points, spec.tune, configurer, store, strategy)
     cuda = any(point.settings.device == "cuda" for point in points)
     pool_spec = PoolSpec(secrets.token_hex(8), workers, memory, cuda, spec.stall_seconds)
-    excluded = {name: point.excluded_seeds for name, point in distinct.items()}
-    strategy = UntilDecided(max_seeds, excluded) if max_seeds else None
-    return Submission(request, store, plan, corpora, pool_spec, strategy, distinct, substitutes)
+    return Submission(request, store, plan, configurer, pool_spec, strategy, points, substitutes)
+
+
+def _corpora(
+    spec: SweepSpec, starts: Sequence[Start], store: Store | None, scratch: Path, problems: Problems
+) -> SweepCorpora:
+    """The corpora that the sweep names, or else those that its parents were trained on."""
+    corpora = SweepCorpora(scratch, store)
+    if spec.corpora is None and (inherited := dict(start.corpus for start in starts if start.corpus)):
+        for name, sha256 in inherited.items():
+            corpora.add_stored(name, sha256)
+    else:
+        corpora.read(spec.corpora, problems, spec.layers, has_tokenizer=bool(starts))
+    return corpora
+
+
+def _with_seeds(points: list[Point], spec: SweepSpec, max_seeds: int | None, night: date | None) -> list[Point]:
+    """The points with the seeds of the first round, on this night if there is one."""
+    if kept := [seed for seed in spec.seeds or () if is_tuning_seed(seed)]:
+        raise InputError(f"seed {kept[0]} is one of the {len(TUNING_SEEDS):,} that are kept for tuning. Use others.")
+    if (max_seeds or night) and any(point.start and point.start.by_seed for point in points):
+        raise InputError(
+            f"{'a schedule' if night else 'until_decided'} adds seeds, but a sweep that is continued has only those of "
+            "its runs. Start from one of the runs, or add seeds to that sweep first."
+        )
+    if max_seeds is not None:
+        check_until_decided(max_seeds, points, SEEDS_PER_NIGHT - 1 if night else LARGEST_SEED)
+        if spec.seeds is None:
+            points = [replace(point, seeds=first_seeds(max_seeds, point)) for point in points]
+    return [_on_night(point, night) for point in points] if night else points
 
 
 def _workers(given: int | str | None) -> int | None:
@@ -117,44 +147,33 @@ def _on_night(point: Point, night: date) -> Point:
     return replace(point, seeds=seeds_for(night, point.seeds), excluded_seeds=frozenset(excluded))
 
 
-def _configurations(
-    spec: SweepSpec, points: Sequence[Point], corpora: SweepCorpora
-) -> tuple[dict[str, Point], list[Configuration]]:
-    """The distinct points by config_id, and their configurations. Points that come to the same runs count once."""
-    distinct: dict[str, Point] = {}
-    configurations = []
+def _facts(point: Point) -> dict[str, Any]:
+    """What a baseline may name."""
+    labels = {key: value for key, value in point.varied.items() if key != "arm" or value}
+    validation = {"data.validation_sha256": point.settings.data.validation_sha256}
+    return {"context": point.settings.context, "corpus": point.corpus} | validation | redacted_values(labels)
+
+
+def _plan(
+    request: SweepRequest,
+    name: str,
+    rule: DecisionRule | None,
+    points: Sequence[Point],
+    configurer: Configurer,
+    store: Store,
+) -> tuple[Plan, Substitutes]:
+    """The plan of the points as they stand, and the stored runs that may stand in for its own."""
+    configurations, substitutes = [], {}
     for point in points:
-        corpus = corpora.by_name[point.corpus]
-        assert corpus
-        values = {"corpus": point.corpus} | {key: value_of(point.settings, key) for key in spec.axes}
-        configuration = configuration_of(corpus, point.settings, values, point.seeds)
-        if distinct.setdefault(configuration.config_id, point) is point:
-            configurations.append(configuration)
-    if repeats := len(points) - len(distinct):
-        _log.warning("%d points of the grid repeat another's settings, and make no runs", repeats)
-    # Only the axes that have more than one value count as varied.
-    keys = sorted(["corpus", *spec.axes], key=lambda key: (key != "corpus", key != "recipe", key != "context"))
-    keys = [key for key in keys if len({it.varied[key] for it in configurations}) > 1]
-    return distinct, [it.model_copy(update={"varied": {key: it.varied[key] for key in keys}}) for it in configurations]
-
-
-def _substitutes(spec: SweepSpec, points: Mapping[str, Point], corpora: SweepCorpora) -> dict[str, list[Configuration]]:
-    """By config_id. Where the engine or the precision is an axis, each of its values means just itself."""
-    found: dict[str, list[Configuration]] = {}
-    for name, point in points.items() if spec.axes.keys().isdisjoint(["engine", "precision"]) else ():
-        corpus = corpora.by_name[point.corpus]
-        assert corpus
-        others = (configuration_of(corpus, settings, {}, []) for settings in point.other_choices)
-        found[name] = [it for it in others if it.config_id not in points]
-    return found
-
-
-def _plan(request: SweepRequest, name: str, rule: DecisionRule | None, configurations: list[Configuration]) -> Plan:
-    for seeds in {tuple(it.seeds) for it in configurations if it.settings["training"]["streams"] == "single"}:
+        for each in configurer.configurations(point, point.settings, point.seeds):
+            configurations.append(each)
+            others = (it for other in point.substitutes for it in configurer.configurations(point, other, each.seeds))
+            substitutes[each.config_id] = {it.config_id: it.model_copy(update={"seeds": []}) for it in others}
+    for seeds in {tuple(it.seeds) for it in points if it.settings.training.streams == "single"}:
         warn_of_equivalent_seeds(seeds)
     every_seed = list(dict.fromkeys(seed for it in configurations for seed in it.seeds))
     recorded_rule = asdict(rule) if rule else None
-    return Plan(
+    plan = Plan(
         sweep=name,
         sweep_id=sweep_id_of(name, request.night, recorded_rule, configurations),
         night=request.night,
@@ -163,3 +182,6 @@ def _plan(request: SweepRequest, name: str, rule: DecisionRule | None, configura
         rule=recorded_rule,
         configurations=configurations,
     )
+    unplanned = {key: [it for it in its.values() if it.config_id not in substitutes] for key, its in substitutes.items()}
+    found = Substitutes(store, configurations, unplanned)
+    return plan.model_copy(update={"sweep_id": found.earlier_id(plan)}), found

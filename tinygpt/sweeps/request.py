@@ -19,7 +19,7 @@ from tinygpt.system.urls import redacted_values
 _FLAGS = {
     "contexts": "--context",
     "training.steps": "--steps",
-    **{key: f"--{key.replace('_', '-')}" for key in ("recipe", "max_seeds", "baseline", "metric", "margin")},
+    **{key: f"--{key.replace('_', '-')}" for key in ("recipe", "max_seeds", "baseline", "metric", "margin", "where")},
 }
 
 
@@ -97,10 +97,16 @@ def _plain(value: Any) -> Any:
 def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
     items = value if isinstance(value, list) else [value]
     if key == "corpora":
-        sources = (str(item["path"] if isinstance(item, Mapping) else item) for item in items)
-        return [word for source in sources for word in ("--corpus", locate(source, folder))]
-    if key == "until_decided" and value is True:
-        return ["--until-decided"]
+        located = located_entry(items, folder)
+        if any(isinstance(item, Mapping) for item in located):
+            return ["--set", f"corpora={_as_toml(located)}"]
+        return [word for source in located for word in ("--corpus", source)]
+    if key in ("validation", "data.validation") and str(value).lower() != "none":
+        return ["--validation", locate(os.fspath(value), folder)]
+    if key == "start_from":
+        return ["--from", locate_source(os.fspath(value), folder)]
+    if key in ("until_decided", "trust_code") and value is True:
+        return [f"--{key.replace('_', '-')}"]
     if (flag := _FLAGS.get(key)) and not isinstance(value, Mapping):
         return [word for item in items for word in (flag, str(item))]
     return ["--set", f"{key}={_as_toml(value)}"]

@@ -14,11 +14,15 @@ from tinygpt.sweeps.submission import Submission
 from tinygpt.system.store_paths import plan_key
 
 
+
+
 def label(configuration: Configuration, seed: int | None = None) -> str:
     """Such as `prose context=4 learning_rate=0.003 seed=7`."""
-    values = {"context": configuration.settings["context"], **configuration.varied, "seed": seed}
-    shown = {key: value for key, value in values.items() if key != "corpus" and (key != "seed" or seed is not None)}
-    return " ".join([configuration.corpus, *(f"{key.rpartition('.')[2]}={value}" for key, value in shown.items())])
+    is_named = configuration.varied.get("arm") and "context" not in configuration.varied
+    values = {"context": None if is_named else configuration.settings["context"], **configuration.varied, "seed": seed}
+    if seed is not None and is_tuning_seed(seed):
+        values |= {"seed": None, "trial": configuration.config_id[:6]}
+    return label_of(configuration.corpus, values)
 
 
 def run_request(submission: Submission, configuration: Configuration, seed: int) -> RunRequest:
@@ -35,6 +39,7 @@ def run_request(submission: Submission, configuration: Configuration, seed: int)
         sweep_id=submission.plan.sweep_id,
         store=submission.store.url,
         scratch=None if submission.request.dask else str(submission.corpora.scratch),
+        parent=configuration.parent and configuration.parent.model_dump(),
     )
 
 

@@ -19,7 +19,10 @@ def stage_corpus(name: str, sha256: str, tokens: Sequence[str], scratch: str, st
 
 
 def stage_corpora(state: SweepState, stage: Callable[..., object] = stage_corpus) -> None:
-    """Call `stage` for each corpus or validation text that is not staged yet, or has a new tokenized form."""
+    """Call `stage` for each corpus or validation text that is not staged yet, or has a new tokenized form.
+
+    The checkpoints that runs start from are uploaded too.
+    """
     names: dict[str, str] = {}
     needed: set[tuple[str, str | None]] = set()
     for each in state.plan.configurations:
@@ -31,4 +34,7 @@ def stage_corpora(state: SweepState, stage: Callable[..., object] = stage_corpus
     for sha256, name in names.items():
         if forms := [tokens for text, tokens in needed - state.staged if text == sha256]:
             stage(name, sha256, sorted(filter(None, forms)), str(state.submission.corpora.scratch), state.store.url)
-    state.staged |= needed
+    parents = {(each.parent.sha256, None) for each in state.plan.configurations if each.parent}
+    for sha256, _ in parents - state.staged:
+        put_input(state.store, "parents", state.submission.corpora.scratch / sha256)
+    state.staged |= needed | parents

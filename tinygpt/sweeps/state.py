@@ -48,8 +48,7 @@ def start_sweep(submission: Submission, progress: Progress | None = None) -> Ite
     """Record the plan and start the trainers. However the block ends, they are stopped and the tables are written."""
     store = submission.store
     store.open_for_writing()
-    if address := submission.request.dask:
-        check_shared_store(address, store)
+    submission.machines.check_store(store)
     with lease(store, submission.plan.sweep_id) as held:
         held.left_behind = True
         wait_for_pruning(store)
@@ -72,7 +71,7 @@ class SweepState:
         self.comparison: Comparison | None = None
         """The comparison after the latest round, which the strategy goes by."""
         self.staged: set[tuple[str, str | None]] = set()
-        """The corpora that are known to be in the store: each one's hash, and the name of its tokenized form."""
+        """What is known to be in the store: the hash of each corpus or parent, and the name of a tokenized form."""
         self._unscanned: set[str] = set()
         """Runs that were sent to a trainer, and have not been looked for in the store since."""
         self._started_at = self._scanned_at = self._written_at = time.monotonic()
@@ -131,12 +130,10 @@ class SweepState:
         plan = self.submission.substitutes.removed(self.plan)
         # The comparison names a group by the configurations that it has runs of, which may all be substitutes.
         undecided = self.submission.substitutes.with_preferred(self.comparison.undecided)
-        if (extension := strategy.next_round(plan, replace(self.comparison, undecided=undecided))) is None:
+        results = RoundResults(undecided, lambda: SweepRows(self.store, [self.plan]).runs)
+        if (grown := strategy.next_round(plan, results)) is None or grown == plan:
             return False
-        plan = self.submission.extended(plan, extension)
-        if len(plan.run_ids()) == len(self.plan.run_ids()):
-            return False
-        self.tables.replan(_record_plan(self.submission, plan))
+        self.tables.replan(_record_plan(self.submission, grown))
         self._has_scanned = False
         self.tables.scan(self.tables.missing())
         self._has_scanned = True

@@ -1,36 +1,36 @@
 """Strategies: what a sweep adds to its plan after each round of training."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
-from tinygpt.analysis.comparison import Comparison
+import polars as pl
+
 from tinygpt.store.records import Plan
 
 
 @dataclass(frozen=True)
-class Variant:
-    """A new configuration: one that the plan has, with some settings changed."""
+class RoundResults:
+    """What a strategy goes by. Every run of the plan is stored."""
 
-    base: str
-    """The config_id of the one that it starts from."""
-    values: Mapping[str, Any]
-    """The changed settings, by dotted key."""
-    seeds: Sequence[int]
+    undecided: Set[str]
+    """The config_ids that more seeds would help."""
+    read_runs: Callable[[], pl.DataFrame]
+    """Fetches the plan's rows of the `runs` table."""
 
+    @cached_property
+    def _runs(self) -> pl.DataFrame:
+        return self.read_runs()
 
-@dataclass(frozen=True)
-class Extension:
-    """What to add to a plan."""
-
-    seeds: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """Further seeds, by config_id."""
-    variants: Sequence[Variant] = ()
+    def metric_by_run(self, metric: str) -> dict[str, float | None]:
+        """By run id. A run that diverged has None."""
+        return dict(self._runs.select("run_id", pl.when(status="completed").then(metric)).iter_rows())
 
 
 class Strategy(Protocol):
-    def next_round(self, plan: Plan, comparison: Comparison) -> Extension | None:
-        """What to train next, given the comparison of the runs so far. None ends the sweep.
+    def next_round(self, plan: Plan, results: RoundResults) -> Plan | None:
+        """The plan with what to train next. None ends the sweep.
 
         The answer must depend on nothing but the arguments, so that a sweep that is submitted again goes on as before.
         """

@@ -1,4 +1,4 @@
-"""Reading a sweep's files, `--set` and flags into one description: its name, axes, exclusions and settings."""
+"""Reading a sweep's files, `--set` and flags into one description: its name, arms, axes and settings."""
 
 import logging
 import math
@@ -18,28 +18,27 @@ from tinygpt.sweeps.decision_rule import RULE_KEYS, RuleValue, read_rule_value
 from tinygpt.sweeps.seeds import parse_seeds
 from tinygpt.system.errors import InputError, Problems, did_you_mean
 
-_OWN_KEYS = ("name", "seeds", "contexts", "corpora", "grid", "exclude", "stall_seconds", *RULE_KEYS)
+_OWN_KEYS = ("name", "seeds", "contexts", "corpora", "validation", "grid", "exclude", "stall_seconds", "arms", "tune", *RULE_KEYS, *START_KEYS)
 _SPELLINGS = {
     **dict.fromkeys(["seed", "grid.seed", "grid.seeds"], "seeds"),
     **dict.fromkeys(["context", "contexts", "grid.contexts"], "grid.context"),
     **dict.fromkeys(["grid.corpus", "grid.corpora"], "corpora"),
+    "validation": "data.validation",
 }
-_LONGEST_NAME = 200
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class CorpusSource:
-    location: str
-    name: str | None
 
 
-@dataclass(frozen=True)
-class Axis:
-    values: Sequence[Any]
-    layer: int
-    """The index of the layer that gave it, and that its values override."""
+
+
+
+
+
+
+
+
 
 
 @dataclass
@@ -48,68 +47,92 @@ class SweepSpec:
     seeds: list[int] | None = None
     """None leaves the seed to the recipe."""
     corpora: list[CorpusSource] | None = None
-    axes: dict[str, Axis] = field(default_factory=dict)
+    layers: list[Layer] = field(default_factory=list)
+    """Each layer's plain settings, which all arms share."""
+    arms: dict[str | None, Axes] = field(default_factory=dict)
+    """By name. A sweep without arms has one, named None."""
     exclusions: list[dict[str, Any]] = field(default_factory=list)
     stall_seconds: float = 1800
     rule: dict[str, RuleValue] = field(default_factory=dict)
     """The values given for `RULE_KEYS`."""
-    layers: list[Layer] = field(default_factory=list)
-    """Each layer's plain settings."""
-
-    def layers_at(self, point: Mapping[str, Any]) -> list[Layer]:
-        """The layers of one point of the grid."""
-        layers = []
-        for index, layer in enumerate(self.layers):
-            layers.append(layer)
-            if values := {key: value for key, value in point.items() if self.axes[key].layer == index}:
-                layers.append(replace(layer, values=values))
-        return layers
+    tune: TuneOptions | None = None
+    start_from: StartOptions = field(default_factory=StartOptions)
 
 
 def merge_layers(layers: Sequence[Layer], name: str, problems: Problems) -> SweepSpec:
     """Later layers override earlier ones. A mistake is noted and left out, so that the rest can still be checked."""
     spec = SweepSpec(name=name)
     warn_of_replaced_values(layers, _SPELLINGS)
-    for layer in layers:
-        settings = {key: value for key, value in layer.values.items() if key in fields() and key not in _SPELLINGS}
-        for key in list(settings):
-            if isinstance(settings[key], list) and not _takes_list(key):
-                problems.add(f"{layer.where(key)}{key} takes one value. To vary it, list the values under [grid].")
-                del settings[key]
-            _override(spec, key)
-        spec.layers.append(replace(layer, values=settings))
-        written_as: dict[str, str] = {}
-        for written, value in layer.values.items():
-            key = _SPELLINGS.get(written, written)
-            with problems.gather(layer.where(written.removeprefix("grid."))):
-                if written_as.setdefault(key, written) != written:
-                    raise InputError(f"{written_as[key]} and {written} set the same thing. Keep one.")
-                if key not in fields():
+    split = [split_arms(layer, lambda key: is_about_settings(_SPELLINGS.get(key, key)), problems) for layer in layers]
+    shared = [_respelled(layer, problems) for layer, _ in split]
+    for layer in shared:
+        for key, value in layer.values.items():
+            with problems.gather(layer.where(key)):
+                if not is_about_settings(key):
                     _read_sweep_key(spec, key, value, layer)
+
+    spec.layers = [replace(it, values={k: v for k, v in it.values.items() if is_setting(k)}) for it in shared]
+
+    # An arm overrides the file that it stands in, and is overridden by what comes later, as an axis is.
+    names: list[str | None] = list(dict.fromkeys(name for _, arms in split for name in arms))
+    for arm in names or [None]:
+        axes, own_keys = Axes(), set[str]()
+        for layer, (_, arms) in zip(shared, split, strict=True):
+            for key in sorted(own_keys & layer.values.keys()):
+                _log.warning("%s%s replaces the value that arm %s gives it", layer.where(key), key, arm)
+            axes.add(replace(layer, values={k: v for k, v in layer.values.items() if is_about_settings(k)}), problems)
+            if arm in arms:
+                axes.add(own := _arm_layer(arms[arm], problems), problems)
+                own_keys |= own.values.keys()
+        with problems.gather(f"arm {arm!r}: "):
+            spec.arms[arm if arm is None else checked_name(arm)] = axes
+    for warning in dict.fromkeys(warning for axes in spec.arms.values() for warning in axes.warnings):
+        _log.warning("%s", warning)
+    if any(axes.space for axes in spec.arms.values()):
+        spec.tune = spec.tune or TuneOptions()
+    elif spec.tune and not problems.found:
+        problems.add(f"[tune] has nothing to search. Give it a range or a list, such as {SPACE_EXAMPLE}.")
     return spec
 
 
-def _takes_list(key: str) -> bool:
-    return any(get_origin(kind) is tuple for kind in alternatives(fields()[key].annotation))
+def _respelled(layer: Layer, problems: Problems) -> Layer:
+    """The layer with each key in its one spelling."""
+    written_as: dict[str, str] = {}
+    for written in layer.values:
+        if (first := written_as.setdefault(_SPELLINGS.get(written, written), written)) != written:
+            problems.add(f"{layer.where(written.removeprefix('grid.'))}{first} and {written} set the same thing. Keep one.")
+    return replace(layer, values={key: layer.values[written] for key, written in written_as.items()})
 
 
-def _override(spec: SweepSpec, key: str) -> None:
-    """A later value replaces an earlier layer's axis, and one kind of length replaces the others."""
-    for other in LENGTHS if key in LENGTHS else [key]:
-        spec.axes.pop(other, None)
+def _arm_layer(layer: Layer, problems: Problems) -> Layer:
+    """An arm's keys, less those that it may not have."""
+    values = {}
+    for key, value in _respelled(layer, problems).values.items():
+        if is_about_settings(key):
+            values[key] = value
+        elif key.startswith("tune.") and key.removeprefix("tune.") in TuneOptions.model_fields:
+            problems.add(f"{layer.where(key)}every arm is tuned with the same effort. Move {key} to [tune].")
+        elif key.partition(".")[0] in _OWN_KEYS:
+            problems.add(f"{layer.where(key)}{key} is the same for all arms. Move it above the file's first table.")
+        else:
+            problems.add(layer.where(key) + unknown_key(key))
+    # One context is a plain value here, as a model's context often goes with its other settings.
+    if isinstance(values.get("grid.context"), int):
+        values["context"] = values.pop("grid.context")
+    return replace(layer, values=values)
 
 
 def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None:
     if key == "name":
-        spec.name = _name(value)
+        spec.name = checked_name(value)
     elif key == "seeds":
         spec.seeds = parse_seeds(value)
     elif key == "corpora":
         spec.corpora = []
         problems = Problems()
-        for item in _listed(key, value):
+        for item in listed(key, value):
             with problems.gather():
-                spec.corpora.append(_source(item, layer))
+                spec.corpora += read_entry(item, layer.folder)
         problems.check()
     elif key == "exclude":
         spec.exclusions = []
@@ -120,6 +143,11 @@ def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None
         problems.check()
     elif key.startswith("corpora."):
         raise InputError('corpora is a list, as in corpora = [{ name = "poems", path = "poems.txt" }]')
+    elif key.startswith("validation."):
+        raise InputError(
+            "validation is a path in quotes. data.column and data.format say how to read it, and a corpus can have a "
+            "table of its own."
+        )
     elif key.startswith("exclude."):
         raise InputError("an exclusion starts with [[exclude]], in double brackets")
     elif key in RULE_KEYS:
@@ -132,17 +160,14 @@ def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None
         spec.rule["baseline"] = RuleValue(read_rule_value("baseline", table), layer.where("baseline"))
     elif key == "stall_seconds":
         spec.stall_seconds = _seconds(value)
+    elif key in START_KEYS or key.startswith("where."):
+        spec.start_from = spec.start_from.with_key(key, value, layer)
+    elif key.startswith("tune.") and key.removeprefix("tune.") not in _OWN_KEYS:
+        spec.tune = (spec.tune or TuneOptions()).with_key(key.removeprefix("tune."), value)
+    elif key == "tune":
+        raise InputError(f"[tune] is a table, with lines such as {SPACE_EXAMPLE}")
     elif "." in key and (own := key.rpartition(".")[2]) in _OWN_KEYS:
         raise InputError(f"{own} stands below [{key.rpartition('.')[0]}]. Move it above the file's first table.")
-    elif key.startswith("grid."):
-        axis = key.removeprefix("grid.")
-        if axis not in fields():
-            raise InputError(f"[grid] has the {unknown_key(axis)}")
-        if axis == "context" and isinstance(value, str):
-            value = value.split(",")
-        if axis != "context" and axis in layer.values:
-            _log.warning("%s%s is also in [grid], whose values replace this one", layer.where(axis), axis)
-        spec.axes[axis] = Axis(_listed(axis, value), len(spec.layers) - 1)
     elif key == "grid":
         raise InputError('[grid] is a table, with lines such as "optimizer.learning_rate" = [1e-3, 3e-3]')
     elif key == "corpus":
@@ -151,19 +176,8 @@ def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None
         raise InputError(unknown_key(key, _OWN_KEYS))
 
 
-def _listed(key: str, value: Any) -> Sequence[Any]:
-    values = value if isinstance(value, list | tuple | range) else [value]
-    if not values:
-        raise InputError(f"the list of {key} values is empty. Give at least one, or remove it.")
-    return values
 
 
-def _name(value: Any) -> str:
-    name = unicodedata.normalize("NFC", str(value).strip())
-    is_one_line = {"Cc", "Cs", "Zl", "Zp"}.isdisjoint(map(unicodedata.category, name))
-    if not isinstance(value, str | int | date) or not name or len(name) > _LONGEST_NAME or not is_one_line:
-        raise InputError(f"a name is one line of 1 to {_LONGEST_NAME} characters, not {reprlib.repr(value)}")
-    return name
 
 
 def _seconds(value: Any) -> float:
@@ -176,23 +190,14 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _source(item: Any, layer: Layer) -> CorpusSource:
-    table = item if isinstance(item, Mapping) else {"path": item}
-    for key in table.keys() - {"name", "path"}:
-        raise InputError(f"a corpus has a name and a path, but no {key!r}.{did_you_mean(key, ['name', 'path'])}")
-    if not isinstance(table.get("path"), str | os.PathLike):
-        raise InputError('a corpus is a path in quotes, or { name = "poems", path = "poems.txt" }')
-    return CorpusSource(
-        locate(os.fspath(table["path"]), layer.folder), _name(table["name"]) if "name" in table else None
-    )
 
 
 def _exclusion(rule: Any) -> dict[str, Any]:
     if not isinstance(rule, Mapping) or not rule:
         raise InputError("each [[exclude]] needs the values to leave out, such as context = 128")
     flat = flatten(rule)
-    if unknown := [key for key in flat if key not in fields() and key != "corpus"]:
-        raise InputError(*(f"[[exclude]] has the {unknown_key(key, ['corpus'])}" for key in unknown))
+    if unknown := [key for key in flat if not is_setting(key) and key not in ("corpus", "arm")]:
+        raise InputError(*(f"[[exclude]] has the {unknown_key(key, ['corpus', 'arm'])}" for key in unknown))
     if "seed" in flat:
         flat["seed"] = parse_seeds(flat["seed"])
     return flat

@@ -6,29 +6,30 @@ from itertools import count, islice
 
 from tinygpt.analysis.comparison import Comparison
 from tinygpt.store.records import Plan
-from tinygpt.sweeps.grid import Point
-from tinygpt.sweeps.strategy import Extension
+from tinygpt.sweeps.points import Point, group_of
+from tinygpt.sweeps.strategy import RoundResults
 from tinygpt.system.errors import Problems
 
 FIRST_ROUND = 4
 """The number of seeds to start with where none are given, and the fewest that a round adds."""
 
 
+
+
 @dataclass(frozen=True)
 class UntilDecided:
     max_seeds: int
-    excluded: Mapping[str, Collection[int]]
-    """The seeds that `[[exclude]]` leaves out, by config_id."""
+    points: Sequence[Point]
 
-    def next_round(self, plan: Plan, comparison: Comparison) -> Extension | None:
+    def next_round(self, plan: Plan, results: RoundResults) -> Plan | None:
         """A quarter more seeds for each undecided group and its baseline."""
-        seeds = {}
+        grown, excluded = [], {group_of(point): point.excluded_seeds for point in self.points}
         for each in plan.configurations:
-            have = len(each.seeds)
-            if each.config_id in comparison.undecided and have < self.max_seeds:
-                more = min(self.max_seeds - have, max(FIRST_ROUND, have // 4))
-                seeds[each.config_id] = _seeds_after(each.seeds, more, self.excluded.get(each.config_id, ()))
-        return Extension(seeds) if seeds else None
+            seeds = [seed for seed in each.seeds if not is_tuning_seed(seed)]
+            if each.config_id in results.undecided and len(seeds) < self.max_seeds:
+                more = min(self.max_seeds - len(seeds), max(FIRST_ROUND, len(seeds) // 4))
+                grown.append(each.model_copy(update={"seeds": _seeds_after(seeds, more, excluded[group_of(each)])}))
+        return plan.including(grown) if grown else None
 
 
 def first_seeds(max_seeds: int, point: Point) -> list[int]:
@@ -47,7 +48,7 @@ def check_until_decided(max_seeds: int, points: Sequence[Point], largest_seed: i
         problems.add(f"max_seeds is {max_seeds}, but one seed gives no verdict. Raise it.")
     elif max_seeds < (least := max((len(point.seeds) for point in points), default=0)):
         problems.add(f"max_seeds is {max_seeds}, but the first round has {least} seeds. Raise it.")
-    if points and len({point.corpus for point in points}) == len(points):
+    if points and len({point.settings.data.validation_sha256 or point.corpus for point in points}) == len(points):
         problems.add("until_decided needs two groups on a corpus to compare. Vary something, such as the context.")
     for point in points:
         skipped = sum(seed > max(point.seeds) for seed in point.excluded_seeds)

@@ -11,7 +11,7 @@ _SWEEP = r"[\w-]+-[0-9a-f]{12}"
 _RUN = "[0-9a-f]{20}"
 _HASH = "[0-9a-f]{64}"
 _SHAPES = [
-    f"(corpora|parents)/{_HASH}",
+    f"(corpora|parents|code)/{_HASH}",
     f"tokens/[0-9a-f]{{32}}/{_HASH}",
     rf"runs/{_RUN}/(run\.json|[^/]+-[0-9a-f]{{16}}\.\w+)",
     rf"sweeps/{_SWEEP}/(plan\.json|plan-copy\.json|outcomes\.json|report\.html)",
@@ -20,8 +20,8 @@ _SHAPES = [
     r"packs/(plans|tables-[\w-]+)\.pack",
     r"running/[\w-]+\.[0-9a-f]{16}",
     r"sweeps/\.seen-[0-9a-f]{16}",
-    r"(corpora|parents|tokens|runs|sweeps|tables|reports|packs|running|damaged)/([^/]+/)?\.[0-9a-f]{16}\.partial",
-    rf"damaged/({_RUN}-\d+/[^/]+|(corpora|parents|tokens|runs|sweeps|tables)-[^/]*[0-9a-f]{{12}}[^/]*)",
+    r"(corpora|parents|code|tokens|runs|sweeps|tables|reports|packs|running|damaged)/([^/]+/)?\.[0-9a-f]{16}\.partial",
+    rf"damaged/({_RUN}-\d+/[^/]+|(corpora|parents|code|tokens|runs|sweeps|tables)-[^/]*[0-9a-f]{{12}}[^/]*)",
 ]
 _OWN = re.compile("|".join(_SHAPES))
 _OWN_FOLDER = re.compile(rf"runs/{_RUN}|tokens/[0-9a-f]{{32}}|sweeps/{_SWEEP}|damaged(/{_RUN}-\d+)?")

@@ -1,0 +1,83 @@
+"""Checking the settings of a sweep's point, and making them into configurations of its plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tinygpt.data.corpora import Corpus
+from tinygpt.data.datasets import Dataset, dataset_key
+from tinygpt.data.tokenizers import Tokenizer
+from tinygpt.engines.registry import numerics_version, process_bytes
+from tinygpt.settings.identity import config_id, digest
+from tinygpt.settings.run import Settings
+from tinygpt.store.records import Configuration, ParentFile
+from tinygpt.sweeps.corpora import SweepCorpora
+from tinygpt.sweeps.points import Point
+from tinygpt.system.errors import Problems
+from tinygpt.training.checks import check_dataset, check_device, check_memory
+
+
+@dataclass(frozen=True)
+class Configurer:
+    corpora: SweepCorpora
+    machines: Machines
+    trains_here: bool
+    """Whether runs must suit this machine's devices and memory."""
+
+    def check(self, point: Point, settings: Settings) -> MemoryNeed:
+        """Check that a run can be trained, and return the memory that it needs."""
+        problems, needed = Problems(), MemoryNeed()
+        with problems.gather():
+            if self.trains_here:
+                check_device(settings)
+        with problems.gather():
+            if self.corpora.by_name[point.corpus]:
+                dataset = self.checked_dataset(point, settings)
+                if self.trains_here:
+                    check_memory(settings, dataset)
+                needed = memory_need(settings, dataset.tokenizer.vocabulary)
+        problems.check()
+        return needed
+
+    def checked_dataset(self, point: Point, settings: Settings) -> Dataset:
+        dataset = self.corpora.dataset(self._corpus(point), settings, _tokenizer(point))
+        check_dataset(settings, dataset, point.corpus)
+        return dataset
+
+    def configurations(self, point: Point, settings: Settings, seeds: Sequence[int]) -> list[Configuration]:
+        """One configuration, or one for each parent where the seeds start from different ones."""
+        by_parent: dict[ParentFile | None, list[int]] = {} if seeds else {point.start and point.start.first: []}
+        for seed in seeds:
+            by_parent.setdefault(point.start.parent_of(seed) if point.start else None, []).append(seed)
+        corpus, version = self._corpus(point), numerics_version(settings)
+        own_id = config_id(settings, corpus.sha256, version)
+        return [
+            Configuration(
+                config_id=digest([own_id, parent.fingerprint]) if parent else own_id,
+                corpus=corpus.name,
+                corpus_sha256=corpus.sha256,
+                tokens=dataset_key(corpus.sha256, settings, _tokenizer(point)),
+                numerics_version=version,
+                settings=settings.model_dump(mode="json", exclude={"seed"}),
+                varied=point.varied,
+                seeds=its_seeds,
+                parent=parent,
+            )
+            for parent, its_seeds in by_parent.items()
+        ]
+
+    def _corpus(self, point: Point) -> Corpus:
+        corpus = self.corpora.by_name[point.corpus]
+        assert corpus
+        return corpus
+
+
+def _tokenizer(point: Point) -> Tokenizer | None:
+    return point.start.checkpoint.tokenizer if point.start else None
+
+
+def label_of(corpus: str, values: Mapping[str, Any]) -> str:
+    """Such as `prose arm=muon learning_rate=0.003`."""
+    shown = {key: value for key, value in values.items() if key != "corpus" and value is not None}
+    short = {key: key if key.startswith("parent.") else key.rpartition(".")[2] for key in shown}
+    return " ".join([corpus, *(f"{short[key]}={value}" for key, value in shown.items())])

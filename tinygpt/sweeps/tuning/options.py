@@ -1,0 +1,43 @@
+"""The keys of a sweep file's `[tune]` table, apart from its space."""
+
+import reprlib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator
+
+from tinygpt.settings.section import Section
+from tinygpt.system.errors import InputError, did_you_mean
+
+SPACE_EXAMPLE = 'space."optimizer.learning_rate" = { low = 1e-3, high = 0.1, log = true }'
+DEFAULT_TRIALS = 16
+MOST_TRIALS = 1000
+
+
+class TuneOptions(Section):
+    trials: int | None = Field(None, ge=1, le=MOST_TRIALS)
+    """For each group. Unset: `DEFAULT_TRIALS`, or with the `grid` sampler every combination of choices."""
+    sampler: Literal["tpe", "quasi-random", "grid"] = "tpe"
+    seeds_per_trial: int = Field(1, ge=1, le=100)
+    rungs: tuple[Annotated[float, Field(gt=0, le=1, strict=True)], ...] = (1.0,)
+    """Shares of the run's length. Only the better trials of one rung go on to the next."""
+
+    @field_validator("rungs")
+    @classmethod
+    def _rising_to_one(cls, rungs: tuple[float, ...]) -> tuple[float, ...]:
+        if not 1 <= len(rungs) <= 8 or rungs[-1] != 1 or sorted(set(rungs)) != list(rungs):
+            raise ValueError("should be up to 8 rising shares that end in 1")
+        return rungs
+
+    def with_key(self, key: str, value: Any) -> Self:
+        if key == "space":
+            raise InputError(f"tune.space is a table, with lines such as {SPACE_EXAMPLE}")
+        if key not in (known := type(self).model_fields):
+            hint = did_you_mean(key, known) or f" It takes {', '.join(known)}, and lines such as {SPACE_EXAMPLE}."
+            raise InputError(f"[tune] has no key {reprlib.repr(key)}.{hint}")
+        try:
+            return self.model_validate(self.model_dump() | {key: value})
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            if key == "rungs":
+                reason = "should be up to 8 rising shares of the run's length that end in 1, such as [0.25, 1]"
+            raise InputError(f"tune.{key} is {reprlib.repr(value)}, but {reason}") from None
