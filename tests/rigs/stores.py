@@ -10,7 +10,6 @@ from tinygpt.execution.messages import RunFinished, RunsSubmitted
 from tinygpt.execution.pool import pool_for
 from tinygpt.execution.trainer import handle_request
 from tinygpt.store.store import Store
-from tinygpt.store.texts import fetch_corpus, put_corpus, put_tokens
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.staging import stage_corpora

@@ -16,4 +16,6 @@ SetOption = Annotated[
 EngineOption = Annotated[str | None, Option("--engine", metavar="E", help="auto, fused or torch.")]
 DeviceOption = Annotated[str | None, Option("--device", metavar="D", help="cpu, cuda, mps or auto.")]
 StepsOption = Annotated[str | None, Option("--steps", metavar="N", help="Optimizer updates per run.")]
-TrustCodeOption = Annotated[bool, Option("--trust-code", help="Run the Python code that is stored with the checkpoint.")]
+TrustCodeOption = Annotated[
+    bool, Option("--trust-code", help="Run the Python code that is stored with the checkpoint.")
+]

@@ -13,12 +13,11 @@ from pathlib import Path
 
 from tinygpt.engines.registry import environment, numerics_version
 from tinygpt.execution.messages import RunRequest, RunResult
-from tinygpt.execution.run_inputs import fetch_dataset
+from tinygpt.execution.run_inputs import experiment_of, fetch_dataset, fetch_parent
 from tinygpt.outcomes import Event, Outcome, RunStatus
-from tinygpt.settings.identity import experiment_id
 from tinygpt.settings.run import Settings
 from tinygpt.store import runs
-from tinygpt.store.records import Audit, Curve, RunRecord
+from tinygpt.store.records import Audit, Curve, ParentFile, RunRecord
 from tinygpt.store.store import Store
 from tinygpt.system.errors import DamageError, InputError, StoreError, TinyGPTError
 from tinygpt.system.store_paths import is_resume_state, plan_key, record_key

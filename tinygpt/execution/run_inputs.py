@@ -3,9 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.data.datasets import Dataset, open_dataset
 from tinygpt.execution.messages import RunRequest
+from tinygpt.settings.identity import digest, experiment_id
 from tinygpt.settings.run import Settings
+from tinygpt.store.inputs import fetch_input
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, fetch_tokens
 

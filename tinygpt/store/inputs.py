@@ -1,6 +1,10 @@
 """The files that runs are made from, besides their settings. `verify` checks them, and `prune` keeps those in use."""
 
+from pathlib import Path
+
 from tinygpt.store.records import Configuration, RunRecord
+from tinygpt.store.store import CHECKED_ON_SUBMISSION, Store, file_sha256
+from tinygpt.system.errors import DamageError
 
 INPUT_FOLDERS = ("corpora", "tokens", "parents", "code")
 """Every file in these is named by its hash."""

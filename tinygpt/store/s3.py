@@ -88,7 +88,9 @@ class S3Files:
         return self._each("read", keys, read)
 
     def read_spans(self, key: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        return self._each("read", spans, lambda span: self._system.cat_file(self._path(key), start=span[0], end=span[1]))
+        return self._each(
+            "read", spans, lambda span: self._system.cat_file(self._path(key), start=span[0], end=span[1])
+        )
 
     def download(self, key: str, target: Path) -> bool:
         """In parts, so that a failure repeats one part and not the whole."""

@@ -15,7 +15,16 @@ from tinygpt.store.files import Entry
 from tinygpt.store.records import Outcomes, Plan, RunEntry, StoredFile, sha256
 from tinygpt.store.runs import StoredRun, fingerprints, list_runs, read_runs, set_aside
 from tinygpt.store.store import CHECKED_ON_SUBMISSION, Store
-from tinygpt.store.tables import RUN_TABLES, SCHEMAS, derived_files, derived_keys, read_table, run_frames, sweep_frames
+from tinygpt.store.tables import (
+    RUN_TABLES,
+    SCHEMAS,
+    derived_files,
+    derived_keys,
+    read_table,
+    run_frames,
+    sweep_frames,
+    tables_of,
+)
 from tinygpt.system.errors import DamageError
 from tinygpt.system.store_paths import is_resume_state, outcomes_key, record_key, table_key
 

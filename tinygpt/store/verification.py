@@ -20,13 +20,13 @@ from tinygpt.store.store import MARKER, Store, file_sha256
 from tinygpt.store.sweep_tables import write_derived
 from tinygpt.store.tables import (
     RUN_TABLES,
-    SCHEMAS,
     checked_parquet,
     derived_files,
     derived_keys,
     read_table,
     run_frames,
     sweep_frames,
+    tables_of,
 )
 from tinygpt.system.errors import DamageError
 from tinygpt.system.paths import scratch_folder

@@ -21,7 +21,7 @@ def split_arms(layer: Layer, is_known: Callable[[str], bool], problems: Problems
             rest[key] = value
         elif parts and value == {}:
             arms.setdefault(".".join(parts), {})
-        elif len(parts) < 2 or is_known(".".join(parts)) and parts[0] in ("model", "optimizer", "training", "data"):
+        elif len(parts) < 2 or is_known(".".join(parts)):
             problems.add(f"{layer.where(key)}{key} names no arm. {_EXAMPLE}")
         else:
             # A name in quotes may have dots, so it ends where a known key begins.
@@ -35,8 +35,10 @@ def split_arms(layer: Layer, is_known: Callable[[str], bool], problems: Problems
 
 
 def _lines(text: str, arm: str | None) -> str:
-    """A file's text with all lines blank but those of this arm, or of no arm. Messages find their line numbers there."""
-    start = r"\s*\[?\s*arms\s*[.\]]" if arm is None else rf"""\s*\[?\s*(arms\s*\.\s*)?["']?{re.escape(arm)}["']?\s*[.\]=]"""
+    """A file's text with all lines blank but those of this arm, or of no arm. Messages take line numbers from it."""
+    start = (
+        r"\s*\[?\s*arms\s*[.\]]" if arm is None else rf"""\s*\[?\s*(arms\s*\.\s*)?["']?{re.escape(arm)}["']?\s*[.\]=]"""
+    )
     kept, is_inside = [], False
     for line in text.split("\n"):
         is_named = bool(re.match(start, line))

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, get_origin
+from typing import Any
 
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import LENGTHS, is_setting, takes_list, unknown_key
-from tinygpt.settings.section import alternatives
 from tinygpt.system.errors import InputError, Problems
 
 SPACE = "tune.space."
@@ -83,8 +82,6 @@ class Axes:
         return layers
 
 
-
-
 def is_about_settings(key: str) -> bool:
     return is_setting(key) or key.startswith(("grid.", SPACE))
 
@@ -94,5 +91,3 @@ def listed(key: str, value: Any) -> Sequence[Any]:
     if not values:
         raise InputError(f"the list of {key} values is empty. Give at least one, or remove it.")
     return values
-
-

@@ -7,7 +7,9 @@ from typing import Any
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.datasets import Dataset, dataset_key
 from tinygpt.data.tokenizers import Tokenizer
-from tinygpt.engines.registry import numerics_version, process_bytes
+from tinygpt.engines.registry import numerics_version
+from tinygpt.execution.cluster import Machines
+from tinygpt.execution.placement import MemoryNeed, memory_need
 from tinygpt.settings.identity import config_id, digest
 from tinygpt.settings.run import Settings
 from tinygpt.store.records import Configuration, ParentFile
@@ -46,7 +48,7 @@ class Configurer:
 
     def configurations(self, point: Point, settings: Settings, seeds: Sequence[int]) -> list[Configuration]:
         """One configuration, or one for each parent where the seeds start from different ones."""
-        by_parent: dict[ParentFile | None, list[int]] = {} if seeds else {point.start and point.start.first: []}
+        by_parent: dict[ParentFile | None, list[int]] = {}
         for seed in seeds:
             by_parent.setdefault(point.start.parent_of(seed) if point.start else None, []).append(seed)
         corpus, version = self._corpus(point), numerics_version(settings)

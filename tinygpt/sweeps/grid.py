@@ -15,7 +15,7 @@ from tinygpt.settings.resolve import resolve, value_of
 from tinygpt.settings.run import Settings
 from tinygpt.store.records import Space
 from tinygpt.sweeps.axes import Axes
-from tinygpt.sweeps.corpora import SweepCorpora
+from tinygpt.sweeps.configurations import Configurer
 from tinygpt.sweeps.ignored_settings import ignored_settings
 from tinygpt.sweeps.points import Point
 from tinygpt.sweeps.seeds import MOST_RUNS
@@ -25,7 +25,7 @@ from tinygpt.sweeps.tuning.options import DEFAULT_TRIALS
 from tinygpt.sweeps.tuning.space import checked_examples, read_space
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.training import parents
-from tinygpt.training.auto import other_choices, resolve_auto
+from tinygpt.training.auto import other_choices
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,8 @@ def expand(spec: SweepSpec, configurer: Configurer, starts: Sequence[Start], pro
     expansion = _Expansion(spec, problems)
     spaces = {arm: read_space(axes, problems) for arm, axes in spec.arms.items()}
     points: list[Point] = []
-    for corpus, start, (arm, axes) in product(corpora.by_name, starts or [None], spec.arms.items()):
+    origins: Sequence[Start | None] = starts or (None,)
+    for corpus, start, (arm, axes) in product(corpora.by_name, origins, spec.arms.items()):
         # Unless the sweep names corpora, a stored run goes on with its own.
         if spec.corpora or not start or not start.corpus or start.corpus[0] == corpus:
             points += expansion.points(_Arm(arm, axes, spaces[arm], corpus, start, configurer))
@@ -144,10 +145,12 @@ class _Expansion:
         is_open = not mistakes and not space and arm.axes.grid.keys().isdisjoint(["engine", "precision"])
         substitutes = other_choices(arm.asked(arm.axes.layers_at(values)), settings) if is_open else ()
         varied = labels | {key: value_of(settings, key) for key in values}
-        return Point(arm.corpus, settings, seeds, excluded, varied, settings_with, arm.start, space, examples, substitutes)
+        return Point(
+            arm.corpus, settings, seeds, excluded, varied, settings_with, arm.start, space, examples, substitutes
+        )
 
     def _merged(self, arm: _Arm, heeded: Mapping[str, Any], ignored: list[str], same: Sequence[Point]) -> list[Point]:
-        """One point that leaves the ignored axes out. A stored run with any of their values may stand in for its own."""
+        """One point that leaves the ignored axes out. A stored run with any of their values may stand in for it."""
         if (point := self._point(arm, heeded)) is None:
             return list(same)
         self._warn(ignored, point.settings, "makes no further runs there")
@@ -180,6 +183,8 @@ def _matches(rule: Mapping[str, Any], point: Mapping[str, Any], settings: Settin
         return any(_plain(a) == _plain(w) for a in actual for w in (wanted if isinstance(wanted, list) else [wanted]))
 
     return all(holds(key, wanted) for key, wanted in rule.items() if key != "seed")
+
+
 def _plain(value: Any) -> float | str:
     """So that "1e-3" equals 0.001, and " GELU" equals "gelu"."""
     text = str(value).strip().lower().removeprefix("builtin:")

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tinygpt.settings.resolve import value_of
-from tinygpt.sweeps.axes import is_setting
+from tinygpt.settings.resolve import is_setting, value_of
 from tinygpt.sweeps.configurations import label_of
 from tinygpt.sweeps.ignored_settings import effect_of
 from tinygpt.sweeps.points import Point
@@ -20,15 +19,19 @@ _log = logging.getLogger(__name__)
 def distinct_points(points: Sequence[Point]) -> list[Point]:
     """Points that come to the same runs count once. In `varied`, each keeps the keys that have more than one value."""
     first: dict[str, Point] = {}
-    repeats, same_arms = 0, {}
+    repeats, same_arms = 0, dict[tuple[str, str], Point]()
     for point in points:
-        same = first.setdefault(repr([point.corpus, effect_of(point.settings), point.space, point.start and point.start.first]), point)
+        same = first.setdefault(
+            repr([point.corpus, effect_of(point.settings), point.space, point.start and point.start.first]), point
+        )
         if same.varied["arm"] != point.varied["arm"]:
             same_arms.setdefault((same.varied["arm"], point.varied["arm"]), point)
         elif same is not point:
             repeats += 1
     for (kept, _), point in same_arms.items():
-        _log.warning("%s would train the same runs as arm %s, so it is left out", label_of(point.corpus, point.varied), kept)
+        _log.warning(
+            "%s would train the same runs as arm %s, so it is left out", label_of(point.corpus, point.varied), kept
+        )
     if repeats:
         _log.warning("%d points of the grid repeat another's settings, and make no runs", repeats)
 

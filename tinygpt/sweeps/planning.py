@@ -3,27 +3,32 @@
 import logging
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
-from tinygpt.execution.cluster import check_cluster
+from tinygpt.execution.cluster import Machines, machines_at
+from tinygpt.execution.placement import MemoryNeed
 from tinygpt.execution.pool import PoolSpec
-from tinygpt.settings.resolve import value_of
+from tinygpt.settings.identity import TUNING_SEEDS, is_tuning_seed
 from tinygpt.settings.run import LARGEST_SEED
 from tinygpt.store.plans import sweep_id_of
-from tinygpt.store.records import Configuration, Plan
+from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
+from tinygpt.sweeps.configurations import Configurer
 from tinygpt.sweeps.corpora import SweepCorpora
 from tinygpt.sweeps.decision_rule import DecisionRule, check_rule, decision_rule
 from tinygpt.sweeps.grid import check_size, expand
-from tinygpt.sweeps.points import Point
+from tinygpt.sweeps.labelling import distinct_points
 from tinygpt.sweeps.nights import SEEDS_PER_NIGHT, seeds_for
+from tinygpt.sweeps.points import Point
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.seeds import format_seeds, warn_of_equivalent_seeds
+from tinygpt.sweeps.starting_weights import Start, find_starts
+from tinygpt.sweeps.strategy import Strategy
 from tinygpt.sweeps.submission import Submission
 from tinygpt.sweeps.substitutes import Substitutes
 from tinygpt.sweeps.sweep_file import SweepSpec, merge_layers
@@ -42,8 +47,6 @@ def prepare(request: SweepRequest) -> Iterator[Submission]:
     """Raises one InputError with every mistake. Writes only to a scratch folder, which lasts as long as the block."""
     with scratch_folder() as scratch, machines_at(request.dask) as machines:
         yield _submission(request, scratch, machines)
-
-
 
 
 def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Submission:
@@ -151,7 +154,7 @@ def _facts(point: Point) -> dict[str, Any]:
     """What a baseline may name."""
     labels = {key: value for key, value in point.varied.items() if key != "arm" or value}
     validation = {"data.validation_sha256": point.settings.data.validation_sha256}
-    return {"context": point.settings.context, "corpus": point.corpus} | validation | redacted_values(labels)
+    return {"context": point.settings.context, "corpus": point.corpus, **validation, **redacted_values(labels)}
 
 
 def _plan(
@@ -182,6 +185,8 @@ def _plan(
         rule=recorded_rule,
         configurations=configurations,
     )
-    unplanned = {key: [it for it in its.values() if it.config_id not in substitutes] for key, its in substitutes.items()}
+    unplanned = {
+        key: [it for it in its.values() if it.config_id not in substitutes] for key, its in substitutes.items()
+    }
     found = Substitutes(store, configurations, unplanned)
     return plan.model_copy(update={"sweep_id": found.earlier_id(plan)}), found

@@ -12,6 +12,8 @@ from typing import Any
 from tinygpt.data.corpora import locate
 from tinygpt.settings.layers import Layer, flatten, parse_assignments, read_layer
 from tinygpt.store.store import locate_store
+from tinygpt.sweeps.corpus_entries import located_entry
+from tinygpt.sweeps.starting_weights import locate_source
 from tinygpt.system.errors import Problems
 from tinygpt.system.paths import starting_folder
 from tinygpt.system.urls import redacted_values

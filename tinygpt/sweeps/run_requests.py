@@ -8,12 +8,11 @@ from itertools import zip_longest
 from tinygpt.execution.messages import RunRequest
 from tinygpt.execution.pool import pool_for, stop_pool
 from tinygpt.execution.trainer_handle import WarmUp
-from tinygpt.settings.identity import run_id
+from tinygpt.settings.identity import is_tuning_seed, run_id
 from tinygpt.store.records import Configuration, Plan
+from tinygpt.sweeps.configurations import label_of
 from tinygpt.sweeps.submission import Submission
 from tinygpt.system.store_paths import plan_key
-
-
 
 
 def label(configuration: Configuration, seed: int | None = None) -> str:
@@ -39,7 +38,7 @@ def run_request(submission: Submission, configuration: Configuration, seed: int)
         sweep_id=submission.plan.sweep_id,
         store=submission.store.url,
         scratch=None if submission.request.dask else str(submission.corpora.scratch),
-        parent=configuration.parent and configuration.parent.model_dump(),
+        parent=configuration.parent.model_dump() if configuration.parent else None,
     )
 
 

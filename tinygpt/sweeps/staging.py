@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tinygpt.store.inputs import put_input
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus, put_tokens
 from tinygpt.sweeps.state import SweepState

@@ -47,7 +47,6 @@ class StartOptions:
                 raise InputError("start_from is a checkpoint, a run id or a sweep's name, in quotes")
             return replace(self, source=None if source.lower() == "none" else locate_source(source, layer.folder))
         table = {name.removeprefix("where."): it for name, it in layer.values.items() if name.startswith("where.")}
-        table = value if isinstance(value, Mapping) else table
         where = [f"{name}={as_text(it)}" for name, it in table.items()] or value
         return replace(self, where=[str(it) for it in (where if isinstance(where, list | tuple) else [where])])
 
@@ -104,7 +103,7 @@ def find_starts(
             raise InputError(f"where picks among a sweep's runs, and --from {source} is one checkpoint. Leave it out.")
         checkpoint, file = read(source)
         record = record_of(checkpoint.run_id or source, store) if is_run else None
-        return [Start(checkpoint, file, corpus=record and (record.corpus, record.corpus_sha256))]
+        return [Start(checkpoint, file, corpus=(record.corpus, record.corpus_sha256) if record else None)]
 
     selection = select(store, [source])
     hashes, starts = dict(selection.runs.select("run_id", "corpus_sha256").iter_rows()), []
@@ -124,5 +123,7 @@ def find_starts(
         which = "with these seeds. Leave the seeds out to continue all." if seeds else "to continue."
         raise InputError(f"sweep {source} has no completed run {which}")
     if lacking := sorted(set(seeds or ()) - {run.seed for runs in picked.values() for run in runs}):
-        _log.warning("sweep %s has no run to continue with %d of the seeds, such as %d", source, len(lacking), lacking[0])
+        _log.warning(
+            "sweep %s has no run to continue with %d of the seeds, such as %d", source, len(lacking), lacking[0]
+        )
     return starts

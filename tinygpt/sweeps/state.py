@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from tinygpt.analysis.comparison import Comparison
-from tinygpt.execution.cluster import check_shared_store
 from tinygpt.execution.messages import RunFinished, RunRequest, RunResult, RunsSubmitted, SweepEvent
 from tinygpt.execution.pool import stop_pool
 from tinygpt.outcomes import RunStatus
@@ -15,9 +14,11 @@ from tinygpt.store.plans import read_plan, write_plan
 from tinygpt.store.records import Plan
 from tinygpt.store.refresh import finish_interrupted_work, refresh_related, related_plans
 from tinygpt.store.sweep_tables import SweepTables
+from tinygpt.store.table_reader import SweepRows
 from tinygpt.sweeps.early_failure import stop_if_all_fail
 from tinygpt.sweeps.progress import Progress
 from tinygpt.sweeps.run_requests import run_requests, warm_up_trainers
+from tinygpt.sweeps.strategy import RoundResults
 from tinygpt.sweeps.submission import Submission
 from tinygpt.sweeps.summary import Summary, summarize
 from tinygpt.system.errors import RunsFailed, StoreError

@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tinygpt.execution.cluster import Machines
 from tinygpt.execution.pool import PoolSpec, stop_pool
-from tinygpt.settings.run import Settings
+from tinygpt.settings.layers import flatten
 from tinygpt.store.plans import read_plan
 from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store

@@ -2,23 +2,38 @@
 
 import logging
 import math
-import os
 import reprlib
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date
-from typing import Any, get_origin
+from typing import Any
 
-from tinygpt.data.corpora import locate
+from tinygpt.data.sources import CorpusSource
 from tinygpt.settings.layers import Layer, flatten
-from tinygpt.settings.resolve import LENGTHS, fields, unknown_key, warn_of_replaced_values
-from tinygpt.settings.section import alternatives
+from tinygpt.settings.resolve import is_setting, unknown_key, warn_of_replaced_values
+from tinygpt.sweeps.arms import split_arms
+from tinygpt.sweeps.axes import Axes, is_about_settings, listed
+from tinygpt.sweeps.corpus_entries import read_entry
 from tinygpt.sweeps.decision_rule import RULE_KEYS, RuleValue, read_rule_value
+from tinygpt.sweeps.names import checked_name
 from tinygpt.sweeps.seeds import parse_seeds
-from tinygpt.system.errors import InputError, Problems, did_you_mean
+from tinygpt.sweeps.starting_weights import START_KEYS, StartOptions
+from tinygpt.sweeps.tuning.options import SPACE_EXAMPLE, TuneOptions
+from tinygpt.system.errors import InputError, Problems
 
-_OWN_KEYS = ("name", "seeds", "contexts", "corpora", "validation", "grid", "exclude", "stall_seconds", "arms", "tune", *RULE_KEYS, *START_KEYS)
+_OWN_KEYS = (
+    "name",
+    "seeds",
+    "contexts",
+    "corpora",
+    "validation",
+    "grid",
+    "exclude",
+    "stall_seconds",
+    "arms",
+    "tune",
+    *RULE_KEYS,
+    *START_KEYS,
+)
 _SPELLINGS = {
     **dict.fromkeys(["seed", "grid.seed", "grid.seeds"], "seeds"),
     **dict.fromkeys(["context", "contexts", "grid.contexts"], "grid.context"),
@@ -27,18 +42,6 @@ _SPELLINGS = {
 }
 
 _log = logging.getLogger(__name__)
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 @dataclass
@@ -100,7 +103,9 @@ def _respelled(layer: Layer, problems: Problems) -> Layer:
     written_as: dict[str, str] = {}
     for written in layer.values:
         if (first := written_as.setdefault(_SPELLINGS.get(written, written), written)) != written:
-            problems.add(f"{layer.where(written.removeprefix('grid.'))}{first} and {written} set the same thing. Keep one.")
+            problems.add(
+                f"{layer.where(written.removeprefix('grid.'))}{first} and {written} set the same thing. Keep one."
+            )
     return replace(layer, values={key: layer.values[written] for key, written in written_as.items()})
 
 
@@ -176,10 +181,6 @@ def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None
         raise InputError(unknown_key(key, _OWN_KEYS))
 
 
-
-
-
-
 def _seconds(value: Any) -> float:
     try:
         seconds = float(value)
@@ -188,8 +189,6 @@ def _seconds(value: Any) -> float:
     if not 0 < seconds < 1e9:
         raise InputError(f"stall_seconds is {reprlib.repr(value)}, but should be a positive number")
     return seconds
-
-
 
 
 def _exclusion(rule: Any) -> dict[str, Any]:

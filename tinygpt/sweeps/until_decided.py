@@ -1,10 +1,10 @@
 """The strategy that adds seeds, in rounds, to the groups that the comparison has not decided."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 
-from tinygpt.analysis.comparison import Comparison
+from tinygpt.settings.identity import is_tuning_seed
 from tinygpt.store.records import Plan
 from tinygpt.sweeps.points import Point, group_of
 from tinygpt.sweeps.strategy import RoundResults
@@ -12,8 +12,6 @@ from tinygpt.system.errors import Problems
 
 FIRST_ROUND = 4
 """The number of seeds to start with where none are given, and the fewest that a round adds."""
-
-
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,13 @@ def shortened(settings: Settings, share: float, training_tokens: int) -> Setting
         "warmup_steps": warmup,
         "decay_steps": decay and max(decay, warmup + 1) if old.schedule != "step" else decay,
         # Rounded, since the last digit of a power differs between systems.
-        "gamma": float(f"{old.gamma ** (1 / share):.10g}") if old.gamma and old.schedule == "exponential" else old.gamma,
+        "gamma": float(f"{old.gamma ** (1 / share):.10g}")
+        if old.gamma and old.schedule == "exponential"
+        else old.gamma,
     }
     return settings.model_copy(
-        update={"training": settings.training.model_copy(update=training), "optimizer": old.model_copy(update=optimizer)}
+        update={
+            "training": settings.training.model_copy(update=training),
+            "optimizer": old.model_copy(update=optimizer),
+        }
     )

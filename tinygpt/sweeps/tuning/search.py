@@ -58,5 +58,3 @@ def with_scores(search: Search, by_run: Mapping[str, float | None]) -> Search:
 
     trials = [Trial(values=it.values, attempts=list(map(scored, it.attempts))) for it in search.trials]
     return search.model_copy(update={"trials": trials})
-
-

@@ -45,7 +45,9 @@ def _range(key: str, written: Mapping[str, Any]) -> Range:
     if lacking := [end for end in ("low", "high") if end not in written]:
         raise InputError(f"the range of {key} has no {' and no '.join(lacking)}. {_FORMS}")
     # The type of a user's own option is not known, so there it is that of the two ends.
-    kinds = alternatives(fields()[key].annotation) if key in fields() else [type(written[end]) for end in ("low", "high")]
+    kinds = (
+        alternatives(fields()[key].annotation) if key in fields() else [type(written[end]) for end in ("low", "high")]
+    )
     if int not in kinds and float not in kinds:
         raise InputError(f"{key} is not a number, so it has no range. List its choices in brackets.")
     kind = float if float in kinds else int

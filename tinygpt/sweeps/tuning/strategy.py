@@ -2,21 +2,24 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tinygpt.settings.identity import TUNING_SEEDS, digest, experiment_id, is_tuning_seed
+from tinygpt.settings.identity import TUNING_SEEDS, digest, experiment_id
 from tinygpt.settings.run import Settings
+from tinygpt.store.plans import read_plans, sweep_id_of
 from tinygpt.store.records import Configuration, Plan, Search
+from tinygpt.store.store import Store
 from tinygpt.sweeps.configurations import Configurer, label_of
-from tinygpt.sweeps.points import Point
+from tinygpt.sweeps.points import Point, group_of
 from tinygpt.sweeps.strategy import RoundResults, Strategy
 from tinygpt.sweeps.tuning.options import DEFAULT_TRIALS, MOST_TRIALS, TuneOptions
 from tinygpt.sweeps.tuning.rungs import shortened
 from tinygpt.sweeps.tuning.samplers import grid_of, size_of, smallest_grid
 from tinygpt.sweeps.tuning.search import advance, trials_per_rung, with_scores, with_trials
 from tinygpt.system.errors import InputError, Problems
+from tinygpt.system.store_paths import slug_of
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +36,9 @@ def tuned_group(point: Point, options: TuneOptions, metric: str | None, configur
     space, sampler, budget = point.space, options.sampler, options.trials or DEFAULT_TRIALS
     if sampler == "grid" and budget < (least := smallest_grid(space)):
         if options.trials or least > MOST_TRIALS:
-            raise InputError(f"the grid to tune has {least:,} points, and tune.trials is {budget}. Use another sampler, or raise it.")
+            raise InputError(
+                f"the grid to tune has {least:,} points, and tune.trials is {budget}. Use another sampler, or raise it."
+            )
         budget = least
     if sampler == "grid" or size_of(space) <= budget:  # In a small space, every trial is made once.
         sampler, budget = "grid", len(grid_of(space, budget))
@@ -68,8 +73,8 @@ class Tuning:
     def begin(self, plan: Plan, earlier: Sequence[Plan]) -> Plan:
         """The plan with each search's first round.
 
-        Trials that `earlier` plans have made are taken from there, since another version of Optuna may propose others. A
-        night takes a finished search whole, and plans only its winner.
+        Trials that `earlier` plans have made are taken from there, since another version of Optuna may propose
+        others. A night takes a finished search whole, and plans only its winner.
         """
         searches, added, problems = [], list[Configuration](), Problems()
         for group in self.groups:
@@ -126,7 +131,9 @@ class Tuning:
             judged = {it.config_id: it for it in plan.configurations if not it.only_tunes}
             if (same := judged.get(winners[0].config_id)) and same.varied != winners[0].varied:
                 other = label_of(same.corpus, same.varied)
-                _log.warning("once tuned, %s has the same settings as %s, so the two are one group", search.group, other)
+                _log.warning(
+                    "once tuned, %s has the same settings as %s, so the two are one group", search.group, other
+                )
             plan = plan.including(winners)
         return plan
 
@@ -144,7 +151,12 @@ class Tuning:
 
 
 def begin_tuning(
-    plan: Plan, points: Sequence[Point], options: TuneOptions, configurer: Configurer, store: Store, then: Strategy | None
+    plan: Plan,
+    points: Sequence[Point],
+    options: TuneOptions,
+    configurer: Configurer,
+    store: Store,
+    then: Strategy | None,
 ) -> tuple[Tuning, Plan]:
     """The strategy, and a plan in which the tuned points have their first trials in place of their own runs."""
     problems, groups, metric = Problems(), [], (plan.rule or {}).get("metric")
