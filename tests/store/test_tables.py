@@ -11,7 +11,7 @@ from tests.rigs.stores import bits, fill, table
 from tinygpt.store import runs
 from tinygpt.store.lookup import checkpoint_of, record_of
 from tinygpt.store.store import Store
-from tinygpt.store.tables import SCHEMAS
+from tinygpt.store.tables import RUN_TABLES, SCHEMAS
 from tinygpt.system.errors import InputError
 
 
@@ -20,7 +20,7 @@ def test_overlapping_sweeps_share_runs_and_repeat_no_row(store):
     assert (first.trained, second.planned, second.trained, second.reused) == (3, 4, 3, 1)
     assert len(bits(store)) == 6
     assert table(store).filter(seed=2, batch_size=128)["sweep"].to_list() == ["first"]
-    assert {name: table(store, name).schema for name in SCHEMAS} == SCHEMAS
+    assert all(table(store, name).schema == SCHEMAS[name] for name in (*RUN_TABLES, "members"))
 
     results = tinygpt.results(store)
     assert results.runs().collect().height == 6 and results.members().collect().height == 7

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from tinygpt.store.evaluations import drop_pruned_scores
 from tinygpt.store.files import Entry
 from tinygpt.store.folder import FolderFiles
 from tinygpt.store.inputs import INPUT_FOLDERS, inputs_of
@@ -135,6 +136,7 @@ def prune(store: Store, sweep_ids: Collection[str]) -> Pruning:
         rest = {key for key in keys if not key.endswith(("/run.json", "/plan.json"))}
         store.files.delete(sorted(rest.union(*map(derived_keys, gone))))
         store.files.delete([key for key in keys if key.endswith("/plan.json")])
+        drop_pruned_scores(store, {plan.sweep_id for plan in plans})
         held.left_behind = False
         if isinstance(store.files, FolderFiles) and live_holders(store) <= {PRUNING}:
             store.files.drop_empty_folders()

@@ -8,6 +8,7 @@ from itertools import groupby
 
 import polars as pl
 
+from tinygpt.store.evaluations import verify_scores
 from tinygpt.store.files import Entry
 from tinygpt.store.inputs import INPUT_FOLDERS, inputs_of
 from tinygpt.store.leases import live_holders
@@ -88,6 +89,8 @@ class _Verifier:
         self._resume_states()
         self._inputs(self.records)
         self._packs()
+        for damage, remedy in verify_scores(self.store, self.records, repair=self.repair):
+            self._note(damage, remedy)
         sweep_ids = {name for key in self.listing if (name := sweep_of(key))}
         self._copied_tables([key for key in listing if key.startswith("tables/")], sweep_ids)
         plans = self._plans(sweep_ids)

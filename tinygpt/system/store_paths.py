@@ -15,7 +15,8 @@ _SHAPES = [
     f"tokens/[0-9a-f]{{32}}/{_HASH}",
     rf"runs/{_RUN}/(run\.json|[^/]+-[0-9a-f]{{16}}\.\w+)",
     rf"sweeps/{_SWEEP}/(plan\.json|plan-copy\.json|outcomes\.json|report\.html)",
-    rf"tables/(runs|losses|audits|members|trials|evaluations)/{_SWEEP}\.parquet",
+    rf"tables/(runs|losses|audits|members|trials)/{_SWEEP}\.parquet",
+    rf"tables/evaluations/{_SWEEP}\.[0-9a-f]{{16}}\.parquet",
     rf"reports/{_SWEEP}\.html",
     r"packs/(plans|tables-[\w-]+)\.pack",
     r"running/[\w-]+\.[0-9a-f]{16}",
@@ -83,5 +84,5 @@ def sweep_of(key: str) -> str | None:
     """The id of the sweep whose plan, outcomes, report or table this file is."""
     top, *rest = key.split("/")
     if top == "tables" and key.endswith(".parquet"):
-        return rest[-1].removesuffix(".parquet")
+        return rest[-1].partition(".")[0]
     return rest[0] if top == "sweeps" and len(rest) == 2 and not key.endswith(".partial") else None
