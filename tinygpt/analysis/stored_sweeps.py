@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tinygpt.analysis.byte_counts import with_comparable_bits
+from tinygpt.analysis.byte_pairs import with_byte_pairs
 from tinygpt.analysis.comparison import Comparison, Judging, compare
 from tinygpt.analysis.selection import Scores, Selection, select_plans
 from tinygpt.store.plans import find_plans
@@ -74,4 +75,4 @@ def compare_plans(
     if not baseline and judging.baseline:
         with suppress(InputError):  # `where` or `by` may have left no such group.
             comparison = against(baseline=judging.baseline)
-    return selection, comparison or against(baseline=baseline or ())
+    return selection, with_byte_pairs(store, comparison or against(baseline=baseline or ()), scores)

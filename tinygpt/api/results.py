@@ -7,10 +7,13 @@ from collections.abc import Sequence
 import polars as pl
 
 from tinygpt.analysis.byte_counts import with_comparable_bits
-from tinygpt.analysis.selection import select, select_plans
+from tinygpt.analysis.selection import select_plans
 from tinygpt.analysis.stored_sweeps import select_and_compare
-from tinygpt.store.plans import read_plans
+from tinygpt.store.evaluations import read_evaluations
+from tinygpt.store.plans import find_plans, read_plans
+from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
+from tinygpt.store.tables import SCHEMAS, trials_frame
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +40,14 @@ class Results:
         """One row per planned run of a sweep, stored or not."""
         return self._table("members", sweep)
 
+    def trials(self, sweep: str | None = None) -> pl.LazyFrame:
+        """One row per trial of a tuned sweep, rung and tuning seed."""
+        return pl.concat([pl.DataFrame(schema=SCHEMAS["trials"]), *map(trials_frame, self._plans(sweep))]).lazy()
+
+    def evaluations(self, sweep: str | None = None) -> pl.LazyFrame:
+        """One row per run and text that `tinygpt evaluate` has scored."""
+        return read_evaluations(self._store, select_plans(self._store, self._plans(sweep)).runs).lazy()
+
     def compare(
         self,
         sweep: str | Sequence[str] | None = None,
@@ -54,11 +65,13 @@ class Results:
                 _log.warning("%s", note)
         return comparison.table
 
-    def _table(self, table: str, sweep: str | None) -> pl.LazyFrame:
+    def _plans(self, sweep: str | None) -> list[Plan]:
         if sweep is None:
-            selection = select_plans(self._store, [it for it in read_plans(self._store, warn=True) if not it.pruned])
-        else:
-            selection = select(self._store, [sweep])
+            return [it for it in read_plans(self._store, warn=True) if not it.pruned]
+        return find_plans(self._store, [sweep])
+
+    def _table(self, table: str, sweep: str | None) -> pl.LazyFrame:
+        selection = select_plans(self._store, self._plans(sweep))
         frame: pl.DataFrame | pl.LazyFrame = getattr(selection, table)
         if table == "runs" and not with_comparable_bits(self._store, selection).runs.equals(selection.runs):
             _log.warning(
