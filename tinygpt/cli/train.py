@@ -14,15 +14,13 @@ from tinygpt.cli.options import (
     SetOption,
     StepsOption,
     StoreOption,
+    TrustCodeOption,
 )
 from tinygpt.outcomes import RunStatus
 from tinygpt.system.errors import TinyGPTError
 
 ConfigOption = Annotated[
     list[Path] | None, Option("--config", metavar="FILE", help="A TOML file of settings. Repeatable; later ones win.")
-]
-TrustCodeOption = Annotated[
-    bool, Option("--trust-code", help="Run the Python code that is stored with the checkpoint.")
 ]
 ContextOption = Annotated[str | None, Option("--context", metavar="N", help="Tokens that the model sees at once.")]
 BatchSizeOption = Annotated[str | None, Option("--batch-size", metavar="N", help="Windows per update.")]

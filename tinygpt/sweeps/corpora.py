@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from tinygpt.data.corpora import Corpus, default_name
 from tinygpt.data.datasets import Dataset, dataset_key, open_dataset, write_dataset
@@ -43,7 +42,7 @@ class SweepCorpora:
 
     def read(
         self,
-        sources: Sequence[Any] | None,
+        sources: Sequence[CorpusSource] | None,
         problems: Problems,
         layers: Sequence[Layer] = (),
         *,
@@ -54,7 +53,6 @@ class SweepCorpora:
             if not problems.found:
                 _log.warning("no corpus is given, so %s is used", DEFAULT_CORPUS)
             sources = [CorpusSource(DEFAULT_CORPUS)]
-        sources = [it if isinstance(it, CorpusSource) else CorpusSource(it.location, it.name) for it in sources]
         try:
             reader = CorpusReader(self.scratch, layers)
         except InputError as error:  # Reading with other settings would report mistakes that are none.
