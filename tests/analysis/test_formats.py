@@ -11,7 +11,10 @@ from rich.cells import cell_len
 
 from tinygpt.analysis.comparison import COLUMNS, compare
 from tinygpt.reports.comparison_text import as_csv, as_json, as_markdown, as_terminal
+from tinygpt.reports.recipe_files import write_recipes
 from tinygpt.reports.text import markdown_text, number_text, visible
+from tinygpt.settings.layers import Layer
+from tinygpt.settings.resolve import recipe_names, resolve
 
 NAMES = ['=1+1 "a|b", é', "<b>*x*</b> [y](z) `c` _d_", "三國演義" * 30, "two\nlines\x1b[31m", "@x\\"]
 
@@ -68,3 +71,13 @@ def test_nothing_to_show(sweeps):
     assert (as_json(found), as_csv(found)) == ("[]", ",".join(COLUMNS))
     assert "no runs" in as_terminal(found)
     assert "no runs" in as_markdown(found)
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_a_saved_recipe_has_every_setting_of_its_group(sweeps, tmp_path, recipe):
+    settings = resolve([Layer({"recipe": recipe, "generation.prompt": 'a "b"\\\n三\x7f'})])
+    sweeps.add([2.0])
+    sweeps.rows["runs"][0]["settings"] = settings.model_dump_json()
+    [path] = write_recipes(compare(sweeps.selection()), tmp_path)
+    again = resolve([Layer({"recipe": str(path)})])
+    assert again.model_copy(update={"recipe": recipe, "seed": settings.seed}) == settings

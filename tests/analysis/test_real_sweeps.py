@@ -1,0 +1,82 @@
+"""Comparisons of real sweeps: tuned, on one validation text, and from trained weights."""
+
+import json
+
+import pytest
+
+import tinygpt
+from tests.rigs.stores import sweep_here
+from tinygpt.analysis.byte_pairs import byte_pair_bits
+from tinygpt.analysis.stored_sweeps import select_and_compare
+from tinygpt.cli.compare import compare as compare_command
+from tinygpt.reports.recipe_files import write_recipes
+from tinygpt.settings.identity import is_tuning_seed
+from tinygpt.store.store import Store
+from tinygpt.system.errors import InputError
+
+TUNED = """
+[arms.short]
+context = 4
+[arms.long]
+context = 8
+[tune]
+trials = 3
+space."optimizer.learning_rate" = { low = 1e-3, high = 0.1, log = true }
+"""
+
+
+def judged_runs(store, sweep):
+    return {name for name, seed in tinygpt.results(store).members(sweep).collect()["run_id", "seed"].rows() if seed < 9}
+
+
+def test_a_winner_saved_as_a_recipe_gives_its_runs_again(tmp_path, capsys):
+    store, winners = tmp_path / "store", tmp_path / "winners"
+    (tmp_path / "tuned.toml").write_text(TUNED)
+    sweep_here(store, "0-1", "tuned", files=[str(tmp_path / "tuned.toml")])
+    compare_command(["tuned"], store=str(store), save_recipes=winners, as_json=True)
+    rows = json.loads(capsys.readouterr().out)
+    trials = tinygpt.results(store).trials("tuned").collect()
+    assert trials.height == 6 and all(map(is_tuning_seed, trials["seed"]))
+    chosen = [(json.loads(values), score) for values, score in trials.filter("chosen")["values", "score"].rows()]
+    assert [(row["tuned"], row["tuning_score"]) for row in rows] == chosen
+    assert [(row["group"], row["completed"]) for row in rows] == [("arm=short", 2), ("arm=long", 2)]
+
+    for arm in ("short", "long"):
+        assert sweep_here(store, "0-1", "again", recipe=str(winners / f"{arm}.toml")).trained == 0
+    assert judged_runs(store, "again") == judged_runs(store, "tuned")
+
+    (winners / "short.toml").write_text("# my own")
+    with pytest.raises(InputError, match="did not write"):
+        compare_command(["tuned"], store=str(store), save_recipes=winners)
+
+
+def test_corpora_on_one_validation_text(tmp_path):
+    texts = {"ab": "ab " * 300, "xy": "xy " * 300, "held": "ab ab ba " * 30}
+    for name, text in texts.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    options = {"corpora": [str(tmp_path / "xy.txt"), str(tmp_path / "ab.txt")], "context": 4, "baseline": "corpus=ab"}
+    with pytest.raises(InputError, match="cannot be a baseline"):
+        sweep_here(tmp_path / "store", **options)
+    options |= {"validation": str(tmp_path / "held.txt"), "until_decided": True, "max_seeds": 8}
+    sweep_here(tmp_path / "store", "0-1", **options, **{"training.steps": 40, "optimizer.learning_rate": 0.03})
+    _, found = select_and_compare(Store(tmp_path / "store"), None)
+    assert found.table.select("group", "validation", "baseline", "verdict").rows() == [
+        ("corpus=xy", "held", "corpus=ab", "worse"),
+        ("corpus=ab", "held", "corpus=ab", None),
+    ]
+    tables = [byte_pair_bits([texts[name].encode()], [texts["held"].encode()]) for name in ("xy", "ab")]
+    assert found.table["byte_pair_bits"].to_list() == tables
+
+    [_, recipe] = write_recipes(found, tmp_path / "recipes")
+    again = {"corpora": str(tmp_path / "ab.txt"), "recipe": str(recipe), "training.steps": 40}
+    assert sweep_here(tmp_path / "store", "0-1", "again", **again).trained == 0
+
+
+def test_continued_runs_form_one_group_and_other_parents_another(tmp_path):
+    for name, steps in [("short", 2), ("long", 3)]:
+        sweep_here(tmp_path, "0-1", name, context=4, **{"training.steps": steps})
+        sweep_here(tmp_path, None, "more", start_from=name, **{"grid.optimizer.learning_rate": [0.1, 0.2]})
+    table = tinygpt.results(tmp_path).compare("more")
+    parents = [tinygpt.results(tmp_path).members(name).collect()["run_id"][0] for name in ("short", "long")]
+    labels = [f"learning_rate={rate}, parent={parent}" for parent in parents for rate in (0.1, 0.2)]
+    assert table.select("group", "completed").rows() == [(label, 2) for label in labels]
