@@ -1,26 +1,17 @@
-"""The Prefect server that tinygpt starts: Prefect's own, with writers that wait their turn on SQLite."""
+"""The Prefect server that tinygpt starts, as a factory for uvicorn."""
 
-from contextlib import AbstractAsyncContextManager
+import gc
 from typing import Any
-
-from prefect.server.api import server
-from prefect.server.database.configurations import AioSqliteConfiguration
-from prefect.server.database.dependencies import set_database_config
-from prefect.settings import PREFECT_SERVER_DATABASE_CONNECTION_URL
-
-
-class _ImmediateTransactions(AioSqliteConfiguration):
-    """Takes the write lock when a transaction begins.
-
-    Most of Prefect's transactions read first and write later. If another commits in between, SQLite fails the write at
-    once, whatever its timeout, and the server answers 503. Prefect's Python client then tries again; the UI does not.
-    """
-
-    def begin_transaction(self, session: Any, with_for_update: bool = False) -> AbstractAsyncContextManager[Any]:  # type: ignore[override]
-        return super().begin_transaction(session, with_for_update=True)
 
 
 def create_app() -> Any:
-    if (url := PREFECT_SERVER_DATABASE_CONNECTION_URL.value()).startswith("sqlite"):
-        set_database_config(_ImmediateTransactions(connection_url=url))
-    return server.create_app()
+    gc.disable()  # Collecting during these imports would free nothing, and takes a seventh of the start.
+    from prefect.server.api import server
+
+    from tinygpt.prefect_server.sqlite import use_immediate_transactions
+
+    use_immediate_transactions()
+    app = server.create_app()
+    gc.freeze()
+    gc.enable()
+    return app
