@@ -21,9 +21,11 @@ class TrainedModel:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        checkpoint.allow_code()
         self.settings = settings = checkpoint.settings
         self.tokenizer = checkpoint.tokenizer
-        self.model = restore_model(settings.model, self.tokenizer.vocabulary, settings.context, checkpoint.weights)
+        self._model = restore_model(settings.model, self.tokenizer.vocabulary, settings.context, checkpoint.weights)
+        self.model = self._model.plain
 
     def generate(
         self,
@@ -73,9 +75,14 @@ class TrainedModel:
             prompt = usable_prompt(saved.prompt, self.tokenizer)
         elif not isinstance(prompt, str):
             raise InputError(f"the prompt should be text, not {type(prompt).__name__}")
-        return sample_pieces(self.model, self.tokenizer, generation.model_copy(update={"prompt": prompt}), window)
+        return sample_pieces(self._model, self.tokenizer, generation.model_copy(update={"prompt": prompt}), window)
 
 
-def load(source: str | os.PathLike[str], store: str | os.PathLike[str] | None = None) -> TrainedModel:
-    """Load a checkpoint's file, a URL, a run id in `store`, or GPT-2 weights as a safetensors file or a folder."""
-    return TrainedModel(fetch(os.fspath(source), None if store is None else os.fspath(store)))
+def load(
+    source: str | os.PathLike[str], store: str | os.PathLike[str] | None = None, *, trust_code: bool = False
+) -> TrainedModel:
+    """Load a checkpoint's file, a URL, a run id in `store`, or GPT-2 weights as a safetensors file or a folder.
+
+    A model that is a user's own code is refused unless `trust_code` lets the code stored with it run.
+    """
+    return TrainedModel(fetch(os.fspath(source), None if store is None else os.fspath(store), trust_code=trust_code))

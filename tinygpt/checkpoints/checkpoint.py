@@ -1,6 +1,7 @@
 """A trained model with all that is needed to use it, whichever format it was read from."""
 
 import hashlib
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,11 @@ from numpy.typing import NDArray
 
 from tinygpt.data.tokenizers import Tokenizer
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
+from tinygpt.system.snapshots import Snapshot
+from tinygpt.system.user_code import allow
+
+_log = logging.getLogger(__name__)
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -49,11 +55,23 @@ class Checkpoint:
     state: Arrays = field(default_factory=dict)
     """The optimizer's and the random generators' state (`optimizer/…`, `random/…`), if `checkpoint.keep_state` is on.
     """
+    code: dict[str, Snapshot] = field(default_factory=dict)
+    """The source of a user's own `model` and `optimizer`, under those names."""
     is_trusted: bool = False
     """Whether the user lets the code that is stored with it run. This is never read from a file."""
 
-    def allow_code(self) -> None:
-        """Call this before building the checkpoint's model."""
+    def allow_code(self, table: str = "model") -> None:
+        """Call this before building the checkpoint's model or optimizer. Raises InputError if that needs trust."""
+        if not (snapshot := self.code.get(table)):
+            return
+        if not self.is_trusted:
+            raise InputError(
+                f"the checkpoint's {table} is Python code ({getattr(self.settings, table).kind}), which can do all "
+                "that you can. If you trust where it came from, add --trust-code (in Python, trust_code=True)."
+            )
+        allow(snapshot)
+        if others := snapshot.other_versions():
+            _log.warning("the checkpoint's %s runs with %s, and may compute otherwise", table, ", ".join(others))
 
 
 def weights_sha256(weights: Arrays) -> str:

@@ -64,8 +64,8 @@ class _Range(Schema):
 
 def applies(settings: Settings) -> bool:
     """Whether a run's checkpoint is in this format."""
-    data = settings.data
-    return settings.precision == "float64" and data.tokenizer == "bytes" and has_leanexe_shape(settings.model)
+    is_original = settings.precision == "float64" and settings.data.tokenizer == "bytes" and not settings.own_code()
+    return is_original and has_leanexe_shape(settings.model)
 
 
 def encode(checkpoint: Checkpoint) -> bytes:

@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from typing import Any, Literal
 
+from pydantic import Field
+
 from tinygpt.checkpoints.arrays import pack, unpack
 from tinygpt.checkpoints.checkpoint import Checkpoint, Losses, Parent
 from tinygpt.checkpoints.validation import Count, Schema, Sha256, check_version, check_weights, validated
@@ -10,6 +12,8 @@ from tinygpt.data.tokenizers import tokenizer_from_json
 from tinygpt.models.registry import weight_shapes
 from tinygpt.settings.identity import recorded_settings
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
+from tinygpt.system.snapshots import Snapshot
 
 VERSION = 1
 
@@ -32,9 +36,10 @@ class _Description(Schema):
     loss_before: Losses | None
     loss_after: Losses | None
     ranges: dict[str, tuple[float, float]]
+    code: dict[str, str] = Field({})
 
 
-_FACTS = [name for name in _Description.model_fields if name not in ("settings", "tokenizer")]
+_FACTS = [name for name in _Description.model_fields if name not in ("settings", "tokenizer", "code")]
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
@@ -46,6 +51,8 @@ def encode(checkpoint: Checkpoint) -> bytes:
         **{name: asdict(fact) if isinstance(fact, Losses | Parent) else fact for name, fact in facts.items()},
         "tokenizer": checkpoint.tokenizer.to_json(),
     }
+    if checkpoint.code:
+        description["code"] = {table: snapshot.to_bytes().decode() for table, snapshot in checkpoint.code.items()}
     return pack(checkpoint.weights | checkpoint.state, description)
 
 
@@ -57,6 +64,14 @@ def decode(content: bytes) -> Checkpoint:
     tokenizer = tokenizer_from_json(description.tokenizer)
     state = {name: array for name, array in arrays.items() if name.startswith(("optimizer/", "random/"))}
     weights = {name: array for name, array in arrays.items() if name not in state}
-    check_weights(weights, weight_shapes(settings.model, tokenizer.vocabulary, settings.context))
+    if not settings.model.is_own:  # Only its code knows what a user's model holds, and reading runs none.
+        check_weights(weights, weight_shapes(settings.model, tokenizer.vocabulary, settings.context))
     facts = {name: getattr(description, name) for name in _FACTS}
-    return Checkpoint(settings, tokenizer, weights, state=state, **facts)
+    return Checkpoint(settings, tokenizer, weights, state=state, code=_code(description, settings), **facts)
+
+
+def _code(description: _Description, settings: Settings) -> dict[str, Snapshot]:
+    code = {table: Snapshot.from_bytes(text.encode(errors="replace")) for table, text in description.code.items()}
+    if {table: snapshot.sha256 for table, snapshot in code.items()} != settings.own_code():
+        raise InputError("its code is missing, or does not match its hash")
+    return code

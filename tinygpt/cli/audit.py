@@ -3,13 +3,15 @@
 import os
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from tinygpt.cli.compare import WhereOption
 from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.cli.train import TrustCodeOption
 from tinygpt.system.errors import InputError, TinyGPTError
 from tinygpt.system.store_paths import slug, slug_of
 
@@ -25,7 +27,14 @@ def audit(
     corpus: Annotated[
         str | None, Option("--corpus", metavar="C", help="What a checkpoint was trained on, if the store lacks it.")
     ] = None,
+    validation: Annotated[
+        str | None, Option("--validation", metavar="C", help="Its validation text, if it had one of its own.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="How to read them, such as data.column=body.")
+    ] = None,
     where: WhereOption = None,
+    trust_code: TrustCodeOption = False,
     as_json: JsonOption = False,
     store: StoreOption = None,
 ) -> None:
@@ -33,25 +42,25 @@ def audit(
 
     Example: tinygpt audit model.json --corpus tiny-shakespeare
     """
-    if target is None or _names_a_sweep(target, store):
-        if corpus:
-            raise InputError("--corpus is for a checkpoint. To narrow a sweep, use --where corpus=NAME.")
+    if target is None or names_a_sweep(target, store):
+        if flag := "--corpus" if corpus else "--validation" if validation else "--set" if assignments else None:
+            raise InputError(f"{flag} is for a checkpoint. To narrow a sweep, use --where corpus=NAME.")
         _audit_sweep([target] if target else [], where or [], store, as_json)
     elif target.lower().endswith(".toml"):
         raise InputError(f"{target} is not a checkpoint. To audit its sweep, give the sweep's name.")
     elif where:
         raise InputError("--where is for a sweep, and this is a checkpoint. Leave it out.")
     else:
-        _audit_checkpoint(target, corpus, store, as_json)
+        _audit_checkpoint(target, corpus, _reading(corpus, validation, assignments or []), store, trust_code, as_json)
 
 
-def _names_a_sweep(target: str, store: str | None) -> bool:
+def names_a_sweep(target: str, store: str | None) -> bool:
     """Whether `target` means a sweep and not a checkpoint.
 
     A file wins over a sweep, and a sweep over a folder or a run id. Anything else is taken for a sweep unless it looks
     like a path or a run id.
     """
-    if "://" in target or os.path.isfile(target):  # noqa: PTH113 - pathlib's raises for a long name
+    if "://" in target or target.endswith(":best") or os.path.isfile(target):  # noqa: PTH113 - pathlib's raises for a long name
         return False
     from tinygpt.store.plans import read_plans
     from tinygpt.store.store import Store
@@ -78,20 +87,41 @@ def _audit_sweep(sweeps: list[str], where: list[str], store: str | None, as_json
     print(envelope_text.as_json(found) if as_json else envelope_text.as_terminal(found))
 
 
-def _audit_checkpoint(source: str, corpus_source: str | None, store: str | None, as_json: bool) -> None:
-    from tinygpt.data.corpora import Corpus, locate, read_corpus
+def _reading(corpus: str | None, validation: str | None, assignments: list[str]) -> dict[str, Any]:
+    """The settings that say how to read `--corpus`. A checkpoint does not record them."""
+    from tinygpt.settings.layers import parse_assignments
+
+    values = {**parse_assignments(assignments).values, **({"data.validation": validation} if validation else {})}
+    if other := values.keys() - {"data.column", "data.format", "data.validation"}:
+        raise InputError(f"an audit takes {min(other)} from the checkpoint. --set takes data.column and data.format.")
+    if values and corpus is None:
+        raise InputError("--validation and --set go with --corpus. Give that too.")
+    return values
+
+
+def _audit_checkpoint(
+    source: str, corpus_source: str | None, reading: dict[str, Any], store: str | None, trust_code: bool, as_json: bool
+) -> None:
+    from tinygpt.data.corpora import Corpus
+    from tinygpt.data.sources import read_for_run
     from tinygpt.reports import checkpoint_audit_text
+    from tinygpt.settings.layers import Layer
     from tinygpt.store.lookup import corpus_of
     from tinygpt.training.checkpoint_audit import audit_checkpoint
     from tinygpt.training.sources import fetch
 
-    checkpoint = fetch(source, store)
+    checkpoint = fetch(source, store, trust_code=trust_code)
+    data = checkpoint.settings.data
     corpus: Corpus | None
     with tempfile.TemporaryDirectory(prefix="tinygpt-") as scratch:
         if corpus_source is not None:
-            corpus = read_corpus(locate(corpus_source, Path.cwd()), Path(scratch))
+            layer = Layer({"data.encoding": data.encoding} | reading)
+            corpus, _ = read_for_run(corpus_source, [layer], Path(scratch), has_tokenizer=True)
         else:
             corpus = corpus_of(checkpoint.corpus_sha256 or "", store, Path(scratch))
+            if corpus and data.validation_sha256:
+                held_out = corpus_of(data.validation_sha256, store, Path(scratch))
+                corpus = held_out and replace(corpus, validation=held_out)
         rows = audit_checkpoint(checkpoint, corpus)
     write = checkpoint_audit_text.as_json if as_json else checkpoint_audit_text.as_terminal
     print(write(rows, had_corpus=corpus is not None))

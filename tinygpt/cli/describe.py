@@ -36,8 +36,8 @@ def describe(
       tinygpt describe --recipe nanogpt-cpu --corpus builtin:prose --set model.layers=6
     """
     from tinygpt.cli.run_layers import run_layers
-    from tinygpt.data.corpora import locate, read_corpus
     from tinygpt.data.datasets import prepare_dataset
+    from tinygpt.data.sources import read_for_run
     from tinygpt.settings.resolve import builtin_recipe, recipe_names, resolve, warn_of_replaced_values
     from tinygpt.training import description
     from tinygpt.training.auto import resolve_auto
@@ -49,7 +49,8 @@ def describe(
     settings, dataset = resolve_auto(resolve(layers)), None
     if corpus is not None:
         with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
-            text = read_corpus(locate(corpus, Path.cwd()), Path(scratch))
+            text, found = read_for_run(corpus, layers, Path(scratch))
+            settings = resolve_auto(resolve([*layers, found]))
             dataset = prepare_dataset(text, settings, Path(scratch))
             check_dataset(settings, dataset, text.name)
     facts = description.describe(settings, dataset)
@@ -65,7 +66,7 @@ def _print(facts: dict[str, Any], *, with_recipes: bool) -> None:
     from tinygpt.settings.resolve import fields
 
     settings = flatten(facts["settings"]).items()
-    changed = [[key, json.dumps(value)] for key, value in settings if value != fields()[key].default]
+    changed = [[key, json.dumps(it)] for key, it in settings if key not in fields() or it != fields()[key].default]
     print_table(["setting (all others are at their default)", "value"], changed)
     print()
     sizes = [

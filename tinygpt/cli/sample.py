@@ -10,6 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.cli.train import TrustCodeOption
 from tinygpt.system.errors import InputError
 
 # An untrained model writes escape codes as readily as letters, and a terminal would obey them.
@@ -31,6 +32,7 @@ def sample(
     interactive: Annotated[
         bool, Option("--interactive", help="Continue each line that you type, until `exit` or Ctrl-D.")
     ] = False,
+    trust_code: TrustCodeOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -44,7 +46,8 @@ def sample(
         raise InputError("--json prints one value, so it cannot go with --interactive. Keep one.")
     from tinygpt.training.sources import fetch
 
-    fetched = fetch(checkpoint, store)
+    fetched = fetch(checkpoint, store, trust_code=trust_code)
+    fetched.allow_code()  # Any refusal comes before PyTorch is imported.
     from tinygpt.api.load import TrainedModel
 
     model = TrainedModel(fetched)

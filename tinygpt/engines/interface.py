@@ -94,14 +94,17 @@ class EngineSpec(ABC):
         """About how much GPU memory such a run needs; None if it needs none of its own."""
         return None
 
+    def sampling_multiple(self) -> int | None:
+        """For an engine that samples without PyTorch: the multiple of tokens that it computes at once. Else None."""
+        return None
+
     @abstractmethod
     def estimated_seconds(self, settings: Settings, tokens: int) -> float:
         """A guess at the time to train on this many tokens on one core. It only weighs runs against each other."""
 
 
 def widest(*parts: Ranges) -> Ranges:
-    """The union of ranges. NaN spreads, so that it is noticed."""
-    return {
-        name: (float(np.min([p[name][0] for p in parts])) + 0.0, float(np.max([p[name][1] for p in parts])) + 0.0)
-        for name in parts[0]
-    }
+    """The union of ranges. NaN spreads, so that it is noticed. A layer that only some inputs reach may be missing."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    ends = {name: np.array([part[name] for part in parts if name in part]) for name in names}
+    return {name: (float(it[:, 0].min()) + 0.0, float(it[:, 1].max()) + 0.0) for name, it in ends.items()}

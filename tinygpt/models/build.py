@@ -1,13 +1,10 @@
 """From settings to a model on the CPU, with fresh weights or with given ones."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
-from numpy.typing import NDArray
 
 from tinygpt.models.interface import LanguageModel
 from tinygpt.models.registry import model_spec
+from tinygpt.models.spec import Weights
 from tinygpt.settings.model import ModelSettings
 
 
@@ -15,16 +12,14 @@ def build_model(
     settings: ModelSettings, vocabulary: int, context: int, dtype: torch.dtype, generator: torch.Generator
 ) -> LanguageModel:
     """A model in training mode. Its weights come from `generator`, and no other random stream is touched."""
-    model = model_spec(settings).module(settings, vocabulary, context).to(dtype)
-    model.initialise(generator)
+    model = model_spec(settings).module(settings, vocabulary, context)
+    model.draw(dtype, generator)
     return model
 
 
-def restore_model(
-    settings: ModelSettings, vocabulary: int, context: int, weights: Mapping[str, NDArray[Any]]
-) -> LanguageModel:
+def restore_model(settings: ModelSettings, vocabulary: int, context: int, weights: Weights) -> LanguageModel:
     """A model in evaluation mode, in float64 if its weights are, and otherwise in float32."""
-    dtype = torch.float64 if weights["token"].itemsize == 8 else torch.float32
-    model = model_spec(settings).module(settings, vocabulary, context).to(dtype)
-    model.load_state_dict({name: torch.tensor(array, dtype=dtype) for name, array in weights.items()}, assign=True)
+    is_double = all(array.itemsize == 8 for array in weights.values() if array.dtype.kind == "f")
+    model = model_spec(settings).module(settings, vocabulary, context)
+    model.load(torch.float64 if is_double else torch.float32, weights)
     return model.eval()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from tinygpt.models.spec import Weights
 from tinygpt.settings.model import ModelSettings
 
 Probe = Callable[[str, Tensor], None]
@@ -33,6 +34,18 @@ class LanguageModel(nn.Module, ABC):
         self.settings = settings
         self.vocabulary = vocabulary
         self.context = context
+
+    @property
+    def plain(self) -> nn.Module:
+        """The module whose `state_dict()` a checkpoint holds, and that a user is handed."""
+        return self
+
+    def draw(self, dtype: torch.dtype, generator: torch.Generator) -> None:
+        self.to(dtype).initialise(generator)
+
+    def load(self, dtype: torch.dtype, weights: Weights) -> None:
+        tensors = {name: torch.tensor(array, dtype=dtype) for name, array in weights.items()}
+        self.to(dtype).load_state_dict(tensors, assign=True)
 
     @abstractmethod
     def initialise(self, generator: torch.Generator) -> None:

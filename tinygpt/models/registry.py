@@ -2,14 +2,16 @@
 
 from tinygpt.models.bdh.spec import BDHSpec
 from tinygpt.models.gpt.spec import GPTSpec
+from tinygpt.models.own.spec import OwnSpec
 from tinygpt.models.spec import LayerSize, ModelSpec, Shapes
 from tinygpt.settings.model import ModelSettings
 
-MODELS: dict[str, ModelSpec] = {"gpt": GPTSpec(), "bdh": BDHSpec()}
+MODELS: dict[str, ModelSpec] = {"gpt": GPTSpec(), "bdh": BDHSpec(), "own": OwnSpec()}
+"""`own` is any user's model. Its sizes are measured by running it, which needs its code to be allowed."""
 
 
 def model_spec(settings: ModelSettings) -> ModelSpec:
-    return MODELS[settings.kind]
+    return MODELS["own" if settings.is_own else settings.kind]
 
 
 def layers(settings: ModelSettings, vocabulary: int, context: int) -> list[LayerSize]:
@@ -25,6 +27,4 @@ def weight_shapes(settings: ModelSettings, vocabulary: int, context: int) -> Sha
 
 
 def activation_values(settings: ModelSettings, vocabulary: int, context: int) -> int:
-    """About how many values one window keeps for the backward pass, the loss's log-probabilities included."""
-    per_layer = model_spec(settings).layer_activations(settings, context)
-    return settings.layers * per_layer + context * (2 * settings.width + vocabulary)
+    return model_spec(settings).activations(settings, vocabulary, context)

@@ -1,8 +1,10 @@
 """What is known about a kind of model without building it, and so without importing PyTorch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from tinygpt.settings.model import ModelSettings
 
@@ -20,6 +22,7 @@ class LayerSize(NamedTuple):
 
 
 Shapes = dict[str, tuple[int, ...]]
+Weights = Mapping[str, NDArray[Any]]
 
 
 class ModelSpec(ABC):
@@ -40,8 +43,16 @@ class ModelSpec(ABC):
         """The keys and shapes of the module's `state_dict()`."""
 
     @abstractmethod
-    def layer_activations(self, settings: ModelSettings, context: int) -> int:
-        """About how many values one layer keeps of one window, for the backward pass."""
+    def activations(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
+        """About how many values one window keeps for the backward pass, the loss's log-probabilities included."""
+
+    def parameters_among(self, weights: Weights, settings: ModelSettings, vocabulary: int, context: int) -> Weights:
+        """The weights that are trained. Others, such as a mask, may be infinite in a healthy model."""
+        return weights
+
+    def for_context(self, weights: Weights, context: int) -> Weights:
+        """The weights of the same model with a shorter context."""
+        return weights
 
     @abstractmethod
     def gpt2_obstacles(self, settings: ModelSettings) -> list[str]:

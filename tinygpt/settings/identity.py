@@ -2,10 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from tinygpt.settings.own_code import TABLES
 from tinygpt.settings.run import Settings
+from tinygpt.system.snapshots import Reference
 
 # These describe one machine or one attempt, so no checkpoint records them.
 _LOCAL = ("checkpoint", "data.tokenizer_file", "data.validation", "data.column", "data.format")
@@ -30,12 +33,20 @@ def is_identifying(key: str) -> bool:
 
 def identifying_settings(settings: Settings) -> dict[str, Any]:
     """The settings that are hashed into a `config_id`. The seed is not among them: `run_id` adds it."""
-    return _non_default(settings, (*_NOT_IDENTIFYING, "seed"))
+    return _with_code_files(_non_default(settings, (*_NOT_IDENTIFYING, "seed")), lambda path: "")
 
 
 def recorded_settings(settings: Settings) -> dict[str, Any]:
     """The settings that a checkpoint records."""
-    return _non_default(settings, _LOCAL)
+    return _with_code_files(_non_default(settings, _LOCAL), os.path.basename)
+
+
+def _with_code_files(facts: dict[str, Any], shortened: Callable[[str], str]) -> dict[str, Any]:
+    """The path of a user's file is only a label, since `code` has the hash of its content."""
+    for table in (facts.get(name, {}) for name in TABLES):
+        if (reference := Reference.parse(table.get("kind", ""))).is_file:
+            table["kind"] = str(reference._replace(place=shortened(reference.place)))
+    return facts
 
 
 def _non_default(settings: Settings, left_out: Sequence[str]) -> dict[str, Any]:

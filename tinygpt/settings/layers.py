@@ -1,9 +1,11 @@
 """Reading settings from TOML files and from KEY=VALUE text. Each source is a layer that overrides earlier ones."""
 
+import ast
 import codecs
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ class Layer:
     """Where its relative paths start."""
     text: str = ""
     """The file's text, from which messages get their line numbers."""
+    read: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The recipes and code that it names, once read. Copies share this, so editing those mid-sweep changes nothing."""
 
     def where(self, key: str) -> str:
         """A prefix for a message about a key: the source and, in a file, the line."""
@@ -113,14 +117,17 @@ def parse_assignments(assignments: Iterable[str], origin: str = "--set") -> Laye
             continue
         with problems.gather(f"{origin}: "):
             is_bare_name = key.strip() == "name" and not text.lstrip().startswith(("'", '"'))  # 1.10 stays text
-            values.update(flatten({key: text if is_bare_name else _value(text)}))
+            values.update(flatten({key: text if is_bare_name else _value(text, is_option=".options" in key)}))
     problems.check()
     return Layer(values, origin)
 
 
-def _value(text: str) -> Any:
+def _value(text: str, *, is_option: bool) -> Any:
     try:
         table = _parse(f"value = {text}")
     except ValueError:
+        if is_option:  # An option has no known type, and the text "False" would count as true.
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                return ast.literal_eval(text.strip())
         return text
     return table["value"] if len(table) == 1 else text

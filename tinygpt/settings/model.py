@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from tinygpt.settings.section import Section
+from tinygpt.settings.own_code import OwnCodeSection
 
 Index = Annotated[int, Field(ge=0, strict=True)]
 Slope = Annotated[float, Field(ge=0, le=1000, strict=True)]
@@ -14,9 +14,13 @@ TRUNCATED_STD = 0.87962566103423978
 """The standard deviation of a standard normal that is cut at ±2, which `init = "lecun"` corrects for."""
 
 
-class ModelSettings(Section):
-    kind: Literal["gpt", "bdh"] = "gpt"
-    """The architecture: a pre-normalised transformer, or the Dragon Hatchling."""
+class ModelSettings(OwnCodeSection):
+    BUILT_IN = ("gpt", "bdh")
+    PASSED = ("vocabulary", "context")
+
+    kind: str = "gpt"
+    """`gpt`, a pre-normalised transformer; `bdh`, the Dragon Hatchling; or [your own](own-code.md), as `file.py:Name`
+    or `package.module:Name`, which takes only `options`."""
     width: int = Field(128, ge=1, le=2**16)
     """The size of the residual stream."""
     layers: int = Field(2, ge=1, le=1024)
@@ -99,6 +103,8 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
+        if self.is_own:
+            return self
         defaults = type(self).model_fields
         for kind, rules in _KINDS.items():
             changed = [f"model.{name}" for name in rules.own_keys if getattr(self, name) != defaults[name].default]

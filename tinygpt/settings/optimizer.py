@@ -4,19 +4,35 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from tinygpt.settings.section import MOST_STEPS, Section
+from tinygpt.settings.own_code import OwnCodeSection
+from tinygpt.settings.section import MOST_STEPS
 
 
-class OptimizerSettings(Section):
+class OptimizerSettings(OwnCodeSection):
     """The update rule and its learning-rate schedule."""
 
-    kind: Literal["adam", "adamw", "muon"] = "adam"
+    BUILT_IN = ("adam", "adamw", "muon")
+    ALSO_APPLY = (
+        "schedule",
+        "learning_rate",
+        "warmup_steps",
+        "hold_share",
+        "final_share",
+        "decay_steps",
+        "gamma",
+        "clip",
+    )
+    PASSED = ("lr",)
+
+    kind: str = "adam"
     """`adam` adds the weight decay to the gradient, and `adamw` applies it to the weights. `muon` is Muon on the
-    blocks' matrices and AdamW on the rest."""
+    blocks' matrices and AdamW on the rest. [Your own](own-code.md), as `file.py:Name` or `package.module:Name`, takes
+    `options`, the rate, its schedule and `clip`."""
     schedule: Literal["constant", "cosine", "linear", "exponential", "step", "noam"] = "constant"
     """How the rate changes after the warm-up."""
     learning_rate: float = Field(1e-3, gt=0)
-    """The peak learning rate, below 1. Under `noam` it is a multiplier, of any size."""
+    """The peak learning rate, below 1. Under `noam` it is a multiplier, and there or for your own optimizer of any
+    size."""
     warmup_steps: int = Field(0, ge=0, le=MOST_STEPS)
     """Updates over which the rate climbs to its peak."""
     hold_share: float = Field(0.0, ge=0, lt=1)
@@ -48,7 +64,7 @@ class OptimizerSettings(Section):
     @field_validator("learning_rate")
     @classmethod
     def _rate_below_one(cls, rate: float, info: ValidationInfo) -> float:
-        if rate >= 1 and info.data.get("schedule") != "noam":
+        if rate >= 1 and info.data.get("schedule") != "noam" and info.data.get("kind", "adam") in cls.BUILT_IN:
             raise ValueError("should be less than 1")
         return rate
 

@@ -21,7 +21,7 @@ number or a choice that may be unset.
 All settings are part of a run's id, except `recipe`, the path in `data.tokenizer_file`, `[checkpoint]` and
 `[generation]`.
 """
-_NAMES = {int: "integer", float: "number", bool: "`true`, `false`", str: "text"}
+_NAMES = {int: "integer", float: "number", bool: "`true`, `false`", str: "text", tuple: "list", dict: "table"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
@@ -66,7 +66,7 @@ def _limits(annotated: Any) -> list[Any]:
 def _kind(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return ", ".join(f"`{choice}`" for choice in get_args(kind))
-    return "list" if get_origin(kind) is tuple else _NAMES[kind]
+    return _NAMES[get_origin(kind) or kind]
 
 
 if __name__ == "__main__":

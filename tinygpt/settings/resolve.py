@@ -1,5 +1,6 @@
 """From layers to validated settings: the recipe first, then each layer in turn."""
 
+import json
 import logging
 import os
 import reprlib
@@ -13,6 +14,7 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from tinygpt.settings.kinds import is_option, settle_kinds
 from tinygpt.settings.layers import Layer, read_layer
 from tinygpt.settings.run import DEFAULT_RECIPE, Settings
 from tinygpt.settings.section import Section, alternatives
@@ -38,19 +40,24 @@ def fields(section: type[Section] = Settings) -> dict[str, FieldInfo]:
 
 def is_setting(key: str) -> bool:
     """Whether a dotted key names a setting, or an option of a user's own model or optimizer."""
-    return key in fields()
+    return is_option(key) or (key in fields() and not key.endswith(".options"))
 
 
 def takes_list(key: str) -> bool:
     """Whether one value of this setting may be a list."""
-    return any(get_origin(kind) is tuple for kind in alternatives(fields()[key].annotation))
+    return is_option(key) or any(get_origin(kind) is tuple for kind in alternatives(fields()[key].annotation))
 
 
 def value_of(settings: Settings, key: str) -> Any:
+    """An option that is not set is None. One that is a list comes as a tuple, as other settings' lists do."""
     value: Any = settings
     for name in key.split("."):
-        value = getattr(value, name)
-    return value
+        value = getattr(value, name) if isinstance(value, Section) else value.get(name) if type(value) is dict else None
+    return _frozen(value)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def recipe_names() -> list[str]:
@@ -66,6 +73,8 @@ def builtin_recipe(name: str) -> Layer:
 def unknown_key(key: str, others: Sequence[str] = ()) -> str:
     """The error message for an unknown key. It suggests the nearest setting, or the nearest of `others`."""
     known = [*others, *fields()]
+    if key in fields() and key.endswith(".options"):
+        return f"{key!r} is a table. Set one option at a time, such as '{key}.width'."
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key!r} is a table of settings. Set one of them, such as {inside[0]!r}."
     last = key.rpartition(".")[2].lower().replace("-", "_")
@@ -90,6 +99,7 @@ def resolve(layers: Sequence[Layer]) -> Settings:
     sources: dict[str, Layer] = {}
     for layer in [*recipe, *layers]:
         _apply(layer, sources, problems, is_recipe=any(layer is other for other in recipe))
+    settle_kinds(sources, [*recipe, *layers], problems)
     tree: dict[str, Any] = {"recipe": name}
     for key, layer in sources.items():
         *tables, last = key.split(".")
@@ -114,7 +124,9 @@ def _recipe(chooser: Layer, seen: tuple[Path, ...]) -> tuple[str, list[Layer]]:
         path = (chooser.folder / os.path.expanduser(wanted)).resolve()  # noqa: PTH111
         if path in seen:
             raise InputError(f"recipe {path} builds on itself. Remove its `recipe` line.")
-        name, layer, seen = path.stem, read_layer(path), (*seen, path)
+        if path not in chooser.read:
+            chooser.read[path] = read_layer(path)
+        name, layer, seen = path.stem, chooser.read[path], (*seen, path)
     else:
         hint = did_you_mean(wanted, recipe_names()) or f" Give a .toml file, or one of: {', '.join(recipe_names())}."
         raise InputError(f"{chooser.where('recipe')}unknown recipe {wanted!r}.{hint}")
@@ -131,15 +143,33 @@ def _apply(layer: Layer, sources: dict[str, Layer], problems: Problems, *, is_re
     for key in layer.values:
         if key == "recipe" or key in lengths[1:] or (is_recipe and key == "description"):
             continue
-        if key in fields():
-            sources[key] = layer
-        else:
+        if not is_setting(key):
             problems.add(layer.where(key) + unknown_key(key))
+        elif is_option(key) and not _is_json(layer.values[key]):
+            problems.add(
+                f"{layer.where(key)}{key} is {reprlib.repr(layer.values[key])}, but should be a finite number, text, "
+                "true, false, or a list or table of those"
+            )
+        else:
+            if is_option(key):  # It replaces a table of options of the same name, and the reverse.
+                for other in [it for it in sources if it.startswith(f"{key}.") or key.startswith(f"{it}.")]:
+                    del sources[other]
+            sources[key] = layer
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _typed(key: str, layer: Layer) -> Any:
     """A layer's value for a key, with a file's path made absolute, and a number made text where text is expected."""
     value = layer.values[key]
+    if is_option(key):
+        return json.loads(json.dumps(value))  # A tuple becomes the list that a trainer would get.
     if key.endswith("_file") and isinstance(value, str) and "://" not in value and value.strip().lower() != "none":
         return str(layer.folder / os.path.expanduser(value))  # noqa: PTH111
     if isinstance(value, int | float) and str in alternatives(fields()[key].annotation):
@@ -158,7 +188,7 @@ def _explain(error: ValidationError, sources: dict[str, Layer]) -> Iterator[str]
         if key := next((key for key in keys if key in sources), None):
             yield f"{sources[key].where(key)}{key} is {reprlib.repr(detail['input'])}, but {reason}"
         else:
-            yield reason
+            yield f"{'.'.join(place)}: {reason}" if place[1:2] == ["options"] else reason
 
 
 def _as_typed(value: Any) -> str:

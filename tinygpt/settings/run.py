@@ -12,6 +12,7 @@ from pydantic import (
 from tinygpt.settings.data import DataSettings
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings
+from tinygpt.settings.own_code import TABLES
 from tinygpt.settings.section import MOST_STEPS, Section
 
 DEFAULT_RECIPE = "leanexe"
@@ -131,3 +132,7 @@ class Settings(Section):
     audit: AuditSettings = Field(default_factory=AuditSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     generation: GenerationSettings = Field(default_factory=GenerationSettings)
+
+    def own_code(self) -> dict[str, str | None]:
+        """The hash of each of `model` and `optimizer` that is a user's own code, by that name."""
+        return {name: table.code for name in TABLES if (table := getattr(self, name)).is_own}

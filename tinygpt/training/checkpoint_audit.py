@@ -9,6 +9,7 @@ from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.datasets import prepare_dataset
 from tinygpt.engines.registry import make_engine, process_bytes
+from tinygpt.settings.optimizer import OptimizerSettings
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 from tinygpt.system.limits import available_memory
@@ -31,7 +32,8 @@ def audit_checkpoint(checkpoint: Checkpoint, corpus: Corpus | None) -> list[dict
             f"corpus {corpus.name} is not what this checkpoint was trained on: its SHA-256 is {corpus.sha256}, and "
             f"the checkpoint records {checkpoint.corpus_sha256}. Give that corpus."
         )
-    settings, vocabulary = _scoring_settings(checkpoint), checkpoint.tokenizer.vocabulary
+    checkpoint.allow_code()
+    settings, vocabulary = scoring_settings(checkpoint), checkpoint.tokenizer.vocabulary
     dataset = None
     if corpus:
         with tempfile.TemporaryDirectory(prefix="tinygpt-", ignore_cleanup_errors=True) as scratch:
@@ -67,8 +69,8 @@ def audit_checkpoint(checkpoint: Checkpoint, corpus: Corpus | None) -> list[dict
     return rows
 
 
-def _scoring_settings(checkpoint: Checkpoint) -> Settings:
-    """The settings to audit with: on the CPU, in the weights' precision, and without what only training needs."""
+def scoring_settings(checkpoint: Checkpoint) -> Settings:
+    """The settings to score with: on the CPU, in the weights' precision, and without what only training needs."""
     settings = checkpoint.settings
     return resolve_auto(
         settings.model_copy(
@@ -80,6 +82,7 @@ def _scoring_settings(checkpoint: Checkpoint) -> Settings:
                     update={"tokenizer": checkpoint.tokenizer.kind, "tokenizer_file": None}
                 ),
                 "training": settings.training.model_copy(update={"batch_size": 1, "compile": False}),
+                "optimizer": OptimizerSettings() if settings.optimizer.is_own else settings.optimizer,
                 "generation": settings.generation.model_copy(update={"enabled": False}),
             }
         )

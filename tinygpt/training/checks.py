@@ -15,6 +15,7 @@ from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.gpus import known_gpus
 from tinygpt.system.hardware import has_device
 from tinygpt.system.limits import available_memory, readable_bytes
+from tinygpt.training.own_code import check_own_code
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +47,10 @@ def check_device(settings: Settings) -> None:
 
 
 def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> None:
-    """Raise InputError if a split is too short for the context, and warn of an unsuitable encoding or prompt."""
+    """Raise InputError if a split is too short for the context, and warn of an unsuitable encoding or prompt.
+
+    A user's own code is checked here too, since it needs the vocabulary.
+    """
     context = settings.context
     of_bytes = dataset.tokenizer.kind in ("bytes", "seen-bytes")
     problems = Problems()
@@ -56,6 +60,8 @@ def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> Non
                 f"corpus {corpus_name}: its {name} split has {len(tokens)} {'bytes' if of_bytes else 'tokens'}, and "
                 f"context {context} needs at least {context + 1}. Use a longer corpus or a shorter context."
             )
+    with problems.gather():
+        check_own_code(settings, dataset.tokenizer.vocabulary)
     problems.check()
     if of_bytes and (wide := evident_encodings(dataset.corpus) & {"utf-16", "utf-32"}):
         _warn_once(

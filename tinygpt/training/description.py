@@ -7,6 +7,7 @@ from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.engines.registry import engine_spec, process_bytes
 from tinygpt.models.registry import layers
 from tinygpt.settings.run import Settings
+from tinygpt.training.own_code import check_own_code
 from tinygpt.training.schedules import run_length
 
 PASSES = 3
@@ -19,6 +20,7 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
     Without a dataset, the values that depend on the corpus are None.
     """
     vocabulary = dataset.tokenizer.vocabulary if dataset else _assumed_vocabulary(settings)
+    check_own_code(settings, vocabulary)
     per_step = PASSES * settings.training.batch_size
     sizes: list[dict[str, Any]] = [
         {"name": name, "shape": list(shape), "parameters": parameters, "flops_per_step": per_step * flops}

@@ -91,7 +91,7 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
     then, now = flatten(then), flatten(now)
     return "; ".join(
         f"the {key} has changed"
-        if key in ("corpus", "parent")
+        if key in ("corpus", "parent") or key.endswith(".code")
         else f"{key} was {then.get(key, 'at its default')} and is now {now.get(key, 'at its default')}"
         for key in sorted(then.keys() | now.keys())
         if then.get(key) != now.get(key)

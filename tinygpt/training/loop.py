@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
+from tinygpt.checkpoints.checkpoint import Arrays, Checkpoint, weights_sha256
 from tinygpt.checkpoints.writing import checkpoint_bytes, checkpoint_suffix
 from tinygpt.data.datasets import Dataset
 from tinygpt.engines.interface import Floats
 from tinygpt.engines.registry import environment, make_engine
-from tinygpt.models.registry import parameter_count
+from tinygpt.models.registry import layers, model_spec, parameter_count
 from tinygpt.outcomes import Event, LossPoint, Metrics, Outcome, RunStatus
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
+from tinygpt.system.user_code import allowed_snapshot
 from tinygpt.training import parents
 from tinygpt.training.audit import audit
+from tinygpt.training.description import PASSES
 from tinygpt.training.evaluation import evaluate, predict, score_text
 from tinygpt.training.history import History, differences, pack_state, unpack_state
 from tinygpt.training.naming import describe_run, name_run
@@ -229,7 +231,7 @@ class _Run:
 
     def checkpoint(self) -> Checkpoint:
         evaluations, weights = self.history.evaluations(), self.engine.weights()
-        self.check_finite(*(float(np.abs(array).max()) for array in weights.values()))
+        self.check_finite(self.largest_weight(weights))
         return Checkpoint(
             self.settings,
             self.dataset.tokenizer,
@@ -243,7 +245,13 @@ class _Run:
             training_tokens=self.dataset.training_tokens,
             loss_before=evaluations[0],
             loss_after=evaluations[self.history.step],
+            code={table: allowed_snapshot(code) for table, code in self.settings.own_code().items()},
         )
+
+    def largest_weight(self, weights: Arrays) -> float:
+        model, vocabulary = self.settings.model, self.dataset.tokenizer.vocabulary
+        trained = model_spec(model).parameters_among(weights, model, vocabulary, self.settings.context)
+        return float(np.max([np.abs(array).max() for array in trained.values()]))
 
     def complete(self) -> Outcome:
         """Finish a trained run: measure bits per byte and activation ranges, take the sample, and build the outcome."""
@@ -255,11 +263,12 @@ class _Run:
         self.check_finite(bits or 0.0, *(end for ends in ranges.values() for end in ends))
         state = self.engine.state() if settings.checkpoint.keep_state else {}
         state = {name: array for name, array in state.items() if not name.startswith("weights/")}
-        self.check_finite(*(float(np.abs(array).max()) for array in state.values()))
+        if not settings.optimizer.is_own:  # A user's may hold infinities by design.
+            self.check_finite(*(float(np.abs(array).max()) for array in state.values()))
         checkpoint = replace(checkpoint, ranges=ranges, state=state)
         extra: dict[str, Any] = {
             "weights_sha256": weights_sha256(checkpoint.weights),
-            "largest_weight": max(float(np.abs(array).max()) for array in checkpoint.weights.values()),
+            "largest_weight": self.largest_weight(checkpoint.weights),
         }
         if scored_text:
             extra["scored_text"] = scored_text
@@ -279,6 +288,9 @@ class _Run:
             extra["best_step"] = best.step
         if history.epoch_losses:
             extra["epoch_losses"] = history.epoch_losses
+        if self.settings.model.is_own:  # No reader of the store may run the code to find this out.
+            sizes = layers(self.settings.model, self.dataset.tokenizer.vocabulary, self.settings.context)
+            extra["flops_per_token"] = PASSES * sum(size.flops for size in sizes) / self.settings.context
         if history.predictions:
             extra["predictions"] = history.predictions
         if self.parent:

@@ -10,11 +10,13 @@ from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.engines.interface import Engine
 from tinygpt.engines.registry import ENGINES
 from tinygpt.engines.streams import batches_of_other_engine
-from tinygpt.models.registry import weight_shapes
+from tinygpt.models.registry import model_spec, weight_shapes
+from tinygpt.settings.identity import identifying_settings
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.resolve import recipe_names, resolve
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
+from tinygpt.system.snapshots import Reference
 
 _log = logging.getLogger(__name__)
 
@@ -37,9 +39,18 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
         values["engine"] = "auto"
     chooses_recipe = [replace(it, values={"recipe": it.values["recipe"]}) for it in layers if "recipe" in it.values]
     if chooses_recipe:
-        if (chosen := resolve(chooses_recipe)).model.kind != (kind := parent.settings.model.kind):
+        chosen, model = resolve(chooses_recipe), parent.settings.model
+        if chosen.model.is_own and model.is_own:  # The user's files take the place of the stored code.
+            del values["model.kind"], values["model.code"]
+        elif chosen.model.kind != (kind := model.kind) and not model.is_own:
             raise InputError(f"the checkpoint is a {kind.upper()}, and recipe {chosen.recipe} is not. Leave it out.")
         values = {key: value for key, value in values.items() if key.startswith(_OF_THE_MODEL)}
+    for table in parent.code:
+        kinds = [str(layer.values[f"{table}.kind"]) for layer in layers if f"{table}.kind" in layer.values]
+        if not kinds and f"{table}.kind" in values:
+            parent.allow_code(table)
+        elif kinds and Reference.parse(kinds[-1]).name != Reference.parse(getattr(parent.settings, table).kind).name:
+            values = {key: value for key, value in values.items() if not key.startswith(f"{table}.options.")}
     settings = resolve([Layer(values, "--from"), *layers])
     if settings.data.tokenizer != parent.tokenizer.kind or (
         settings.data.tokenizer_file and load_tokenizer_file(settings.data).to_json() != parent.tokenizer.to_json()
@@ -50,16 +61,18 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
 
 def check_fit(parent: Checkpoint, settings: Settings) -> None:
     """A shorter context fits: it takes the first rows of the position table."""
-    if "position" in parent.weights and settings.context > parent.settings.context:
+    if not settings.model.is_own and "position" in parent.weights and settings.context > parent.settings.context:
         raise InputError(
             f"the checkpoint has learned {parent.settings.context} positions, so context cannot be {settings.context}"
         )
-    vocabulary = parent.tokenizer.vocabulary
-    old, new = (weight_shapes(model, vocabulary, settings.context) for model in (parent.settings.model, settings.model))
-    before = parent.settings.model.model_dump()
-    changed = ", ".join(f"model.{key}" for key, value in settings.model if value != before[key] and "drop" not in key)
-    if old != new:
-        raise InputError(f"the checkpoint's weights do not fit a model with another {changed}. Leave that unset.")
+    weights = model_spec(settings.model).for_context(parent.weights, settings.context)
+    before, now = (flatten(identifying_settings(it).get("model", {}), "model.") for it in (parent.settings, settings))
+    changed = ", ".join(key for key in before | now if before.get(key) != now.get(key) and "drop" not in key)
+    shapes = weight_shapes(settings.model, parent.tokenizer.vocabulary, settings.context)
+    if {name: array.shape for name, array in weights.items()} != shapes:
+        raise InputError(
+            f"the checkpoint's weights do not fit a model with another {changed or 'context'}. Leave that unset."
+        )
     if changed:
         _log.warning("the checkpoint's weights were trained with another %s, and may now compute otherwise", changed)
 
@@ -76,9 +89,7 @@ def fingerprint(parent: Checkpoint) -> str:
 
 def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
     """Load the weights, and what of the kept state fits. Returns whether the optimizer continues."""
-    if "position" in parent.weights:
-        parent = replace(parent, weights=parent.weights | {"position": parent.weights["position"][: settings.context]})
-    engine.load_weights(parent.weights)
+    engine.load_weights(dict(model_spec(settings.model).for_context(parent.weights, settings.context)))
     state = engine.state()
 
     def take(prefix: str) -> bool:
@@ -87,7 +98,11 @@ def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
             state.update(kept)
         return fits
 
-    continued = take("optimizer/")
+    if not (settings.optimizer.is_own or parent.settings.optimizer.is_own):
+        continued = take("optimizer/")
+    elif continued := bool(parent.state) and _own_optimizer(settings) == _own_optimizer(parent.settings):
+        # A fresh one may hold nothing yet, so its shapes say nothing.
+        state |= {name: array for name, array in parent.state.items() if name.startswith("optimizer/")}
     if settings.seed == parent.settings.seed and not take("random/"):
         state |= batches_of_other_engine(parent.state, state)
     try:
@@ -98,3 +113,8 @@ def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
         why = "does not fit these settings" if parent.state else "is not in the checkpoint"
         _log.warning("starting a fresh optimizer, since the state of the old one %s", why)
     return continued
+
+
+def _own_optimizer(settings: Settings) -> list[object]:
+    """What a user's optimizer must share with another to go on from its state, which includes its options."""
+    return [Reference.parse(settings.optimizer.kind).name, settings.optimizer.code, settings.optimizer.options]

@@ -1,17 +1,17 @@
 """The sample that some recipes take after training."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
-from tinygpt.engines.fused.gpt.grouping import round_up
-from tinygpt.engines.fused.gpt.layout import TOKEN_MULTIPLE
 from tinygpt.engines.interface import Engine, Floats
-from tinygpt.engines.registry import make_engine
+from tinygpt.engines.registry import engine_spec, make_engine
 from tinygpt.inference.decoding import NextLogits, rereading
 from tinygpt.inference.sampling import sample_text
+from tinygpt.models.registry import model_spec
 
 
 def sample(checkpoint: Checkpoint) -> str:
@@ -19,9 +19,9 @@ def sample(checkpoint: Checkpoint) -> str:
 
 
 def _next_logits(checkpoint: Checkpoint) -> NextLogits:
-    """A fused run samples on its own kernel, so that it never imports PyTorch."""
+    """A run whose engine needs no PyTorch samples on that engine, so that it never imports PyTorch."""
     settings, vocabulary = checkpoint.settings, checkpoint.tokenizer.vocabulary
-    if settings.engine != "fused":
+    if (multiple := engine_spec(settings).sampling_multiple()) is None:
         from tinygpt.inference.decoder import Decoder
         from tinygpt.models.build import restore_model
 
@@ -32,14 +32,12 @@ def _next_logits(checkpoint: Checkpoint) -> NextLogits:
     @lru_cache(maxsize=1)
     def engine_for(context: int) -> Engine:
         engine = make_engine(settings.model_copy(update={"training": one_window, "context": context}), vocabulary, 0)
-        engine.load_weights(
-            {name: it[:context] if name == "position" else it for name, it in checkpoint.weights.items()}
-        )
+        engine.load_weights(dict(model_spec(settings.model).for_context(checkpoint.weights, context)))
         return engine
 
     def last_logits(tokens: Sequence[int]) -> Floats:
         # A kernel computes its whole context, so a text that is still short gets a shorter one.
-        engine = engine_for(min(settings.context, round_up(len(tokens), TOKEN_MULTIPLE)))
+        engine = engine_for(min(settings.context, math.ceil(len(tokens) / multiple) * multiple))
         logits: Floats = engine.logits(np.array([tokens]), len(tokens) - 1)[0, 0]
         return logits
 

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import numpy as np
@@ -19,10 +19,14 @@ from tinygpt.engines.interface import Floats, Heartbeat, Ranges, Tokens
 from tinygpt.engines.pytorch.determinism import deterministic_algorithms
 from tinygpt.engines.pytorch.memory import keeps_attention_weights, scoring_rows
 from tinygpt.engines.pytorch.optimizers import Optimizer
+from tinygpt.engines.pytorch.own_optimizer import OwnOptimizer
 from tinygpt.models.build import build_model
+from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
+from tinygpt.models.own.seeding import seed_python_and_numpy, seeded
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.system.user_code import located_errors
 
 _TOKENS_PER_TRANSFER = 2**21
 
@@ -38,14 +42,24 @@ class TorchEngine:
         initial = torch.Generator().manual_seed(seed if single else stream_seed(seed, "weights"))
         self._batches = initial if single else torch.Generator().manual_seed(stream_seed(seed, "batches"))
         self._dropout = torch.Generator(self._device).manual_seed(stream_seed(seed, "dropout")).get_state()
-        self._next_window = 0
+        self._next_window = self._updates = 0
+        self._seed, self._has_own_code = seed, bool(settings.own_code())
 
         dtype = torch.float64 if settings.precision == "float64" else torch.float32
         self.model = build_model(settings.model, vocabulary, settings.context, dtype, initial).to(self._device)
-        self._optimizer = Optimizer(self.model, settings.optimizer, getattr(torch, settings.precision))
+        if single and settings.model.is_own:  # Its batches are then those of the one recipe with a single stream.
+            build_model(LEANEXE_MODEL, vocabulary, settings.context, dtype, initial)
+        self._optimizer = self._make_optimizer()
         self._loss: Callable[[Tensor], Tensor] = self._batch_loss
         if settings.training.compile:
             self._loss = torch.compile(self._batch_loss, dynamic=False)
+
+    def _make_optimizer(self) -> Optimizer | OwnOptimizer:
+        settings = self._settings
+        if not settings.optimizer.is_own:
+            return Optimizer(self.model, settings.optimizer, getattr(torch, settings.precision))
+        trained: list[Tensor] = [it for it in self.model.parameters() if it.requires_grad]
+        return OwnOptimizer(trained, settings.optimizer, stream_seed(self._seed, "optimizer"))
 
     def use_threads(self, count: int) -> None:
         """PyTorch's results depend on its number of threads, so that is left as the process set it."""
@@ -53,8 +67,11 @@ class TorchEngine:
     def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
         losses, sizes = [], []
         self.model.train()
-        with self._on_device(), self._own_dropout_stream(), self._quickest_attention(), torch.enable_grad():
+        others = seeded(0) if self._has_own_code else nullcontext()
+        with self._on_device(), others, self._own_dropout_stream(), self._quickest_attention(), torch.enable_grad():
             for rate, windows in zip(rates.tolist(), self._draw(tokens, len(rates)), strict=True):
+                if self._has_own_code:
+                    self._seed_other_generators()
                 loss = self._loss(windows)
                 torch.autograd.backward(loss)
                 self._optimizer.step(rate)
@@ -62,9 +79,20 @@ class TorchEngine:
                 sizes.append(len(windows))
         return torch.stack(losses).cpu().double().numpy(), np.array(sizes)
 
+    def _seed_other_generators(self) -> None:
+        """A user's code may draw from more than the device's generator. Each update seeds the others afresh."""
+        self._updates += 1
+        seed_python_and_numpy(seed := stream_seed(self._seed, f"update {self._updates}"))
+        if self._device.type != "cpu":
+            torch.default_generator.manual_seed(seed)
+
     def _batch_loss(self, windows: Tensor) -> Tensor:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._settings.precision == "bfloat16"):
-            return F.cross_entropy(self.model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+            return F.cross_entropy(self.model(self._inputs(windows)).flatten(0, 1), windows[:, 1:].flatten())
+
+    def _inputs(self, windows: Tensor) -> Tensor:
+        """A user's model gets a copy, which it may reshape with `view`, or change without changing the targets."""
+        return windows[:, :-1].clone(memory_format=torch.contiguous_format) if self._has_own_code else windows[:, :-1]
 
     def _draw(self, tokens: Tokens, steps: int) -> Iterator[Tensor]:
         """Each step's windows [B, T + 1]. Those of many steps go to the device at once."""
@@ -87,12 +115,12 @@ class TorchEngine:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """What surrounds all arithmetic: deterministic algorithms, and a short error if memory runs out."""
-        try:
-            with deterministic_algorithms(self._settings):
+        """What surrounds all arithmetic: deterministic algorithms, and short errors."""
+        with located_errors(), deterministic_algorithms(self._settings):
+            try:
                 yield
-        except torch.OutOfMemoryError:
-            raise TinyGPTError(f"{self._device} ran out of memory. Lower training.batch_size.") from None
+            except torch.OutOfMemoryError:
+                raise TinyGPTError(f"{self._device} ran out of memory. Lower training.batch_size.") from None
 
     @contextmanager
     def _own_dropout_stream(self) -> Iterator[None]:
@@ -135,7 +163,7 @@ class TorchEngine:
             self._heartbeat()
             windows = self._to_device(gather(tokens, starts[first : first + self._rows], self._settings.context + 1))
             with self._on_device(), torch.no_grad():
-                logits = self.model(windows[:, :-1])
+                logits = self.model(self._inputs(windows))
                 losses = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
             yield losses.view(len(windows), -1).cpu().double().numpy()
 
@@ -161,10 +189,10 @@ class TorchEngine:
         return {name: (low.item(), high.item()) for name, (low, high) in found.items()}
 
     def weights(self) -> Arrays:
-        return _copies(self.model.state_dict())
+        return _copies(self.model.plain.state_dict())
 
     def load_weights(self, weights: Arrays) -> None:
-        self.model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        self.model.plain.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
 
     def state(self) -> Arrays:
         random = {
@@ -172,21 +200,23 @@ class TorchEngine:
             "random/dropout": self._dropout,
             "random/next_window": torch.tensor(self._next_window),
         }
-        return _copies(self._tensors() | random)
+        if self._has_own_code:
+            random["random/updates"] = torch.tensor(self._updates)
+        parts = {"weights": self.model.plain.state_dict(), "optimizer": self._optimizer.state()}
+        return _copies({f"{part}/{name}": it for part, each in parts.items() for name, it in each.items()} | random)
 
     def restore(self, state: Arrays) -> None:
-        for name, tensor in self._tensors().items():
-            tensor.copy_(torch.tensor(state[name]))
-        self._next_window = int(state["random/next_window"])
+        def part(prefix: str) -> Arrays:
+            return {name.removeprefix(prefix): array for name, array in state.items() if name.startswith(prefix)}
+
+        self.load_weights(part("weights/"))
+        self._optimizer.restore({name: torch.tensor(array) for name, array in part("optimizer/").items()})
+        self._next_window, self._updates = int(state["random/next_window"]), int(state.get("random/updates", 0))
         try:
             self._batches.set_state(torch.tensor(state["random/batches"]))
             self._dropout = torch.Generator(self._device).set_state(torch.tensor(state["random/dropout"])).get_state()
         except (RuntimeError, TypeError):
             raise InputError("the saved state of the random streams is damaged") from None
-
-    def _tensors(self) -> dict[str, Tensor]:
-        parts = {"weights": self.model.state_dict(), "optimizer": self._optimizer.state()}
-        return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def _to_device(self, tokens: Tokens) -> Tensor:
         return torch.from_numpy(tokens.astype(np.int64)).to(self._device)

@@ -23,7 +23,7 @@ class Optimizer:
     def __init__(self, model: LanguageModel, settings: OptimizerSettings, product_dtype: torch.dtype) -> None:
         """`product_dtype` is the arithmetic of Muon's matrix products."""
         self._settings = settings
-        self._parameters: Parameters = dict(model.named_parameters())
+        self._parameters: Parameters = {name: it for name, it in model.plain.named_parameters() if it.requires_grad}
         for_muon = set(model.block_matrices()) if settings.kind == "muon" else set()
         by_shape: dict[torch.Size, Parameters] = {}
         by_decay: dict[float, Parameters] = {}
@@ -49,8 +49,12 @@ class Optimizer:
             parameter.grad = None
 
     def state(self) -> Parameters:
-        """The tensors themselves, so that writing to them restores the optimizer."""
+        """The tensors themselves, not copies."""
         return {name: tensor for group in self._groups for name, tensor in group.state().items()}
+
+    def restore(self, state: Parameters) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
 
 
 def _gradients(parameters: Parameters) -> list[Tensor]:

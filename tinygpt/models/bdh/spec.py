@@ -42,12 +42,13 @@ class BDHSpec(ModelSpec):
             "head": (vocabulary, width),
         }
 
-    def layer_activations(self, settings: ModelSettings, context: int) -> int:
+    def activations(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
         width, heads = settings.width, settings.heads
         neurons = heads * sum(map(len, active_neurons(settings)))
         rows, pairs = _attention_work(settings, context)
         per_token = (5 if settings.dropout else 4) * neurons + (2 * heads + 3) * width
-        return context * per_token + heads * (pairs + rows * width)
+        per_layer = context * per_token + heads * (pairs + rows * width)
+        return settings.layers * per_layer + context * (2 * width + vocabulary)
 
     def gpt2_obstacles(self, settings: ModelSettings) -> list[str]:
         return ["BDH's linear attention and shared layers (model.kind)"]

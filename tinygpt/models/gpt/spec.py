@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tinygpt.models.spec import LayerSize, ModelSpec, Shapes
+from tinygpt.models.spec import LayerSize, ModelSpec, Shapes, Weights
 from tinygpt.settings.model import ModelSettings
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class GPTSpec(ModelSpec):
             shapes["head_bias"] = (vocabulary,)
         return shapes
 
-    def layer_activations(self, settings: ModelSettings, context: int) -> int:
+    def activations(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
         per_token = (10 if settings.positions == "rotary" or settings.qk_norm else 8) * settings.width
         if settings.feedforward == "mlp":
             per_token += (1 if settings.activation == "relu" else 2) * settings.hidden_width
@@ -69,7 +69,10 @@ class GPTSpec(ModelSpec):
             per_token += 4 * settings.hidden_width
         if settings.dropout:  # On a CPU, attention with dropout keeps its weights before and after, and their mask.
             per_token += 3 * settings.heads * context + (2 * settings.width if settings.dropout_on == "all" else 0)
-        return context * per_token
+        return context * (settings.layers * per_token + 2 * settings.width + vocabulary)
+
+    def for_context(self, weights: Weights, context: int) -> Weights:
+        return {name: array[:context] if name == "position" else array for name, array in weights.items()}
 
     def gpt2_obstacles(self, settings: ModelSettings) -> list[str]:
         found = {

@@ -1,3 +1,0 @@
-"""Moved to `tinygpt.training.sources`."""
-
-from tinygpt.training.sources import fetch as fetch
