@@ -10,8 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tinygpt.cli.compare import WhereOption
-from tinygpt.cli.options import JsonOption, StoreOption
-from tinygpt.cli.train import TrustCodeOption
+from tinygpt.cli.options import JsonOption, StoreOption, TrustCodeOption
 from tinygpt.system.errors import InputError, TinyGPTError
 from tinygpt.system.store_paths import slug, slug_of
 

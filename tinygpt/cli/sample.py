@@ -9,8 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tinygpt.cli.options import JsonOption, StoreOption
-from tinygpt.cli.train import TrustCodeOption
+from tinygpt.cli.options import JsonOption, StoreOption, TrustCodeOption
 from tinygpt.system.errors import InputError
 
 # An untrained model writes escape codes as readily as letters, and a terminal would obey them.

@@ -72,11 +72,21 @@ class Snapshot:
             saved = json.loads(content)
             if (version := saved["version"]) == VERSION:
                 texts = [*saved["files"].values(), *saved["packages"].values()]
-                if all(isinstance(text, str) for text in texts):
+                names = [name for key in saved["files"] for name in key.removesuffix(".py").split("/")]
+                if all(isinstance(text, str) for text in texts) and all(map(str.isidentifier, names)):
                     return cls(saved["files"], saved["packages"])
         if version != VERSION:
             raise InputError(f"the stored code has format version {version!r:.20}. Upgrade tinygpt.")
         raise InputError("the stored code is damaged")
+
+    def as_folder(self, kind: str) -> tuple[str, dict[str, str]]:
+        """The files by their paths in a folder of their own, and the `kind` that names the same code from there."""
+        reference = Reference.parse(kind)
+        if not reference.is_file:
+            return kind, self.files
+        name = Path(reference.place).name
+        name = name if self.files.get(name) in (None, self.files.get(MAIN)) else MAIN
+        return str(reference._replace(place=name)), {name if key == MAIN else key: it for key, it in self.files.items()}
 
     def other_versions(self) -> list[str]:
         """A phrase for each package that this machine has in another version."""

@@ -62,7 +62,7 @@ def _wake_constant_weights(model: OwnModel) -> None:
     generator = torch.Generator()
     for parameter in model.parameters():
         if parameter.numel() and (parameter == parameter.flatten()[0]).all():
-            parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+            parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
 
 
 def _check_gradients(model: OwnModel, tokens: Tensor, where: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,10 +54,8 @@ class OwnModel(LanguageModel):
             raise InputError(f"the weights do not fit {self.settings.kind}: {reason}") from None
 
     def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:
-        logits: Tensor
         if self.training and self._dtype != torch.float64:
-            logits = self.inner(tokens)
-            return logits
+            return cast(Tensor, self.inner(tokens))
         # Evaluating must repeat itself, and leave training's random streams alone, even if the model draws then too.
         drawing = nullcontext() if self.training else seeded(0, tokens.device)
         with (
@@ -68,7 +66,7 @@ class OwnModel(LanguageModel):
             logits = self.inner(tokens)
         if probe:
             _show(probe, "logits", self.inner, logits)
-        return logits
+        return cast(Tensor, logits)
 
     def block_matrices(self) -> list[nn.Parameter]:
         """Those of linear, attention and recurrent layers, except the head: the last map to the vocabulary."""
