@@ -9,6 +9,7 @@ from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.execution.messages import RunFinished, RunsSubmitted
 from tinygpt.execution.pool import pool_for
 from tinygpt.execution.trainer import handle_request
+from tinygpt.store.plans import read_plan
 from tinygpt.store.store import Store
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
@@ -96,3 +97,14 @@ def sweep_here(store, seeds="0-1", name="sweep", *, files=(), night=None, stop_a
             if not state.extend_plan():
                 state.raise_if_runs_failed()
                 return state.summary()
+
+
+def plan_of(text, folder, store=None, night=None, **overrides):
+    """The first round of the sweep file with this text."""
+    (folder / "plan.toml").write_text(text)
+    with prepare(SweepRequest([folder / "plan.toml"], {}, overrides, store or folder / "none", night=night)) as it:
+        return it.plan
+
+
+def stored_plan(store, summary):
+    return read_plan(Store(store), summary.sweep_id)

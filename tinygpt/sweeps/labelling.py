@@ -42,7 +42,8 @@ def distinct_points(points: Sequence[Point]) -> list[Point]:
     ]
     keys = sorted(dict.fromkeys(key for row in rows for key in row), key=lambda key: [key != it for it in _FIRST_KEYS])
     for point, row in zip(distinct, rows, strict=True):
-        row["context"] = point.settings.context if "context" not in point.space else None
+        if "context" in keys and "context" not in point.space:  # Every run has one, whichever arm varies it.
+            row["context"] = point.settings.context
     # An arm keeps its name even if it is the only one, so that arms that are added later join it.
     keys = [key for key in keys if len({repr(row.get(key)) for row in rows}) > 1 or (key == "arm" and rows[0][key])]
     return [

@@ -15,7 +15,7 @@ from tinygpt.analysis.selection import select
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.checkpoints.writing import checkpoint_bytes
 from tinygpt.outcomes import STORED
-from tinygpt.settings.layers import Layer
+from tinygpt.settings.layers import Layer, flatten
 from tinygpt.store.lookup import record_of
 from tinygpt.store.plans import read_plans
 from tinygpt.store.records import ParentFile, sha256
@@ -47,7 +47,8 @@ class StartOptions:
                 raise InputError("start_from is a checkpoint, a run id or a sweep's name, in quotes")
             return replace(self, source=None if source.lower() == "none" else locate_source(source, layer.folder))
         table = {name.removeprefix("where."): it for name, it in layer.values.items() if name.startswith("where.")}
-        where = [f"{name}={as_text(it)}" for name, it in table.items()] or value
+        named = flatten(value) if isinstance(value, Mapping) else table
+        where = [f"{name}={as_text(it)}" for name, it in named.items()] or value
         return replace(self, where=[str(it) for it in (where if isinstance(where, list | tuple) else [where])])
 
 

@@ -68,10 +68,10 @@ def merge_layers(layers: Sequence[Layer], name: str, problems: Problems) -> Swee
     warn_of_replaced_values(layers, _SPELLINGS)
     split = [split_arms(layer, lambda key: is_about_settings(_SPELLINGS.get(key, key)), problems) for layer in layers]
     shared = [_respelled(layer, problems) for layer, _ in split]
-    for layer in shared:
-        for key, value in layer.values.items():
-            with problems.gather(layer.where(key)):
-                if not is_about_settings(key):
+    for layer, _ in split:
+        for written, value in layer.values.items():
+            with problems.gather(layer.where(written.removeprefix("grid."))):
+                if not is_about_settings(key := _SPELLINGS.get(written, written)):
                     _read_sweep_key(spec, key, value, layer)
 
     spec.layers = [replace(it, values={k: v for k, v in it.values.items() if is_setting(k)}) for it in shared]
