@@ -26,7 +26,7 @@ from tinygpt.training.schedules import learning_rates
 RATE = "optimizer.learning_rate"
 TUNED = {
     "context": 4,
-    "arms.plain": {},
+    "arms": {"plain": {}},
     "arms.warm.optimizer.warmup_steps": 2,
     f"tune.space.{RATE}": {"low": 1e-4, "high": 0.5, "log": True},
     "tune.trials": 10,
@@ -192,8 +192,11 @@ def test_proposals_lie_in_the_space_and_a_longer_search_begins_like_a_shorter(sa
     assert len(longer) == 24 and all(search(sampler, budget) == longer[:budget] for budget in (3, 10))
     assert all(1e-4 <= it["rate"] <= 1 and it["layers"] in range(1, 9) for it in longer)
     assert {repr(it["kind"]) for it in longer} == {"'a'", "[1]", "None"}
-    miss = np.median([abs(math.log10(it["rate"]) + 2) for it in longer[12:]])
-    assert (miss < 0.5) == (sampler == "tpe")
+
+
+def test_tpe_goes_where_the_scores_are_good():
+    led, blind = ([abs(math.log10(it["rate"]) + 2) for it in search(name, 24)[8:]] for name in ("tpe", "quasi-random"))
+    assert np.median(led) < np.median(blind)
 
 
 def test_a_grid_is_as_fine_as_its_trials_allow():

@@ -30,6 +30,6 @@ class Point:
     """Other settings whose stored runs may stand in for its own."""
 
 
-def group_of(it: Point | Configuration) -> str:
-    """A key that a point shares with all the configurations that come from it."""
+def group_of(it: Point | Configuration | Search) -> str:
+    """A key that a point shares with the search and the configurations that come from it."""
     return repr([it.corpus, it.varied])

@@ -1,11 +1,22 @@
-"""Shortening a run for an early rung. It keeps its whole schedule, since a run that is cut off midway misleads."""
+"""Rungs: how many trials reach each, and how a run is shortened for an early one."""
+
+import math
+from collections.abc import Sequence
 
 from tinygpt.settings.run import Settings
 from tinygpt.training.schedules import run_length
 
 
+def trials_per_rung(budget: int, rungs: Sequence[float]) -> list[int]:
+    """Each rung costs about as much as the first, and has at least two trials to choose between."""
+    return [min(budget, max(2, math.ceil(budget * rungs[0] / share - 1e-9))) for share in rungs]
+
+
 def shortened(settings: Settings, share: float, training_tokens: int) -> Settings:
-    """The settings of a run that is `share` as long, with the same shape of learning-rate curve."""
+    """The settings of a run that is `share` as long, with its whole learning-rate schedule.
+
+    A run that is merely cut off midway misleads, since rankings change while the rate falls.
+    """
     if share == 1:
         return settings
 

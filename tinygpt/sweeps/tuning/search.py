@@ -12,9 +12,6 @@ Configure = Callable[[Mapping[str, Any], float], str | None]
 """Gives the config_id of a trial's values at a share of the run's length, or None if they do not go together."""
 
 
-def trials_per_rung(budget: int, rungs: Sequence[float]) -> list[int]:
-    """Each rung costs about as much as the first, and has at least two trials to choose between."""
-    return [min(budget, max(2, math.ceil(budget * rungs[0] / share - 1e-9))) for share in rungs]
 
 
 def advance(search: Search, sampler: str, configure: Configure, seed: int = 0) -> Search:

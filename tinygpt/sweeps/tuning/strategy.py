@@ -137,18 +137,6 @@ class Tuning:
             plan = plan.including(winners)
         return plan
 
-    def still_to_plan(self, plan: Plan) -> list[tuple[Point, float, int]]:
-        """What later rounds will add: for a group and a share of its length, at most this many runs."""
-        later = []
-        is_over = all(search.chosen is not None for search in plan.searches)
-        for group, search in zip(self.groups, plan.searches, strict=True):
-            for rung, count in enumerate(trials_per_rung(search.budget, search.rungs) if search.chosen is None else ()):
-                begun = sum(len(trial.attempts) > rung for trial in search.trials)
-                if rung == 0 or not begun:
-                    later.append((group.point, search.rungs[rung], (count - begun) * len(search.seeds)))
-            later += [] if is_over else [(group.point, 1.0, len(group.point.seeds))]
-        return [it for it in later if it[2]]
-
 
 def begin_tuning(
     plan: Plan,
