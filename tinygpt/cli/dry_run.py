@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 
 from tinygpt.reports.text import visible
+from tinygpt.settings.identity import is_tuning_seed
 from tinygpt.store.records import Plan
 from tinygpt.sweeps.forecast import forecast
 from tinygpt.sweeps.planning import prepare
@@ -13,6 +14,7 @@ from tinygpt.sweeps.seeds import format_seeds
 from tinygpt.sweeps.state import preview
 from tinygpt.sweeps.summary import summarize
 from tinygpt.sweeps.tuning.rungs import trials_per_rung
+from tinygpt.system.limits import usable_cores
 
 
 def show_plan(request: SweepRequest, *, as_json: bool) -> None:

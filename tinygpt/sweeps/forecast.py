@@ -27,7 +27,9 @@ def forecast(submission: Submission, plan: Plan, missing: Collection[str]) -> Fo
     def seconds(point: Point, settings: Settings) -> float:
         dataset = submission.configurer.checked_dataset(point, point.settings)
         steps = run_length(settings, dataset.training_tokens).steps
-        return engine_spec(settings).estimated_seconds(settings, steps * settings.training.batch_size * settings.context)
+        return engine_spec(settings).estimated_seconds(
+            settings, steps * settings.training.batch_size * settings.context
+        )
 
     total, later = 0.0, 0
     for each in plan.configurations:

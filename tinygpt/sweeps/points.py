@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tinygpt.settings.run import Settings
-from tinygpt.store.records import Configuration, Space
+from tinygpt.store.records import Configuration, Search, Space
 from tinygpt.sweeps.starting_weights import Start
 
 

@@ -6,12 +6,11 @@ from typing import Any
 
 from tinygpt.settings.identity import run_id
 from tinygpt.store.records import Attempt, Search, Trial
+from tinygpt.sweeps.tuning.rungs import trials_per_rung
 from tinygpt.sweeps.tuning.samplers import next_trials
 
 Configure = Callable[[Mapping[str, Any], float], str | None]
 """Gives the config_id of a trial's values at a share of the run's length, or None if they do not go together."""
-
-
 
 
 def advance(search: Search, sampler: str, configure: Configure, seed: int = 0) -> Search:

@@ -17,7 +17,7 @@ from tinygpt.sweeps.strategy import RoundResults, Strategy
 from tinygpt.sweeps.tuning.options import DEFAULT_TRIALS, MOST_TRIALS, TuneOptions
 from tinygpt.sweeps.tuning.rungs import shortened
 from tinygpt.sweeps.tuning.samplers import grid_of, size_of, smallest_grid
-from tinygpt.sweeps.tuning.search import advance, trials_per_rung, with_scores, with_trials
+from tinygpt.sweeps.tuning.search import advance, with_scores, with_trials
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.store_paths import slug_of
 
