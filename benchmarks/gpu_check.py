@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,17 @@ from tinygpt.training.loop import Stopped, run
 
 Values = dict[str, object]
 
+EXAMPLES = Path(__file__).parent.parent / "examples"
 MODELS: dict[str, Values] = {
     "GPT with AdamW and dropout": {"recipe": "nanogpt-cpu", "model.layers": 2, "model.dropout": 0.1},
     "rotary GPT with Muon": {"recipe": "speedrun"},
-    "BDH": {"recipe": "bdh", "model.width": 32, "model.neuron_ratio": 8, "model.layers": 2},
+    "BDH": {"recipe": "bdh", "model.width": 32, "model.neuron_ratio": 8, "model.layers": 2, "model.dropout": 0.1},
+    "own LSTM with own Lion": {
+        "recipe": "nanogpt-cpu",
+        "model.kind": f"{EXAMPLES}/lstm.py:LSTM",
+        "optimizer.kind": f"{EXAMPLES}/lion.py:Lion",
+        "model.options.dropout": 0.1,
+    },
 }
 SHORT: Values = {
     "engine": "torch",
@@ -70,7 +78,7 @@ class ModelChecks:
 
     def matches_cpu(self) -> str:
         # Each device draws dropout from a generator of its own kind.
-        same: Values = {"precision": "float32", "model.dropout": 0}
+        same: Values = {"precision": "float32"} | {key: 0 for key in self._values if key.endswith(".dropout")}
         here, on_cpu = (
             np.array([point.loss for point in run(self._settings(same | {"device": device}), self._dataset).curve])
             for device in (self._device, "cpu")
@@ -86,7 +94,8 @@ class ModelChecks:
 
     def samples(self) -> str:
         outcome = run(self._settings({"precision": "auto"}), self._dataset)
-        trained = TrainedModel(read_checkpoint(outcome.files["checkpoint.safetensors"], "the run's"))
+        checkpoint = read_checkpoint(outcome.files["checkpoint.safetensors"], "the run's")
+        trained = TrainedModel(replace(checkpoint, is_trusted=True))
         window = torch.tensor(self._dataset.validation[None, :32].astype(np.int64))
         with torch.no_grad():
             on_cpu = trained.model(window)

@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--saves", type=int, default=2)
     arguments = parser.parse_args()
     settings = resolve_auto(resolve([Layer(LARGE | {"device": arguments.device})]))
-    begun, paused, ended, sizes = [], [], [], []
+    begun, paused, ended, sizes, thread_cpu = [], [], [], [], []
     save = StateSaver.save
 
     def timed_save(*given: object) -> None:
@@ -61,15 +61,18 @@ def main() -> None:
         def write(state: bytes) -> None:
             Output(folder / "model.safetensors").save_state(state)
             sizes.append(len(state))
+            thread_cpu.append(time.thread_time())  # The thread does nothing else, and this counts from its start.
             ended.append(time.perf_counter())
 
-        started = time.perf_counter()
+        started, cpu_before = time.perf_counter(), time.process_time()
         with suppress(Enough), mock.patch.object(StateSaver, "save", timed_save):
             run(settings, dataset, save_state=write, on_event=stop_when_done)
     seconds, saving = ended[-1] - started, sum(ended) - sum(begun)
+    cpu = time.process_time() - cpu_before
     rows = {
         "The run, to the end of its last save": f"{seconds:.0f} s",
         "Training paused to copy the state": f"{sum(paused):.2f} s ({sum(paused) / seconds:.2%})",
+        "CPU time of packing and writing": f"{thread_cpu[-1]:.2f} s ({thread_cpu[-1] / cpu:.2%} of the run's)",
         "The saves from start to end, in their thread": f"{saving:.2f} s ({saving / seconds:.2%})",
     }
     print_rows(f"{len(ended)} saves of {sizes[-1] / 1e6:.0f} MB", rows)

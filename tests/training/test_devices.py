@@ -114,5 +114,5 @@ def test_the_gpu_check_runs_on_the_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu_check", *small]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall(r"losses within .* the same bits .* the same text twice", done.stdout)) >= 3
+    assert len(re.findall(r"losses within .* the same bits .* the same text twice", done.stdout)) == 4
     assert re.search(r"A sweep of 2 runs.*×", done.stdout)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.inference.given_tokenizer import with_tokenizer
 from tinygpt.inference.sampling import sample_pieces, usable_prompt
 from tinygpt.models.build import restore_model
 from tinygpt.settings.run import GenerationSettings
@@ -79,10 +80,16 @@ class TrainedModel:
 
 
 def load(
-    source: str | os.PathLike[str], store: str | os.PathLike[str] | None = None, *, trust_code: bool = False
+    source: str | os.PathLike[str],
+    store: str | os.PathLike[str] | None = None,
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
 ) -> TrainedModel:
     """Load a checkpoint's file, a URL, a run id in `store`, or GPT-2 weights as a safetensors file or a folder.
 
+    `tokenizer` is the file for a model that was trained on token ids.
     A model that is a user's own code is refused unless `trust_code` lets the code stored with it run.
     """
-    return TrainedModel(fetch(os.fspath(source), None if store is None else os.fspath(store), trust_code=trust_code))
+    checkpoint = fetch(os.fspath(source), None if store is None else os.fspath(store), trust_code=trust_code)
+    return TrainedModel(with_tokenizer(checkpoint, None if tokenizer is None else os.fspath(tokenizer)))

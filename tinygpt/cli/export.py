@@ -8,11 +8,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.cli.sample import TokenizerOption
 
 
 def export(
     checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A file, a URL or a run id.")],
     output: Annotated[str, Option(metavar="FOLDER", help="A new or empty folder.")],
+    tokenizer: TokenizerOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -23,10 +25,11 @@ def export(
 
     Example: tinygpt export model.safetensors --output my-gpt2
     """
+    from tinygpt.inference.given_tokenizer import with_tokenizer
     from tinygpt.inference.gpt2_export import check_folder, export_gpt2
     from tinygpt.training.sources import fetch
 
     folder = Path(os.path.expanduser(output))  # noqa: PTH111 - pathlib's raises for an unknown user
     check_folder(folder)
-    files = export_gpt2(fetch(checkpoint, store), folder)
+    files = export_gpt2(with_tokenizer(fetch(checkpoint, store), tokenizer), folder)
     print(json.dumps({"output": str(folder), "files": files}) if as_json else f"Wrote {folder}: {', '.join(files)}")

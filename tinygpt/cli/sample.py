@@ -15,6 +15,10 @@ from tinygpt.system.errors import InputError
 # An untrained model writes escape codes as readily as letters, and a terminal would obey them.
 _CONTROL_CODES = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")}, "\ufffd") | {ord("\r"): ""}
 
+TokenizerOption = Annotated[
+    str | None, Option("--tokenizer", metavar="FILE", help="For a model trained on token ids: their tokenizer.json.")
+]
+
 
 def sample(
     checkpoint: Annotated[
@@ -31,6 +35,7 @@ def sample(
     interactive: Annotated[
         bool, Option("--interactive", help="Continue each line that you type, until `exit` or Ctrl-D.")
     ] = False,
+    tokenizer: TokenizerOption = None,
     trust_code: TrustCodeOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -43,9 +48,10 @@ def sample(
     """
     if interactive and as_json:
         raise InputError("--json prints one value, so it cannot go with --interactive. Keep one.")
+    from tinygpt.inference.given_tokenizer import with_tokenizer
     from tinygpt.training.sources import fetch
 
-    fetched = fetch(checkpoint, store, trust_code=trust_code)
+    fetched = with_tokenizer(fetch(checkpoint, store, trust_code=trust_code), tokenizer)
     fetched.allow_code()  # Any refusal comes before PyTorch is imported.
     from tinygpt.api.load import TrainedModel
 

@@ -27,15 +27,12 @@ def memory_need(settings: Settings, vocabulary: int) -> MemoryNeed:
     return MemoryNeed(process_bytes(settings, vocabulary), engine_spec(settings).gpu_bytes(settings, vocabulary) or 0)
 
 
-def place(
-    workers: int, needed: MemoryNeed | int, memory: int, gpus: Mapping[str, int] | None = None
-) -> list[str | None]:
+def place(workers: int, needed: MemoryNeed, memory: int, gpus: Mapping[str, int] | None = None) -> list[str | None]:
     """One entry per trainer: its GPU, or None. There is always at least one.
 
     `memory` is the host's free bytes, and `gpus` has each GPU's. Trainers go round the GPUs, so that a few runs spread
     over all of them.
     """
-    needed = MemoryNeed(needed, needed) if isinstance(needed, int) else needed
     count = max(1, min(workers, memory // max(needed.host, 1)))
     if not gpus:
         return [None] * count

@@ -29,6 +29,8 @@ def export_gpt2(checkpoint: Checkpoint, folder: Path) -> list[str]:
     model = checkpoint.settings.model
     if found := model_spec(model).gpt2_obstacles(model):
         raise InputError(f"cannot export this model, because GPT-2 has no place for {' or '.join(found)}")
+    if checkpoint.tokenizer.kind == "ids":
+        raise InputError("the model was trained on token ids. Give the tokenizer that made them with --tokenizer.")
     check_folder(folder)
     tensors, library = _tensors(checkpoint), _library_tokenizer(checkpoint.tokenizer)
     end = library.token_to_id(END_OF_TEXT)

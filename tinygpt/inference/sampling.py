@@ -57,7 +57,8 @@ def sample_text(next_logits: NextLogits, tokenizer: Tokenizer, generation: Gener
 
 def _opening(tokenizer: Tokenizer) -> int:
     """The unseen token that stands for an empty prompt: one after which a text is likely to begin."""
-    if isinstance(tokenizer, LibraryTokenizer) and (end := tokenizer.library.token_to_id(END_OF_TEXT)) is not None:
+    end = tokenizer.library.token_to_id(END_OF_TEXT) if isinstance(tokenizer, LibraryTokenizer) else None
+    if end is not None and end < tokenizer.vocabulary:
         return int(end)
     for text in ("\n", ".", "。", " "):
         with suppress(InputError):

@@ -48,7 +48,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in table.items():
         key = prefix + str(name).strip()
-        is_empty_arm = prefix == "arms." and value == {}  # It has no settings, but is still an arm.
+        is_empty_arm = key.rpartition(".")[0] == "arms" and value == {}  # It has no settings, but is still an arm.
         entries = flatten(value, f"{key}.") if isinstance(value, Mapping) and not is_empty_arm else {key: value}
         if twice := entries.keys() & flat.keys():
             raise InputError(f"{min(twice)} is given twice; keep one")
