@@ -20,7 +20,7 @@ from tinygpt.tasks.events import run_failed
 
 MOST_TASKS = 1000
 """Beyond this many runs, a task shows several: a SQLite server drops events under many more tasks."""
-_FEW_RUNS = 200
+_FEW_RUNS = 100
 _TASK_SECONDS = 8
 """Beyond `_FEW_RUNS`, runs much shorter than this share a task, since a task costs a noticeable part of one."""
 _LOG_SECONDS = 15
