@@ -4,17 +4,20 @@ import json
 import os
 import pty
 import shlex
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import polars as pl
 import pytest
+from filelock import FileLock
 
-from tests.rigs.processes import COMMAND, free_port, wait_for
-from tests.rigs.servers import Api, prefect_server
-from tests.rigs.stores import bits, table
+from tests.rigs.processes import COMMAND, background, free_port, wait_for
+from tests.rigs.stores import bits, fill, table
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
+from tinygpt.system.store_paths import report_key
 
 QUICK = ("--steps", 20, "--set", "audit.windows=8", "--corpus", "builtin:prose")
 NAME = 'é "x"/<b>[bold]'
@@ -66,13 +69,31 @@ def test_the_bits_depend_on_neither_workers_nor_order_nor_the_command(tinygpt, t
 
 
 @pytest.mark.slow
-def test_with_no_server_configured_it_runs_its_own_and_keeps_the_records(tinygpt, tmp_path):
+def test_with_no_server_it_trains_while_its_own_boots_and_that_still_shows_every_run(tmp_path):
     home = {"PREFECT_API_URL": "", "PREFECT_HOME": str(tmp_path)}
-    assert "prefect" not in tinygpt("sweep", *QUICK, "--seeds", "0-2", env=home).stderr.lower()
-    with prefect_server(tmp_path) as url:
-        tasks = Api(url).call("POST", "/task_runs/filter")
-    assert {task["state_type"] for task in tasks} == {"COMPLETED"}
-    assert sum("seed=" in task["name"] for task in tasks) == 3 and "publish results" in {it["name"] for it in tasks}
+    with (
+        FileLock(tmp_path / "tinygpt-server.lock") as no_server_starts,
+        background(COMMAND, "sweep", *QUICK, "--seeds", "0-2", folder=tmp_path, env=home) as sweep,
+    ):
+        sweep.until(lambda: "[3/3]" in sweep.err)
+        no_server_starts.release()
+        assert sweep.wait(400) == 0 and "prefect" not in sweep.err.lower(), sweep.err
+    with closing(sqlite3.connect(tmp_path / "prefect.db")) as database:
+        tasks = dict(database.execute("select name, state_type from task_run"))
+    assert set(tasks.values()) == {"COMPLETED"}
+    assert tasks.keys() >= {"publish results", "write report", *(f"prose context=4 seed={it}" for it in range(3))}
+
+
+def test_a_finished_sweep_starts_no_server_and_only_renews_an_old_report(tinygpt, tmp_path):
+    store, home = tmp_path / "tinygpt-store", {"PREFECT_API_URL": "", "PREFECT_HOME": str(tmp_path / "prefect")}
+    report = store / report_key(fill(store).sweep_id)
+    report.write_text("current")
+    assert "2 planned, 0 trained, 2 reused" in tinygpt("sweep", *QUICK, "--seeds", "0-1", env=home).stdout
+    assert report.read_text() == "current"
+
+    os.utime(report, (0, 0))
+    assert str(report) in tinygpt("sweep", *QUICK, "--seeds", "0-1", env=home).stdout
+    assert "<svg" in report.read_text() and not list(tmp_path.rglob("prefect.db"))
 
 
 @pytest.mark.slow

@@ -3,7 +3,8 @@
 import json
 import os
 import signal
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,7 @@ def test_a_hung_trainer_is_replaced(api, tmp_path, undisturbed):
 
 def test_a_killed_sweep_leaves_no_process_and_loses_no_run(tinygpt, s3_store, undisturbed):
     with midway(s3_store) as sweep:
+        sweep.until(lambda: sweep.descendants("uvicorn"))
         children = sweep.descendants()
         sweep.kill()
         assert len(children) == 2  # Its trainer and its Prefect server.
@@ -77,11 +79,31 @@ def test_a_killed_sweep_leaves_no_process_and_loses_no_run(tinygpt, s3_store, un
 
 
 def test_a_sweep_outlives_its_prefect_server(tmp_path, undisturbed):
-    with midway(tmp_path, env={"PREFECT_CLIENT_MAX_RETRIES": "1"}) as sweep:
+    def flow_is_running():
+        with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{home}/prefect.db?mode=ro", uri=True)) as database:
+            return database.execute("select 1 from task_run").fetchone()
+
+    store, home = tmp_path / "store", tmp_path / "prefect"
+    with midway(store, env={"PREFECT_CLIENT_MAX_RETRIES": "1", "PREFECT_HOME": str(home)}) as sweep:
+        [trainer] = sweep.trainers()
+        trainer.suspend()  # Or it would finish before the server has started.
+        sweep.until(flow_is_running)
         sweep.descendants("uvicorn")[0].kill()
+        trainer.resume()
         assert sweep.wait(400) == 0, sweep.err
         assert "Traceback" not in sweep.err and json.loads(sweep.out)["trained"] == 3
-    assert bits(tmp_path) == undisturbed
+    assert bits(store) == undisturbed
+
+
+def test_a_sweep_whose_server_never_starts_ends_without_it(tmp_path, undisturbed):
+    with background(COMMAND, *SWEEP, "--store", tmp_path) as sweep:
+        for _ in ("its server", "one with an empty database"):
+            [server] = sweep.until(lambda: sweep.descendants("uvicorn"))
+            server.kill()
+            wait_for(lambda: not is_alive(server))  # noqa: B023
+        assert sweep.wait(400) == 0, sweep.err
+        assert "going on without Prefect" in sweep.err and json.loads(sweep.out)["trained"] == 3
+    assert bits(tmp_path) == undisturbed and list(tmp_path.rglob("report.html"))
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])

@@ -27,9 +27,8 @@ def dask_after(code):
 
 def test_auto_is_settled_by_the_least_able_worker(tmp_path, caplog):
     def choice(address, **flags):
-        with prepare(
-            SweepRequest([], {"recipe": "speedrun-2", **flags}, ["device=auto"], tmp_path, None, address)
-        ) as it:
+        flags |= {"recipe": "speedrun-2", "corpora": "builtin:prose"}
+        with prepare(SweepRequest([], flags, ["device=auto", "precision=auto"], tmp_path, None, address)) as it:
             [settings] = [each.settings for each in it.plan.configurations]
             return settings["engine"], settings["device"], settings["precision"]
 

@@ -4,15 +4,22 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
+import prefect
 import pytest
 from prefect import Flow
 
 import tinygpt
 from tests.rigs.processes import wait_for
 from tests.rigs.stores import QUICK, table
+from tinygpt.execution.messages import RunFinished, RunRequest, RunResult
+from tinygpt.outcomes import RunStatus
+from tinygpt.settings.resolve import resolve
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
+from tinygpt.tasks.training import open_run_tasks, runs_per_task
+from tinygpt.training.auto import resolve_auto
 
 
 def test_sweep_train_and_report_share_a_store(api, tmp_path):
@@ -86,6 +93,26 @@ def test_the_flow_trains_until_decided_and_shows_its_planning_and_comparing(api,
 
     rounds = {"gather tables": 2, "compare": 2}
     wait_for(lambda: steps() == {"plan sweep": 1, "stage prose": 1, **rounds, "write report": 1, "publish results": 1})
+
+
+def test_many_short_runs_share_tasks_and_each_is_in_a_log(api):
+    settings = resolve_auto(resolve([])).model_dump_json()
+    blank = RunRequest("", "config", "", settings, 1, "prose", "", None, "sweep", "sweep-0", "store", None)
+    requests = [replace(blank, run_id=str(seed), label=f"seed={seed}") for seed in range(101)]
+    assert [runs_per_task(requests[:1] * count) for count in (100, 101, 100_000)] == [1, 3, 100]
+
+    @prefect.flow
+    def show():
+        with open_run_tasks() as tasks:
+            tasks.expect(requests)
+            for request, status in zip(requests, [*["completed"] * 5, "failed", "completed"], strict=False):
+                tasks.show(RunFinished(request, RunResult(request.run_id, RunStatus(status), "detail")))
+
+    flow_run = str(show(return_state=True).state_details.flow_run_id)
+    states = {"seed=0 and 2 more": "COMPLETED", "seed=3 and 2 more": "FAILED", "seed=6 and 2 more": "CANCELLED"}
+    wait_for(lambda: {it["name"]: it["state_type"] for it in api.of_flow_run("task_runs", flow_run)} == states)
+    logs = {"flow_run_id": {"any_": [flow_run]}}
+    wait_for(lambda: all(f"(run {it})" in str(api.call("POST", "/logs/filter", logs=logs)) for it in range(7)))
 
 
 def test_the_server_is_shown_no_token_and_no_private_parameter():

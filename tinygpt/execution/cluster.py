@@ -196,13 +196,3 @@ def _check_store(url: str, key: str) -> str | None:
     except TinyGPTError as error:
         reason = f"There, tinygpt {error}"
     return f"(on {platform.node()}) cannot see the store {url}. {reason}"
-
-
-def check_cluster(address: str, settings: Sequence[Settings]) -> None:
-    with machines_at(address) as machines:
-        machines.check_runs(settings)
-
-
-def check_shared_store(address: str, store: Store) -> None:
-    with machines_at(address) as machines:
-        machines.check_store(store)
