@@ -7,6 +7,7 @@ import pytest
 import tinygpt
 from tests.rigs.stores import plan_of, stored_plan, sweep_here, table
 from tinygpt.settings.resolve import value_of
+from tinygpt.settings.run import Settings
 from tinygpt.sweeps import ignored_settings
 from tinygpt.system.errors import InputError
 
@@ -131,8 +132,8 @@ def test_every_setting_that_counts_as_ignored_leaves_the_weights_alone(tmp_path,
     for number, case in enumerate(cases):
         store, case = tmp_path / str(number), case | {"recipe": str(tmp_path / "plain.toml"), "engine": engine}
         [first] = stored_plan(store, sweep_here(store, "0", **case)).configurations
-        settings = ignored_settings.Settings.model_validate(first.settings)
-        ignored = {key: OTHER_VALUES[key] for key in ignored_settings.ignored_settings(settings)}
+        settings = Settings.model_validate(first.settings)
+        ignored = {key: value for key, value in OTHER_VALUES.items() if ignored_settings.why_ignored(settings, key)}
         if settings.model.kind == "bdh":
             ignored = {"model.neuron_block": ignored["model.neuron_block"]}
         else:
@@ -143,3 +144,26 @@ def test_every_setting_that_counts_as_ignored_leaves_the_weights_alone(tmp_path,
         assert len(hashes) == 2 and hashes[0] == hashes[1], case
         covered |= ignored.keys()
     assert covered >= {key for keys, *_ in ignored_settings._RULES for key in keys} - {"model.neuron_block"}
+
+
+def test_a_users_model_and_a_built_in_one_each_ignore_the_others_axes(tmp_path, caplog):
+    (tmp_path / "idea.py").write_text(
+        "from torch import nn\n"
+        "def Net(vocabulary, context, width=4):\n"
+        "    return nn.Sequential(nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary))\n"
+    )
+    text = """context = 8
+[grid]
+model.layers = [1, 2]
+model.options.width = [4, 8]
+[arms.gpt]
+[arms.idea]
+model.kind = "idea.py:Net"
+"""
+    assert [tuple(it.values()) for it in varied(plan_of(HEAD + text, tmp_path))] == [
+        ("gpt", 1, None),
+        ("gpt", 2, None),
+        ("idea", None, 4),
+        ("idea", None, 8),
+    ]
+    assert "model.options.width has no effect where model.kind is gpt" in caplog.text

@@ -24,6 +24,7 @@ from tinygpt.system.store_paths import is_resume_state, plan_key, record_key
 from tinygpt.training import checks
 from tinygpt.training.loop import Stopped, run
 from tinygpt.training.resuming import resume_newest
+from tinygpt.training.stored_code import load_code
 
 Upload = Callable[[], RunResult]
 """The part of a job that needs no core: it stores the run, if there is one to store, and gives the result."""
@@ -74,6 +75,7 @@ class Job:
 
     def _training(self, settings: Settings, store: Store) -> Callable[..., Outcome]:
         """The training loop, with this run's inputs."""
+        load_code(settings, store)
         dataset = fetch_dataset(self.request, settings, store, self.scratch)
         train = partial(run, settings, dataset, parent=fetch_parent(self.request, store, self.scratch))
         return partial(train, on_event=self.on_event, threads=self.threads, should_stop=self.should_stop)

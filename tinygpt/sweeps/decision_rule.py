@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from tinygpt.analysis.comparison import DEFAULT_MARGIN, check_options
+from tinygpt.analysis.comparison import DEFAULT_MARGIN, Judging, check_options
 from tinygpt.analysis.conditions import as_text
 from tinygpt.settings.layers import flatten
 from tinygpt.system.errors import InputError, Problems
@@ -26,14 +26,11 @@ _TYPES: dict[str, tuple[Any, str]] = {
 
 
 @dataclass(frozen=True)
-class DecisionRule:
+class DecisionRule(Judging):
     """A sweep's plan records these fields, and its id depends on them."""
 
     max_seeds: int | None = None
     """Add seeds to undecided groups, up to this many each. None trains only the seeds that are given."""
-    margin: float = DEFAULT_MARGIN
-    metric: str | None = None
-    baseline: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tinygpt.settings.run import Settings
 from tinygpt.store.records import Space
 from tinygpt.sweeps.axes import Axes
 from tinygpt.sweeps.configurations import Configurer
-from tinygpt.sweeps.ignored_settings import ignored_settings
+from tinygpt.sweeps.ignored_settings import why_ignored
 from tinygpt.sweeps.points import Point
 from tinygpt.sweeps.seeds import MOST_RUNS
 from tinygpt.sweeps.starting_weights import Start
@@ -103,15 +103,15 @@ class _Expansion:
     def points(self, arm: _Arm) -> Iterator[Point]:
         keys = sorted(arm.axes.grid, key=lambda key: (key != "recipe", key != "context"))
         # Points that differ only on axes that they ignore are gathered, and trained once.
-        alike: dict[str, list[tuple[dict[str, Any], Point]]] = {}
+        alike: dict[str, list[tuple[dict[str, Any], dict[str, Any], Point]]] = {}
         for combination in product(*(arm.axes.grid[key].values for key in keys)):
             values = dict(zip(keys, combination, strict=True))
             if point := self._point(arm, values):
-                heeded = {key: value for key, value in values.items() if key not in _ignored(point)}
-                alike.setdefault(repr(heeded), []).append((heeded, point))
-        for (heeded, first), *others in alike.values():
-            same = [first, *(point for _, point in others)]
-            ignored = [key for key in keys if len({repr(it.varied[key]) for it in same}) > 1 and key not in heeded]
+                heeded = {key: value for key, value in values.items() if not _ignores(point, key)}
+                alike.setdefault(repr(heeded), []).append((values, heeded, point))
+        for rows in alike.values():
+            heeded, same = rows[0][1], [point for *_, point in rows]
+            ignored = [key for key in keys if len({repr(values[key]) for values, *_ in rows}) > 1]
             yield from self._merged(arm, heeded, ignored, same) if ignored and not self.problems.found else same
 
     def _point(self, arm: _Arm, values: Mapping[str, Any]) -> Point | None:
@@ -119,7 +119,7 @@ class _Expansion:
         settings_with, space, examples = partial(arm.settings, values), arm.space, list[Settings]()
         try:
             examples = checked_examples(space, settings_with)
-            if unheeded := [key for key in space if all(key in ignored_settings(it) for it in examples)]:
+            if unheeded := [key for key in space if all(why_ignored(it, key) for it in examples)]:
                 self._warn(unheeded, examples[0], "is not tuned there")
                 space = {key: entry for key, entry in space.items() if key not in unheeded}
                 examples = checked_examples(space, settings_with)
@@ -166,14 +166,14 @@ class _Expansion:
 
     def _warn(self, keys: Sequence[str], settings: Settings, consequence: str) -> None:
         for key in keys:
-            cause = ignored_settings(settings)[key]
+            cause = why_ignored(settings, key) or key
             value = value_of(settings, cause)
             self.warnings[f"{key} has no effect where {cause} is {value or 'not set'}, so it {consequence}"] = None
 
 
-def _ignored(point: Point) -> set[str]:
-    """The settings that a point ignores, whatever values its tuning finds."""
-    return set.intersection(*(set(ignored_settings(it)) for it in point.examples or [point.settings]))
+def _ignores(point: Point, key: str) -> bool:
+    """Whether a setting has no effect on a point, whatever values its tuning finds."""
+    return all(why_ignored(it, key) for it in point.examples or [point.settings])
 
 
 def _matches(rule: Mapping[str, Any], point: Mapping[str, Any], settings: Settings | None) -> bool:

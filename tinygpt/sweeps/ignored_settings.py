@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tinygpt.settings.identity import digest, identifying_settings
 from tinygpt.settings.layers import flatten
+from tinygpt.settings.own_code import TABLES
 from tinygpt.settings.run import Settings
 
 _FALLING = ("cosine", "linear")
@@ -35,13 +36,15 @@ _RULES: Sequence[tuple[Sequence[str], Callable[[Settings], bool], str]] = (
 )
 
 
-def ignored_settings(settings: Settings) -> dict[str, str]:
-    """By the key of each setting that these ignore, the key of the setting that makes them do so."""
-    return {key: cause for keys, applies, cause in _RULES if applies(settings) for key in keys}
+def why_ignored(settings: Settings, key: str) -> str | None:
+    """The key of the setting that leaves `key` without effect. None if it has an effect."""
+    table, _, name = key.partition(".")
+    if table in TABLES and getattr(settings, table).ignores(name):
+        return f"{table}.kind"
+    return next((cause for keys, applies, cause in _RULES if key in keys and applies(settings)), None)
 
 
 def effect_of(settings: Settings) -> str:
     """A hash that is equal for settings that differ only in what they ignore."""
-    ignored = ignored_settings(settings)
     values = flatten(identifying_settings(settings))
-    return digest({key: value for key, value in values.items() if key not in ignored})
+    return digest({key: value for key, value in values.items() if not why_ignored(settings, key)})

@@ -16,6 +16,7 @@ from tinygpt.sweeps.corpus_entries import located_entry
 from tinygpt.sweeps.starting_weights import locate_source
 from tinygpt.system.errors import Problems
 from tinygpt.system.paths import starting_folder
+from tinygpt.system.snapshots import Reference
 from tinygpt.system.urls import redacted_values
 
 _FLAGS = {
@@ -105,6 +106,8 @@ def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
         return [word for source in located for word in ("--corpus", source)]
     if key in ("validation", "data.validation") and str(value).lower() != "none":
         return ["--validation", locate(os.fspath(value), folder)]
+    if key.endswith(("model.kind", "optimizer.kind")) and isinstance(value, str) and Reference.parse(value).is_file:
+        value = os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111
     if key == "start_from":
         return ["--from", locate_source(os.fspath(value), folder)]
     if key in ("until_decided", "trust_code") and value is True:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tinygpt.store.code import code_hashes, put_code
 from tinygpt.store.inputs import put_input
 from tinygpt.store.store import Store
 from tinygpt.store.texts import fetch_corpus, put_corpus, put_tokens
@@ -22,7 +23,7 @@ def stage_corpus(name: str, sha256: str, tokens: Sequence[str], scratch: str, st
 def stage_corpora(state: SweepState, stage: Callable[..., object] = stage_corpus) -> None:
     """Call `stage` for each corpus or validation text that is not staged yet, or has a new tokenized form.
 
-    The checkpoints that runs start from are uploaded too.
+    The checkpoints that runs start from, and users' own code, are uploaded too.
     """
     names: dict[str, str] = {}
     needed: set[tuple[str, str | None]] = set()
@@ -38,4 +39,7 @@ def stage_corpora(state: SweepState, stage: Callable[..., object] = stage_corpus
     parents = {(each.parent.sha256, None) for each in state.plan.configurations if each.parent}
     for sha256, _ in parents - state.staged:
         put_input(state.store, "parents", state.submission.corpora.scratch / sha256)
-    state.staged |= needed | parents
+    code = {(sha256, None) for sha256 in code_hashes(state.plan.configurations)}
+    for sha256, _ in code - state.staged:
+        put_code(state.store, sha256)
+    state.staged |= needed | parents | code

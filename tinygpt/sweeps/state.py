@@ -72,7 +72,7 @@ class SweepState:
         self.comparison: Comparison | None = None
         """The comparison after the latest round, which the strategy goes by."""
         self.staged: set[tuple[str, str | None]] = set()
-        """What is known to be in the store: the hash of each corpus or parent, and the name of a tokenized form."""
+        """What is known to be in the store: the hash of each input, with the name of a tokenized form."""
         self._unscanned: set[str] = set()
         """Runs that were sent to a trainer, and have not been looked for in the store since."""
         self._started_at = self._scanned_at = self._written_at = time.monotonic()
