@@ -2,6 +2,7 @@
 
 from tinygpt.engines.fused import gpt, leanexe
 from tinygpt.engines.fused.choice import gpt_kernel_is_quicker
+from tinygpt.engines.fused.gpt.layout import TOKEN_MULTIPLE
 from tinygpt.engines.fused.gpt.memory import Plan
 from tinygpt.engines.interface import Engine, EngineSpec, Heartbeat
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
@@ -24,6 +25,7 @@ class FusedSpec(EngineSpec):
     def obstacles(self, settings: Settings) -> list[str]:
         training = settings.training
         needs = {"the cpu device": settings.device in ("cpu", "auto"), "no compilation": not training.compile}
+        needs["a built-in optimizer"] = not settings.optimizer.is_own
         if uses_leanexe_kernel(settings) and settings.model == LEANEXE_MODEL:
             in_float64 = {
                 "the bytes tokenizer": settings.data.tokenizer == "bytes",
@@ -55,6 +57,9 @@ class FusedSpec(EngineSpec):
         from tinygpt.engines.fused.gpt.engine import GPTEngine
 
         return GPTEngine(settings, vocabulary, seed, heartbeat)
+
+    def sampling_multiple(self) -> int:
+        return TOKEN_MULTIPLE
 
     def warm_up(self, settings: Settings) -> None:
         if uses_leanexe_kernel(settings):
