@@ -12,8 +12,7 @@ import tinygpt
 from tests.rigs.servers import s3_client
 from tinygpt.checkpoints.reading import read_checkpoint
 from tinygpt.data import unpacking
-from tinygpt.data.sources import read_validation
-from tinygpt.settings.data import DataSettings
+from tinygpt.data.sources import CorpusReader, CorpusSource
 from tinygpt.system.errors import InputError
 
 SPLITS = {"d/README.md": "card", "d/wiki.train.txt": "a\r\nb", "d/valid.txt": "v", "d/test.txt": "t"}
@@ -52,15 +51,17 @@ HUB = {
     [
         (SPLITS, (b"a\nb", b"v")),
         (HUB, (b"a\nb", b"v")),
+        ({"d/make.py": "import os" * 9, "d/train.csv": "text\na", "d/val.csv": "text\nv"}, (b"a", b"v")),
         ({"d/train.txt": "a", "d/test.txt": "t"}, (b"a", None)),
         ({"d/a.jsonl": row("a"), "d/b.csv": "text\nb\n", "d/notes.txt": "n"}, (b"a\nb", None)),
         ({"d/a.txt.zst": pyarrow.compress(b"a", "zstd", asbytes=True)}, (b"a", None)),
         # These are read as the first release read them.
         ({"d/train.py": "a", "d/test.py": "t"}, (b"t\na", None)),
+        ({"d/model.py": "import os", "d/train.json": "{}"}, (b"import os\n{}", None)),
         ({"d/book.txt": "a long book", "d/index.csv": "text\nb"}, (b"a long book\ntext\nb", None)),
         ({"d/a.txt": "a" * 99, "d/b.txt.zst": pyarrow.compress(b"b", "zstd", asbytes=True)}, (b"a" * 99, None)),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_folder_gives_its_data_by_split(files, expected, write, load):
     write(files)
@@ -77,7 +78,7 @@ def test_bytes_ignores_splits_and_a_validation_text_replaces_only_the_validation
     write(SPLITS | {"other.txt": "o"})
     assert texts(load("d", format="bytes")) == (b"card\nt\nv\na\r\nb", None)
     assert texts(load("d", validation="other.txt")) == (b"a\nb", b"o")
-    assert read_validation(str(tmp_path / "d"), tmp_path, DataSettings()).path.read_bytes() == b"v"
+    assert CorpusReader(tmp_path, []).read_validation(CorpusSource(str(tmp_path / "d"))).path.read_bytes() == b"v"
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])

@@ -12,10 +12,11 @@ from tinygpt.settings.data import Format
 
 _SPLITS = {"train": "train", "val": "validation", "valid": "validation", "validation": "validation", "test": "test"}
 _CARD = re.compile(r"(readme|licen[cs]e|copying|citation|notice|changelog)\b", re.IGNORECASE)
-# What comes with a dataset: the scripts that made it, pictures, and the records of Hugging Face and nanoGPT.
-_NOTE = re.compile(
-    r".*\.(py|pyc|ipynb|sh|pkl|yaml|yml|toml|png|jpg)|merges\.txt|(dataset_(info|infos|dict)|dataset-metadata|state"
-    r"|config|meta|metadata|vocab|tokenizer.*|special_tokens_map|store)\.json",
+_SCRIPT = re.compile(r".*\.(py|ipynb|sh|yaml|yml|toml)", re.IGNORECASE)
+# What else comes with a dataset: pictures, its tokenizer, and the records of Hugging Face and nanoGPT.
+_METADATA = re.compile(
+    r".*\.(pyc|pkl|png|jpg)|merges\.txt|(dataset_(info|infos|dict)|dataset-metadata|state|config|meta|metadata|vocab"
+    r"|tokenizer.*|special_tokens_map|store)\.json",
     re.IGNORECASE,
 )
 
@@ -26,10 +27,13 @@ def select(files: Sequence[DataFile], asked: Format | None, source: str) -> tupl
     """What kind of data a folder holds, and its files by split. A folder without splits is all `train`."""
     data = [file for file in files if not is_hidden(file) and not _is_note(file)]
     kind = _kind(files, data, asked)
+    others = [file.name for file in data if format_of(file.name, asked).kind != kind]
     if kind != "text":
         data = [file for file in data if format_of(file.name, asked).kind == kind]
     splits = {} if asked == "bytes" else _splits(data, source)
-    if kind == "text" and not splits:
+    if kind == "text" and (others or not splits):
+        if others:
+            _log.warning("corpus %s is mostly text, so these are not read as tables or ids: %s", source, some(others))
         return kind, {"train": _plain_files(files, asked, source)}
     used = set(data)
     if skipped := [file.name for file in files if file not in used and not is_hidden(file)]:
@@ -45,12 +49,9 @@ def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (", …" if len(names) > most else "")
 
 
-def _is_card(file: DataFile) -> bool:
-    return bool(_CARD.match(PurePosixPath(file.name).name))
-
-
 def _is_note(file: DataFile) -> bool:
-    return _is_card(file) or bool(_NOTE.fullmatch(PurePosixPath(file.name).name))
+    name = PurePosixPath(file.name).name
+    return bool(_CARD.match(name) or _METADATA.fullmatch(name) or _SCRIPT.fullmatch(name))
 
 
 def _kind(files: Sequence[DataFile], data: Sequence[DataFile], asked: Format | None) -> Kind:
@@ -58,9 +59,10 @@ def _kind(files: Sequence[DataFile], data: Sequence[DataFile], asked: Format | N
     tables, ids = ([file for file in data if format_of(file.name, asked).kind == kind] for kind in ("table", "ids"))
     if {"train", "validation"} <= set(map(_split_of, ids)):  # nanoGPT leaves its larger input.txt beside them.
         return "ids"
-    # Source code and pictures count against it, unless nothing but notes stands beside the tables or ids.
-    is_all = bool(data) and len(data) == len(tables) + len(ids) and all(map(_split_of, data))
-    if not is_all and not _are_most([*tables, *ids], files):
+    splits = set(map(_split_of, tables))
+    if len(tables) == len(data) and len(splits) > 1 and None not in splits:  # however long its scripts are
+        return "table"
+    if not _are_most([*tables, *ids], files):
         return "text"
     return "table" if _size(tables) >= _size(ids) and tables else "ids"
 
@@ -70,8 +72,9 @@ def _size(files: Sequence[DataFile]) -> int:
 
 
 def _are_most(part: Sequence[DataFile], files: Sequence[DataFile]) -> bool:
-    """Whether these files have most of a folder's bytes. A long README does not outweigh a small dataset."""
-    return 2 * _size(part) > _size([file for file in files if not is_hidden(file) and not _is_card(file)])
+    """Whether these files have most of a folder's bytes. Of its notes only scripts count, as they may be code."""
+    counted = [it for it in files if not is_hidden(it) and (not _is_note(it) or _SCRIPT.fullmatch(it.name))]
+    return 2 * _size(part) > _size(counted)
 
 
 def _plain_files(files: Sequence[DataFile], asked: Format | None, source: str) -> list[DataFile]:

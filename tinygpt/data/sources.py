@@ -76,6 +76,7 @@ class CorpusReader:
         return replace(corpus, name=source.name or corpus.name, validation=validation or corpus.validation)
 
     def read_validation(self, source: CorpusSource) -> Corpus:
+        """Read a text to score models on. Of a folder with splits it is the validation or else the test split."""
         return self._files(source, clean=True, held_out=True)
 
     def _files(self, source: CorpusSource, *, clean: bool, held_out: bool = False, uses_split: bool = False) -> Corpus:
@@ -124,9 +125,3 @@ def read_for_run(
     reader, asked = CorpusReader(scratch, layers), CorpusSource(locate(source, Path.cwd()))
     corpus = reader.read(asked)
     return corpus, reader.layer(asked, corpus, has_tokenizer=has_tokenizer)
-
-
-def read_validation(location: str, scratch: Path, data: DataSettings) -> Corpus:
-    """Read a text to score models on, as clean text. Of a folder with splits it is the validation or the test split."""
-    values = {f"data.{key}": getattr(data, key) for key in ("format", "column", "encoding")}
-    return CorpusReader(scratch, [Layer(values)]).read_validation(CorpusSource(location))

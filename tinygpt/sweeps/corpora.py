@@ -49,10 +49,10 @@ class SweepCorpora:
         has_tokenizer: bool = False,
     ) -> None:
         """`layers` are the settings that all runs share. `has_tokenizer` is for runs that start from a checkpoint."""
-        if sources is None:
-            if not problems.found:
-                _log.warning("no corpus is given, so %s is used", DEFAULT_CORPUS)
+        if sources is None and not problems.found:  # Otherwise the file that names them may not have been read.
+            _log.warning("no corpus is given, so %s is used", DEFAULT_CORPUS)
             sources = [CorpusSource(DEFAULT_CORPUS)]
+        sources = sources or []
         try:
             reader = CorpusReader(self.scratch, layers)
         except InputError as error:  # Reading with other settings would report mistakes that are none.
