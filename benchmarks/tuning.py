@@ -7,7 +7,7 @@ import math
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -60,23 +60,21 @@ def drawn(entry: Range, random: np.random.Generator) -> float:
     return round(value) if isinstance(entry.low, int) else value
 
 
+def simulated_loss(repeat: int, arm: int, values: Mapping[str, Any], share: float, seed: int) -> float:
+    """Flat for a decade on each side of the arm's best rate, with normal noise."""
+    noise = np.random.default_rng([repeat, arm, seed, round(values["rate"] * 1e9)]).normal(0, 0.02)
+    return 2 + max(0, abs(math.log10(values["rate"]) + 2.5 - arm) - 1) ** 2 + noise
+
+
 def simulation(repeats: int = 1000, judging: int = 8) -> None:
-    """Two arms whose best losses are equal. Near its best rate an arm's loss is flat, and a run's noise is normal."""
+    """Two arms whose best losses are equal, so that every `better` or `worse` is false."""
     space: Space = {"rate": Range(low=1e-4, high=1.0, log=True)}
     print(f"\n## False verdicts in {repeats:,} simulations, looking after each seed from 3 to {judging}\n")
     print("| Arms | Judged on fresh seeds | Judged on the tuning seeds |\n|---|--:|--:|")
     for title, tunes_baseline in {"Both tuned": True, "The baseline is at its best rate, untuned": False}.items():
         false = np.zeros(2)
         for repeat in range(repeats):
-
-            def loss_of(arm: int, repeat: int = repeat) -> Loss:
-                def loss(values: Mapping[str, Any], share: float, seed: int) -> float:
-                    noise = np.random.default_rng([repeat, arm, seed, round(values["rate"] * 1e9)]).normal(0, 0.02)
-                    return 2 + max(0, abs(math.log10(values["rate"]) + 2.5 - arm) - 1) ** 2 + noise
-
-                return loss
-
-            losses, tuning = [loss_of(0), loss_of(1)], TUNING_SEEDS[:judging]
+            losses, tuning = [partial(simulated_loss, repeat, arm) for arm in (0, 1)], TUNING_SEEDS[:judging]
             chosen = [
                 winner(space, loss, "tpe", 16, repeat, tuning) if arm or tunes_baseline else {"rate": 0.003}
                 for arm, loss in enumerate(losses)

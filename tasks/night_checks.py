@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import polars as pl
 from prefect import get_run_logger
 
 from tinygpt.analysis.comparison import Comparison
@@ -11,6 +12,7 @@ from tinygpt.analysis.selection import select_plans
 from tinygpt.analysis.stored_sweeps import compare_plans
 from tinygpt.execution.messages import RunFinished, RunResult
 from tinygpt.outcomes import RunStatus
+from tinygpt.store.code import is_submitted
 from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Plan
 from tinygpt.sweeps.run_requests import run_request
@@ -31,7 +33,9 @@ def earlier_nights(state: SweepState) -> list[Plan]:
 def replay_stored_run(state: SweepState, dispatcher: Dispatcher) -> RunResult | None:
     """Train a stored run again. Each night takes another, from the latest night that has one, or else tonight's."""
     for plan in [*reversed(earlier_nights(state)), state.plan]:
-        members = select_plans(state.store, [plan]).members.filter(status=RunStatus.COMPLETED)
+        # A user's stored code runs only if tonight's sweep has it too.
+        is_runnable = pl.col("config_id").is_in([it.config_id for it in plan.configurations if is_submitted(it)])
+        members = select_plans(state.store, [plan]).members.filter(is_runnable, status=RunStatus.COMPLETED)
         if members.height:
             member = members.row((state.plan.night or plan.submitted_at).toordinal() % members.height, named=True)
             configuration = next(it for it in plan.configurations if it.config_id == member["config_id"])

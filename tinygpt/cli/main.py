@@ -12,6 +12,7 @@ from tinygpt.cli.audit import audit
 from tinygpt.cli.compare import compare
 from tinygpt.cli.deploy import deploy
 from tinygpt.cli.describe import describe
+from tinygpt.cli.evaluate import evaluate
 from tinygpt.cli.export import export
 from tinygpt.cli.prune import prune
 from tinygpt.cli.report import report
@@ -35,7 +36,22 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for command in (sweep, train, runs, compare, report, sample, audit, export, describe, serve, deploy, verify, prune):
+for command in (
+    sweep,
+    train,
+    runs,
+    compare,
+    evaluate,
+    report,
+    sample,
+    audit,
+    export,
+    describe,
+    serve,
+    deploy,
+    verify,
+    prune,
+):
     app.command()(command)
 app.add_typer(schedule, name="schedule")
 
