@@ -1,0 +1,134 @@
+"""Scoring a trained model on the whole of a text that it need not have been made for."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.data.corpora import Corpus
+from tinygpt.data.encoder import Encoder
+from tinygpt.data.splits import pieces
+from tinygpt.data.tokenizers import LibraryTokenizer, Tokenizer
+from tinygpt.engines.interface import Engine, Floats, Tokens
+from tinygpt.engines.registry import make_engine, process_bytes
+from tinygpt.system.errors import InputError
+from tinygpt.system.limits import available_memory
+from tinygpt.training.checkpoint_audit import scoring_settings
+from tinygpt.training.evaluation import LN_2
+
+_MOST_NAMED = 20
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float | None
+    """In nats per token. None if it is not finite, or if the model knows fewer than two of the text's tokens."""
+    bits_per_byte: float | None
+    tokens: int
+    """How many were predicted."""
+    unknown_characters: int
+    """How many of the text's characters the model has no token for."""
+    unknown_share: float
+    """Their share of the text's bytes."""
+    unknown: dict[str, int]
+    """The commonest of them, with their counts."""
+
+
+def score_checkpoint(checkpoint: Checkpoint, text: Corpus, threads: int = 1) -> Score:
+    """Predict each token but the first once, in adjacent windows. The text is read piece by piece."""
+    checkpoint.allow_code()
+    tokens = _TokenizedText(text, checkpoint.tokenizer)
+    settings, vocabulary = scoring_settings(checkpoint), checkpoint.tokenizer.vocabulary
+    if process_bytes(settings, vocabulary) > available_memory():
+        raise InputError("scoring this checkpoint needs more memory than is available")
+    engine = make_engine(settings, vocabulary, 0)
+    engine.load_weights(checkpoint.weights)
+    engine.use_threads(threads)
+
+    nats, predicted = 0.0, 0
+    for losses in _token_losses(engine, settings.context, tokens):
+        nats, predicted = nats + float(losses.sum()), predicted + losses.size
+    if not predicted and not tokens.unknown:
+        raise InputError(f"{text.name} is a single token, so there is nothing to predict. Give a longer text.")
+    loss = nats / predicted if predicted and math.isfinite(nats) else None
+    unknown_bytes = sum(len(_bytes(it)) * count for it, count in tokens.unknown.items())
+    bits = None
+    if loss is not None and tokens.is_reversible:  # The first token counts as an average one.
+        bits = loss * (predicted + 1) / (text.size - unknown_bytes) / LN_2
+    return Score(
+        loss,
+        bits,
+        tokens=predicted,
+        unknown_characters=sum(len(it) * count for it, count in tokens.unknown.items()),
+        unknown_share=unknown_bytes / text.size,
+        unknown={_bytes(it).decode(errors="backslashreplace"): n for it, n in tokens.unknown.most_common(_MOST_NAMED)},
+    )
+
+
+def _token_losses(engine: Engine, context: int, tokens: Iterable[Tokens]) -> Iterator[Floats]:
+    rest: Tokens = np.empty(0, np.uint8)
+    for piece in tokens:
+        rest = np.concatenate([rest, piece])
+        if (windows := (len(rest) - 1) // context) > 0:
+            yield engine.token_losses(rest, np.arange(windows) * context)
+            rest = rest[windows * context :]
+    if len(rest) > 1:  # The last window is filled up, which changes no prediction before the filling.
+        yield engine.token_losses(np.pad(rest, (0, context + 1 - len(rest))), np.arange(1))[0, : len(rest) - 1]
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+class _TokenizedText:
+    """A text's token ids, in pieces. Reading them fills in `unknown` and `is_reversible`."""
+
+    def __init__(self, text: Corpus, tokenizer: Tokenizer) -> None:
+        self._text, self._tokenizer = text, tokenizer
+        self.unknown = Counter[str]()
+        self.is_reversible = not text.holds_ids and tokenizer.kind != "wordpiece"
+        """Whether the tokens give back the text, less its unknown characters, as bits per byte require."""
+        if tokenizer.kind == "ids" and not text.holds_ids:
+            raise InputError(f"the model was trained on token ids, and {text.name} is text. Give a corpus of its ids.")
+
+    def __iter__(self) -> Iterator[Tokens]:
+        dtype = np.min_scalar_type(self._tokenizer.vocabulary - 1)
+        return (piece.astype(dtype) for piece in (self._ids() if self._text.holds_ids else self._encoded()))
+
+    def _ids(self) -> Iterator[Tokens]:
+        ids, vocabulary = self._text.array(), self._tokenizer.vocabulary
+        if ids.min() < 0 or ids.max() >= vocabulary:
+            raise InputError(
+                f"{self._text.name} has ids from {ids.min()} to {ids.max()}, but the model has 0 to {vocabulary - 1}. "
+                "Give ids that the model's own tokenizer made."
+            )
+        return pieces(ids, [(0, len(ids))], is_text=False)
+
+    def _encoded(self) -> Iterator[Tokens]:
+        tokenizer, encode = self._tokenizer, Encoder(self._tokenizer)
+        for piece in pieces(self._text.array(), [(0, self._text.size)], is_text=True):
+            text = piece.tobytes().decode(errors="surrogateescape")
+            if lacking := "".join(filter(self._lacks, set(text))):
+                pattern = re.compile(f"[{re.escape(lacking)}]")
+                self.unknown.update(pattern.findall(text))
+                text = pattern.sub("", text)
+            if isinstance(tokenizer, LibraryTokenizer):
+                ids, lost = tokenizer.encode_and_count_lost(text)
+                self.unknown.update(lost)
+                self.is_reversible = self.is_reversible and not lost and tokenizer.decode(ids) == text
+                yield np.array(ids)
+            elif text:
+                yield encode(np.frombuffer(_bytes(text), np.uint8))
+
+    def _lacks(self, character: str) -> bool:
+        if isinstance(self._tokenizer, LibraryTokenizer):  # It may know a word but not its letters, so it counts later.
+            return "\udc80" <= character <= "\udcff"  # A byte that is not UTF-8.
+        try:
+            self._tokenizer.encode(character)
+        except InputError:
+            return True
+        return False

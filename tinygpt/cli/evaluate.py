@@ -1,0 +1,158 @@
+"""`tinygpt evaluate`."""
+
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tinygpt.cli.audit import names_a_sweep
+from tinygpt.cli.compare import BaselineOption, ByOption, MarginOption, WhereOption
+from tinygpt.cli.options import JsonOption, StoreOption, TrustCodeOption
+from tinygpt.reports.terminal import print_table
+from tinygpt.reports.text import number_text, visible
+from tinygpt.system.errors import InputError, Problems
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from tinygpt.data.corpora import Corpus
+    from tinygpt.store.store import Store
+
+_log = logging.getLogger(__name__)
+_PROGRESS_SECONDS = 5
+_READING_KEYS = ("data.column", "data.format", "data.encoding")
+_METRICS = {"loss": "validation_loss", "validation_loss": "validation_loss", "bits_per_byte": "bits_per_byte"}
+_JSON_COLUMNS = ("run_id", "corpus", "loss", "bits_per_byte", "tokens", "unknown_characters")
+
+
+def evaluate(
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A checkpoint's file or URL, a run id, or a sweep's name or id.")
+    ],
+    corpora: Annotated[
+        list[str], Option("--corpus", metavar="C", help="The text: a file, folder, glob, URL or name. Repeatable.")
+    ],
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="How to read it: data.column, data.format or data.encoding."),
+    ] = None,
+    where: WhereOption = None,
+    by: ByOption = None,
+    metric: Annotated[
+        str | None, Option(metavar="M", help="loss or bits_per_byte, for a sweep's comparison. Default: as in compare.")
+    ] = None,
+    baseline: BaselineOption = None,
+    margin: MarginOption = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", min=1, max=1024, help="Runs at once. Default: one per usable core.")
+    ] = None,
+    trust_code: TrustCodeOption = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score a checkpoint, a run or a whole sweep on any text.
+
+    A stored run's score is kept, and never computed twice. A sweep ends with its comparison on that text.
+
+    \b
+    Example:
+      tinygpt evaluate contexts --corpus test.txt
+    """
+    from tinygpt.analysis.selection import select
+    from tinygpt.analysis.stored_sweeps import select_and_compare
+    from tinygpt.api import evaluate as api
+    from tinygpt.reports.comparison_text import as_terminal
+    from tinygpt.store.store import Store
+    from tinygpt.system.limits import usable_cores
+    from tinygpt.system.paths import scratch_folder
+    from tinygpt.training.sources import fetch
+
+    if metric is not None and metric not in _METRICS:
+        raise InputError(f"--metric is {metric!r}, but must be loss or bits_per_byte.")
+    judging = {"--by": by, "--where": where, "--metric": metric, "--baseline": baseline, "--margin": margin}
+    given = [flag for flag, value in judging.items() if value is not None]
+    workers, compare = workers or usable_cores(), None
+    score: Callable[[Corpus], pl.DataFrame]
+    if names_a_sweep(source, store):
+        opened = Store.existing(store)
+        runs = api.runs_to_score(select(opened, [source]), where or [])
+        compare = partial(select_and_compare, opened, source, by, where, _METRICS.get(metric or ""), baseline, margin)
+        score = partial(_score_runs, opened, runs, workers, trust_code)
+    elif source.lower().endswith(".toml"):
+        raise InputError(f"{source} is not a checkpoint. To score its sweep, give the sweep's name.")
+    elif given:
+        raise InputError(f"{given[0]} is for a sweep, and {source} is none. Leave it out.")
+    else:
+        checkpoint = fetch(source, store, trust_code=trust_code)
+        score = partial(api.evaluate_checkpoint, checkpoint, threads=workers)
+        if "://" not in source and not os.path.lexists(os.path.expanduser(source)):  # noqa: PTH111
+            opened = Store.existing(store)
+            score = partial(_score_runs, opened, api.stored_run(opened, source), workers, trust_code)
+
+    with scratch_folder() as scratch:
+        texts, found = _read_texts(corpora, assignments or [], scratch), list[dict[str, Any]]()
+        if compare and given:  # A mistake in these is reported before the runs are scored.
+            compare(scores=api.stand_in_scores(runs, texts[0]))
+        for text in texts:
+            rows = score(text)
+            for note in api.unknown_character_notes(rows):
+                _log.warning("%s", note)
+            if compare and not as_json:
+                _, comparison = compare(scores=api.comparable_scores(rows, text))
+                print("\n" * bool(found) + as_terminal(comparison), flush=True)
+            found += rows.select(_JSON_COLUMNS).to_dicts()
+    if as_json:
+        print(json.dumps(found))
+    elif not compare:
+        _print_scores(found)
+
+
+def _print_scores(rows: Sequence[dict[str, Any]]) -> None:
+    header, lines = ["corpus", "loss", "bits per byte", "tokens", "unknown characters"], []
+    for row in rows:
+        scores = number_text(row["loss"]), number_text(row["bits_per_byte"])
+        lines.append([row["corpus"], *scores, f"{row['tokens']:,}", f"{row['unknown_characters']:,}"])
+    print_table(header, lines, right=header[1:])
+
+
+def _read_texts(corpora: Sequence[str], assignments: Sequence[str], scratch: Path) -> list["Corpus"]:
+    from tinygpt.data.corpora import locate
+    from tinygpt.data.sources import CorpusReader, CorpusSource
+    from tinygpt.settings.layers import parse_assignments
+
+    layer = parse_assignments(assignments)
+    if others := sorted(layer.values.keys() - set(_READING_KEYS)):
+        raise InputError(f"--set takes only {', '.join(_READING_KEYS)} here. The model has its own {others[0]}.")
+    reader, problems, texts = CorpusReader(scratch, [layer]), Problems(), []
+    for corpus in dict.fromkeys(corpora):
+        with problems.gather():
+            texts.append(reader.read_validation(CorpusSource(locate(corpus, Path.cwd()))))
+    problems.check()
+    return texts
+
+
+def _score_runs(store: "Store", runs: "pl.DataFrame", workers: int, trust_code: bool, text: "Corpus") -> "pl.DataFrame":
+    """Score the runs, and say on stderr how far that is."""
+    from tinygpt.api.evaluate import evaluate_runs
+
+    said_at = time.monotonic()
+
+    def say(scored: int, missing: int) -> None:
+        nonlocal said_at
+        if not missing:
+            print(visible(f"Every score on {text.name} is already in the store"), file=sys.stderr)
+        elif not scored:
+            kept = f"; {runs.height - missing} already scored" if missing < runs.height else ""
+            print(visible(f"Scoring {missing} run{'s' * (missing != 1)} on {text.name}{kept}"), file=sys.stderr)
+        elif time.monotonic() - said_at > _PROGRESS_SECONDS:
+            said_at = time.monotonic()
+            print(f"[{scored}/{missing}]", file=sys.stderr)
+
+    return evaluate_runs(store, runs, text, workers, trust_code, say)
