@@ -15,6 +15,7 @@ from tinygpt.reports.recipe_files import write_recipes
 from tinygpt.reports.text import markdown_text, number_text, visible
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import recipe_names, resolve
+from tinygpt.store.store import Store
 
 NAMES = ['=1+1 "a|b", é', "<b>*x*</b> [y](z) `c` _d_", "三國演義" * 30, "two\nlines\x1b[31m", "@x\\"]
 
@@ -78,6 +79,6 @@ def test_a_saved_recipe_has_every_setting_of_its_group(sweeps, tmp_path, recipe)
     settings = resolve([Layer({"recipe": recipe, "generation.prompt": 'a "b"\\\n三\x7f'})])
     sweeps.add([2.0])
     sweeps.rows["runs"][0]["settings"] = settings.model_dump_json()
-    [path] = write_recipes(compare(sweeps.selection()), tmp_path)
+    [path] = write_recipes(Store(tmp_path), compare(sweeps.selection()), tmp_path)
     again = resolve([Layer({"recipe": str(path)})])
     assert again.model_copy(update={"recipe": recipe, "seed": settings.seed}) == settings

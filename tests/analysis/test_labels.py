@@ -47,7 +47,15 @@ def test_what_an_arm_sets_is_no_edit_but_an_edit_is(sweeps):
 
 
 @pytest.mark.parametrize(
-    "given", ["arm=new idea", "new idea", "kind=muon", "arm=new idea muon_learning_rate=0.01", "new idea, 0.01"]
+    "given",
+    [
+        "arm=new idea",
+        "new idea",
+        "kind=muon",
+        "arm=new idea muon_learning_rate=0.01",
+        "new idea, 0.01",
+        "prose arm=new idea",
+    ],
 )
 def test_ways_to_name_a_baseline(sweeps, given):
     assert baseline_of(arms(sweeps), given) == ARMS[1]
@@ -89,7 +97,9 @@ def test_changed_code_is_said_and_starts_new_groups(sweeps):
         sweeps.add(LOSSES, {"arm": "idea"}, fixed=own, sweep=digit)
     found = compare(sweeps.selection())
     assert found.table["group"].to_list() == ["arm=gpt", "arm=idea, code=11111111", "arm=idea, code=22222222"]
-    assert "The code of the model idea.py:Net changed between sweeps. Oldest first: 11111111; 22222222." in found.notes
+    assert found.notes == (
+        "The code changed between sweeps, for the model idea.py:Net. Oldest first: 11111111; 22222222.",
+    )
     assert labels(sweeps, where="code=22222222") == ["arm=idea, code=22222222"]
 
 

@@ -67,7 +67,7 @@ def test_corpora_on_one_validation_text(tmp_path):
     tables = [byte_pair_bits([texts[name].encode()], [texts["held"].encode()]) for name in ("xy", "ab")]
     assert found.table["byte_pair_bits"].to_list() == tables
 
-    [_, recipe] = write_recipes(found, tmp_path / "recipes")
+    [_, recipe] = write_recipes(Store(tmp_path / "store"), found, tmp_path / "recipes")
     again = {"corpora": str(tmp_path / "ab.txt"), "recipe": str(recipe), "training.steps": 40}
     assert sweep_here(tmp_path / "store", "0-1", "again", **again).trained == 0
 
@@ -80,3 +80,18 @@ def test_continued_runs_form_one_group_and_other_parents_another(tmp_path):
     parents = [tinygpt.results(tmp_path).members(name).collect()["run_id"][0] for name in ("short", "long")]
     labels = [f"learning_rate={rate}, parent={parent}" for parent in parents for rate in (0.1, 0.2)]
     assert table.select("group", "completed").rows() == [(label, 2) for label in labels]
+
+
+@pytest.mark.slow
+def test_edited_code_is_told_apart_and_saved_with_its_recipe(tmp_path):
+    store, source = tmp_path / "store", tmp_path / "idea.py"
+    for width in (4, 6):
+        layers = f"nn.Embedding(vocabulary, {width}), nn.Linear({width}, vocabulary)"
+        source.write_text(f"from torch import nn\ndef Net(vocabulary, context):\n    return nn.Sequential({layers})\n")
+        sweep_here(store, "0", "idea", context=4, **{"model.kind": f"{source}:Net"})
+    source.unlink()
+    _, found = select_and_compare(Store(store), "idea")
+    assert any(note.startswith("The code changed") for note in found.notes)
+    recipes = write_recipes(Store(store), found, tmp_path / "saved")
+    assert [sweep_here(store, "0", "again", recipe=str(path)).reused for path in recipes] == [1, 1]
+    assert judged_runs(store, "again") == judged_runs(store, "idea")

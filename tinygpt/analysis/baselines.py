@@ -88,10 +88,8 @@ def check_baseline(baseline: Conditions, planned: Sequence[Mapping[str, Any]]) -
 
 
 def _conditions(baseline: Conditions, keys: Keys, facts: Sequence[Mapping[str, Any]]) -> list[Condition]:
-    """The name of an arm or a corpus needs no key."""
     if not isinstance(baseline, Mapping):
-        names = {row[key]: f"{key}={row[key]}" for key in ("corpus", "arm") for row in facts if row.get(key)}
-        baseline = [names.get(text.strip(), text) for text in ([baseline] if isinstance(baseline, str) else baseline)]
+        baseline = [_with_keys(text.strip(), facts) for text in ([baseline] if isinstance(baseline, str) else baseline)]
     conditions = read_conditions(baseline, keys, "--baseline")
     for condition in conditions:
         if condition.key == "seed":
@@ -99,6 +97,19 @@ def _conditions(baseline: Conditions, keys: Keys, facts: Sequence[Mapping[str, A
     if len({condition.key for condition in conditions}) < len(conditions):
         raise InputError("--baseline names one key twice. There is one baseline: keep one value of each key.")
     return conditions
+
+
+def _with_keys(text: str, facts: Sequence[Mapping[str, Any]]) -> str:
+    """Spell out the bare name of an arm or a corpus, and a label that starts with its corpus, as a sweep prints them."""
+    if text in {row.get("arm") for row in facts}:
+        return f"arm={text}"
+    corpora = {row["corpus"]: row.get("data.validation_sha256") for row in facts if "corpus" in row}
+    for name in sorted(corpora, key=len, reverse=True):
+        if text == name:
+            return f"corpus={name}"
+        if text.startswith(f"{name} ") and "=" in (rest := text.removeprefix(name).strip())[1:]:
+            return f"corpus={name}, {rest}" if corpora[name] else rest
+    return text
 
 
 def _check_corpus(conditions: Sequence[Condition], *, has_validation: bool) -> None:

@@ -1,12 +1,14 @@
 """The notes under a comparison, which warn of whatever makes it incomplete or unfair."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
 from tinygpt.analysis.conditions import shown
 from tinygpt.analysis.groups import BLOWN_UP, Group, Grouping
 from tinygpt.analysis.intervals import ERROR_RATE, FEWEST_SEEDS, fewest_seeds
+from tinygpt.settings.own_code import TABLES
 
 _MOST_NAMED = 4
 _ADVISED_SEEDS = 8
@@ -161,14 +163,17 @@ def _on_edits(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
     for name, versions in texts.items():
         if len(versions) > 1:
             yield f"The corpus {name} changed between sweeps, which started new groups: {listed(versions)}."
-    for part in ("model", "optimizer"):
-        codes: dict[str, dict[str, None]] = {}
+    for table in TABLES:
+        codes: dict[tuple[Any, ...], dict[str, None]] = {}
         for each in (each for group in grouping.groups for each in group.configurations):
-            if code := each.settings.get(f"{part}.code"):
-                codes.setdefault(each.settings[f"{part}.kind"], {})[shown(code)] = None
-        for kind, versions in codes.items():
-            if len(versions) > 1:
-                yield f"The code of the {part} {kind} changed between sweeps. Oldest first: {listed(versions)}."
+            if code := each.settings.get(f"{table}.code"):
+                # The file may have moved. But two arms, or two values of an axis, may have files of one name.
+                kind = PurePath(each.settings[f"{table}.kind"]).name
+                codes.setdefault((kind, each.facts.get("arm"), each.varied.get(f"{table}.kind")), {})[shown(code)] = (
+                    None
+                )
+        for kind, hashes in dict.fromkeys((key[0], listed(its)) for key, its in codes.items() if len(its) > 1):
+            yield f"The code changed between sweeps, for the {table} {kind}. Oldest first: {hashes}."
     if edited := [key for key in grouping.edited if key not in ("model.code", "optimizer.code")]:
         yield f"The sweeps differ in {', '.join(edited)}, so each value has its own groups."
     if superseded := [names[group] for group in grouping.groups if group.superseded]:

@@ -74,11 +74,12 @@ def compare(
         raise InputError(f"--format is {form!r}, but must be one of: {', '.join(writers)}.")
     if as_json and name != "json":
         raise InputError(f"--json and --format {name} ask for different output. Keep one.")
-    _, found = select_and_compare(Store.existing(store), sweeps, by, where, metric, baseline, margin)
+    opened = Store.existing(store)
+    _, found = select_and_compare(opened, sweeps, by, where, metric, baseline, margin)
     if save_recipes:
         from tinygpt.reports.recipe_files import write_recipes
 
-        for path in write_recipes(found, save_recipes.expanduser()):
+        for path in write_recipes(opened, found, save_recipes.expanduser()):
             print(f"Saved {text.visible(str(path))}", file=sys.stderr)
     print(writers[name](found))
     if name in ("csv", "json"):

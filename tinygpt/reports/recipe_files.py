@@ -11,9 +11,13 @@ from pydantic_core import to_jsonable_python
 from tinygpt.analysis.comparison import Comparison
 from tinygpt.analysis.groups import Group
 from tinygpt.reports.text import visible
+from tinygpt.settings.own_code import TABLES
 from tinygpt.settings.resolve import fields
+from tinygpt.store.code import fetch_code
+from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
 from tinygpt.system.paths import write_whole
+from tinygpt.system.snapshots import Reference
 from tinygpt.system.store_paths import slug
 
 _MARK = "# Saved by tinygpt"
@@ -21,8 +25,12 @@ _MARK = "# Saved by tinygpt"
 _LEFT_OUT = ("recipe", "seed", "data.tokenizer_sha256", "data.validation_sha256", "model.code", "optimizer.code")
 
 
-def write_recipes(comparison: Comparison, folder: Path) -> list[Path]:
-    """Write a file for each group, named after its label. Only files that this wrote are replaced."""
+def write_recipes(store: Store, comparison: Comparison, folder: Path) -> list[Path]:
+    """Write a file for each group, named after its label, and return their paths.
+
+    A group with a user's own code gets a folder, with the stored source beside its recipe. Only a recipe that this
+    wrote is ever replaced.
+    """
     if not comparison.groups:
         raise InputError(f"--save-recipes: {comparison.title} has no group yet. Let its tuning finish first.")
     if any(group.pools for group in comparison.groups):
@@ -30,22 +38,39 @@ def write_recipes(comparison: Comparison, folder: Path) -> list[Path]:
     several = len({group.scored_on for group in comparison.groups}) > 1
     names = [slug(f"{it.corpus} " * several + it.label.replace("arm=", "")) for it in comparison.groups]
     uses = Counter(name.lower() for name in names)
-    recipes = {
-        folder / (f"{name}.toml" if uses[name.lower()] == 1 else f"{name}-{group.newest.config_id[:8]}.toml"): group
-        for name, group in zip(names, comparison.groups, strict=True)
-    }
+    recipes, files = [], []
+    for name, group in zip(names, comparison.groups, strict=True):
+        name += f"-{group.newest.config_id[:8]}" * (uses[name.lower()] > 1)
+        kinds, sources = _own_code(store, group.newest.settings)
+        place = folder / name if sources else folder
+        recipes.append(place / f"{name}.toml")
+        files += [(recipes[-1], _recipe(group, kinds)), *((place / path, text) for path, text in sources)]
     try:
-        for path in recipes:
-            if path.exists() and not path.read_bytes().startswith(_MARK.encode()):
+        for path, text in files:
+            if path.exists() and not (
+                path.read_bytes() == text.encode() or path.read_bytes().startswith(_MARK.encode())
+            ):
                 raise InputError(f"--save-recipes would replace {path}, which it did not write. Choose another folder.")
-        for path, group in recipes.items():
-            write_whole(path, _recipe(group).encode())
+        for path, text in files:
+            write_whole(path, text.encode())
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Give --save-recipes another folder.") from None
-    return list(recipes)
+    return recipes
 
 
-def _recipe(group: Group) -> str:
+def _own_code(store: Store, settings: Mapping[str, Any]) -> tuple[dict[str, str], list[tuple[str, str]]]:
+    """The `kind` settings that name a user's code from the recipe's folder, and that code by its paths there."""
+    kinds, sources = {}, []
+    for table in TABLES:
+        if code := settings.get(f"{table}.code"):
+            kind, files = fetch_code(store, code).as_folder(settings[f"{table}.kind"])
+            below = f"{table}/" * Reference.parse(kind).is_file  # A model's files may have the names of an optimizer's.
+            kinds[f"{table}.kind"] = below + kind
+            sources += [(below + path, text) for path, text in files.items()]
+    return kinds, sources
+
+
+def _recipe(group: Group, kinds: Mapping[str, str]) -> str:
     """It builds on no other recipe, and so lists every setting that is not at its default."""
     configuration = group.newest
     start = " and the same --from" if configuration.facts["parent"] else ""
@@ -57,7 +82,7 @@ def _recipe(group: Group) -> str:
     tuned = group.search.space if group.search else {}
     lines = [
         f"{key} = {_toml(value)}" + "  # tuned" * (key in tuned)
-        for key, value in configuration.settings.items()
+        for key, value in {**configuration.settings, **kinds}.items()
         if key not in _LEFT_OUT and (key in tuned or key not in defaults or value != defaults[key])
     ]
     return "\n".join([*map(visible, comments), "", *lines, ""])
