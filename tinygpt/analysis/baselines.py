@@ -100,7 +100,7 @@ def _conditions(baseline: Conditions, keys: Keys, facts: Sequence[Mapping[str, A
 
 
 def _with_keys(text: str, facts: Sequence[Mapping[str, Any]]) -> str:
-    """Spell out the bare name of an arm or a corpus, and a label that starts with its corpus, as a sweep prints them."""
+    """Spell out the bare name of an arm or a corpus, and the corpus that starts a label in a sweep's progress."""
     if text in {row.get("arm") for row in facts}:
         return f"arm={text}"
     corpora = {row["corpus"]: row.get("data.validation_sha256") for row in facts if "corpus" in row}
