@@ -230,6 +230,9 @@ def test_scores_on_another_text_rank_all_corpora(sweeps):
     found = compare(replace(selection, scores=Scores(Corpus("test", Path(), "", 0), frame)))
     assert found.table.select("group", "validation", "verdict").row(1) == ("corpus=b", "test", "better")
     assert column(found, "mean") == pytest.approx([7, 6], abs=0.02)
+    found = compare(replace(selection, scores=Scores(Corpus("test", Path(), "", 0), frame.head(10))))
+    assert "No score on this text, and so no verdict: corpus=b" in notes(found) and "--metric" not in notes(found)
+    assert "only those that do: corpus=a (2 of 12)" in notes(found)
 
 
 @pytest.mark.parametrize("blown", [[3e6, 9e8, 5e5, 2e7], [3.0, 3.01, 2.99, 4e9], [2.0, 2.0, 2.0, 1e200]])

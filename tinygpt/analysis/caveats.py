@@ -80,7 +80,13 @@ def _on_metric(grouping: Grouping, names: Mapping[Group, str], metric: str, aske
     splits = grouping.differences("data.split", "data.training_share", "data.stripes")
     if splits and not all(group.newest.validation for group in grouping.groups):
         yield f"The groups differ in {' and '.join(splits)}, so they were not scored on the same text."
-    if unscored := [names[group] for group in grouping.groups if group.completed and not group.scored(metric)]:
+    lacking = [group for group in grouping.groups if group.completed and not group.scored(metric)]
+    if unfit := [names[group] for group in lacking if not group.scored("validation_loss")]:
+        yield (
+            f"No score on this text, and so no verdict: {listed(unfit)}. Their models lack too much of it, or their "
+            "loss is not finite."
+        )
+    if unscored := [names[group] for group in lacking if group.scored("validation_loss")]:
         cause = " (a tokenizer that loses text has none)" if metric == "bits_per_byte" else ""
         yield f"No {metric}{cause}, and so no verdict: {listed(unscored)}. Choose another --metric."
 
@@ -113,6 +119,9 @@ def _on_missing_runs(
         yield f"Runs diverged, and the numbers describe only those that did not: {listed(lost)}."
     if withheld := [names[group] for group, row in zip(groups, rows, strict=True) if row.get("withheld")]:
         yield f"Lower than the baseline but diverged more often, and so not called better: {listed(withheld)}."
+    counts = {g: (len(g.scored(metric)), len(g.completed)) for g in groups}
+    if partly := [f"{names[g]} ({every - have} of {every})" for g, (have, every) in counts.items() if 0 < have < every]:
+        yield f"Runs have no {metric}, and the numbers describe only those that do: {listed(partly)}."
     if unfinished := sum(len(group.runs) - len(group.completed) - group.diverged for group in groups):
         yield f"Not counted: {counted(unfinished, 'planned run')} that failed, stopped or did not finish yet."
     if single := [names[group] for group in groups if len(group.by_seed(metric)) == 1]:
