@@ -103,6 +103,11 @@ def test_changed_code_is_said_and_starts_new_groups(sweeps):
     assert labels(sweeps, where="code=22222222") == ["arm=idea, code=22222222"]
 
 
+def test_a_renamed_arm_keeps_its_runs_and_takes_the_new_name(sweeps):
+    sweeps.add(LOSSES, {"arm": "old"}, sweep="a").add(LOSSES, {"arm": "new"}, sweep="b", first=3)
+    assert compare(sweeps.selection()).table.select("group", "completed").rows() == [("arm=new", 6)]
+
+
 def test_an_option_that_was_added_enters_the_label(sweeps):
     sweeps.add(LOSSES, sweep="a").add(LOSSES, fixed={"model.options.gate": True}, sweep="b")
     assert labels(sweeps) == ["gate=none", "gate=true"]

@@ -9,6 +9,7 @@ from tests.rigs.stores import sweep_here
 from tinygpt.analysis.byte_pairs import byte_pair_bits
 from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.cli.compare import compare as compare_command
+from tinygpt.cli.report import report as report_command
 from tinygpt.reports.recipe_files import write_recipes
 from tinygpt.settings.identity import is_tuning_seed
 from tinygpt.store.store import Store
@@ -48,6 +49,14 @@ def test_a_winner_saved_as_a_recipe_gives_its_runs_again(tmp_path, capsys):
     (winners / "short.toml").write_text("# my own")
     with pytest.raises(InputError, match="did not write"):
         compare_command(["tuned"], store=str(store), save_recipes=winners)
+
+
+def test_the_first_arm_is_the_baseline_although_another_needs_no_tuning(tmp_path):
+    arms = '[arms.tuned]\ntune.space."optimizer.learning_rate" = [0.01, 0.02]\n[arms.plain]\n[tune]\ntrials = 2'
+    (tmp_path / "arms.toml").write_text(f"context = 4\n{arms}")
+    sweep_here(tmp_path / "store", "0", files=[str(tmp_path / "arms.toml")])
+    table = tinygpt.results(tmp_path / "store").compare()
+    assert table.select("group", "baseline").rows() == [("arm=tuned", "arm=tuned"), ("arm=plain", "arm=tuned")]
 
 
 def test_corpora_on_one_validation_text(tmp_path):
@@ -92,6 +101,8 @@ def test_edited_code_is_told_apart_and_saved_with_its_recipe(tmp_path):
     source.unlink()
     _, found = select_and_compare(Store(store), "idea")
     assert any(note.startswith("The code changed") for note in found.notes)
+    report_command(["idea"], tmp_path / "report.html", store=str(store))
+    assert "from its best run" not in (tmp_path / "report.html").read_text()
     recipes = write_recipes(Store(store), found, tmp_path / "saved")
     assert [sweep_here(store, "0", "again", recipe=str(path)).reused for path in recipes] == [1, 1]
     assert judged_runs(store, "again") == judged_runs(store, "idea")

@@ -177,6 +177,8 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
         identity = map(as_text, values.values() if asked else [configuration.experiment, values.get("engine")])
         group = groups.setdefault((scored_on, *identity), Group(scored_on, values))
         group.configurations[configuration] = None
+        if values.get("arm"):  # An arm that was renamed goes by its newest name.
+            group.values["arm"] = values["arm"]
         return group
 
     group_of: dict[ConfigurationFacts, Group] = {}

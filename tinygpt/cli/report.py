@@ -44,6 +44,7 @@ def report(
     from tinygpt.analysis.stored_sweeps import select_and_compare
     from tinygpt.reports.html_report import render_report
     from tinygpt.reports.renderer import Renderer
+    from tinygpt.settings.own_code import TABLES
     from tinygpt.store.store import Store
 
     output = output.expanduser().absolute()
@@ -59,10 +60,12 @@ def report(
     if options := [f"--{name}={value}" for name, each in given.items() for value in each or [] if value is not None]:
         command = shlex.join(["tinygpt", "report", *(sweeps or []), *options])
         selection = replace(selection, commands=[*selection.commands, command])
-    parameters = dict(selection.runs.select("run_id", "parameters").iter_rows())
 
     def write_sample(run_id: str) -> str | None:
-        return _sample(run_id, store) if 0 < (parameters[run_id] or 0) <= _LARGEST_SAMPLED else None
+        """Only from a small model, and never by running a user's code."""
+        run = selection.runs.filter(run_id=run_id).row(0, named=True)
+        is_own = any(json.loads(run["settings"])[table].get("code") for table in TABLES)
+        return _sample(run_id, store) if 0 < (run["parameters"] or 0) <= _LARGEST_SAMPLED and not is_own else None
 
     with Renderer() as renderer:
         page = render_report(selection, renderer, found, write_sample).encode(errors="replace")
