@@ -1,6 +1,7 @@
 """What `--dry-run` says of a sweep."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from tinygpt.reports.text import visible
@@ -8,6 +9,7 @@ from tinygpt.settings.identity import is_tuning_seed
 from tinygpt.store.records import Plan
 from tinygpt.sweeps.forecast import forecast
 from tinygpt.sweeps.planning import prepare
+from tinygpt.sweeps.points import Point, group_of
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.run_requests import label
 from tinygpt.sweeps.seeds import format_seeds
@@ -27,7 +29,7 @@ def show_plan(request: SweepRequest, *, as_json: bool) -> None:
     if as_json:  # A run that failed before is simply one to train.
         print(json.dumps(asdict(summary) | {"planned": planned, "failed": 0}))
         return
-    for line in [*_search_lines(plan), *_group_lines(plan, missing)]:
+    for line in [*_search_lines(plan, submission.points), *_group_lines(plan, missing)]:
         print(visible(line))
     most = "up to " if ahead.later_runs else ""
     print(f"\n{plan.sweep_id}: {most}{planned} planned, {most}{to_train} to train, {summary.reused} to reuse.")
@@ -42,14 +44,16 @@ def show_plan(request: SweepRequest, *, as_json: bool) -> None:
     print(f"Nothing was written to {submission.store.url}.")
 
 
-def _search_lines(plan: Plan) -> list[str]:
-    lines = []
+def _search_lines(plan: Plan, points: Sequence[Point]) -> list[str]:
+    lines, seeds = [], {group_of(point): format_seeds(point.seeds) for point in points}
     for search in plan.searches:
         rungs = zip(trials_per_rung(search.budget, search.rungs), search.rungs, strict=True)
         steps = ", then the best ".join(f"{count} at {share:.0%} of the length" for count, share in rungs)
         how = f"in {search.budget} trials" + (f": {steps}" if len(search.rungs) > 1 else "")
         verb = "tune" if search.chosen is None else "has tuned"
-        lines.append(f"{search.group}: {verb} {', '.join(search.space)} {how}")
+        lines.append(
+            f"{search.group}: {verb} {', '.join(search.space)} {how}; judge on seeds {seeds[group_of(search)]}"
+        )
     return lines
 
 
