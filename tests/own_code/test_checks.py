@@ -1,0 +1,116 @@
+"""The check before training, in its real child process."""
+
+import re
+
+import pytest
+
+from tests.own_code.conftest import BODY_LINE, FORWARD_LINE, INIT_LINE
+from tinygpt.system import trial_process
+from tinygpt.system.errors import InputError
+from tinygpt.system.user_code import is_loaded
+from tinygpt.training.own_code import check_own_code
+
+FUTURE = f"line {FORWARD_LINE}: the model can see the future"
+ATTENTION = "F.scaled_dot_product_attention(x, x, x{})"
+ZERO = "self.out = nn.Linear(6, 6, bias=False); nn.init.zeros_(self.out.weight)"
+
+
+@pytest.mark.parametrize(
+    ("init", "body", "message"),
+    [
+        ("import absent", "pass", f"line {INIT_LINE}: ModuleNotFoundError: No module named 'absent'. Install it"),
+        ("pass", "x = x @ x", f"line {BODY_LINE}: RuntimeError"),
+        ("pass", "x = x[:, -1]", rf"line {FORWARD_LINE}: .* = \[2, 8, 11\], and have \[2, 11\]"),
+        ("pass", "return self.head(x), None", f"line {FORWARD_LINE}: forward should return only the logits"),
+        ("pass", "x = x / 0", "not finite"),
+        ("pass", "return self.head(x).detach()", f"line {FORWARD_LINE}: no gradient reaches the parameters"),
+        ("pass", "x = x + " + ATTENTION.format(""), FUTURE),
+        (ZERO, f"x = x + self.out({ATTENTION.format('')})", f"{FUTURE}.*first in the output of out"),
+        ("pass", "x = x + 1e-2 * x.mean(1, keepdim=True)", FUTURE),
+        ("pass", "x = x + F.embedding(tokens.roll(-1, 1), self.token.weight).detach()", FUTURE),
+        ("pass", "x = x + x.unflatten(1, (-1, 2)).flip(2).flatten(1, 2)", FUTURE),
+        ("self.norm = nn.BatchNorm1d(6)", "x = self.norm(x.mT).mT", f"{FUTURE} while it trains"),
+        ("self.rnn = nn.GRU(6, 6)", "x = self.rnn(x)[0]", "Is batch_first=True missing"),
+        ("self.last = 0", "x = x + self.last; self.last = x.mean().item()", "remembers earlier calls"),
+        ("open(__file__.replace('idea.py', 'sizes.json'))", "pass", "reads sizes.json, but only Python files are kept"),
+        ("raise SystemExit", "pass", f"line {INIT_LINE}: it exits"),
+        ("print('hello'); input()", "pass", f"line {INIT_LINE}: EOFError"),
+    ],
+)
+def test_a_mistake_in_a_model_gets_its_file_and_line(write, settings_of, init, body, message):
+    write(init=init, body=body)
+    with pytest.raises(InputError, match=message) as refusal:
+        check_own_code(settings := settings_of(), 11)
+    assert re.match(r"idea\.py, line \d+: ", str(refusal.value))
+    assert not is_loaded(settings.model.kind, settings.model.code)
+
+
+def test_a_leak_is_put_down_to_the_block_that_has_it(write, settings_of):
+    block = "from torch import nn\nclass Mix(nn.Module):\n    def forward(self, x):\n        return x.flip(1)"
+    write("blocks.py", block), write(init="import blocks; self.mix = blocks.Mix()", body="x = self.mix(x)")
+    with pytest.raises(InputError, match=r"^blocks\.py, line 3: the model can see the future"):
+        check_own_code(settings_of(), 11)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("model.options.depth=2", r"idea\.py, line 6: TypeError: .*unexpected keyword argument 'depth'"),
+        ("model.kind=idea.py:Nett", r"idea\.py has no Nett\. Did you mean 'Net'"),
+        ("optimizer.kind=torch.optim:SGD optimizer.options.alpha=1", r"torch\.optim:SGD: TypeError.*'alpha'"),
+        ("optimizer.kind=rules.py:Wrong", r"rules\.py, line 4: ZeroDivisionError"),
+        ("optimizer.kind=rules.py:Opaque", r"rules\.py:Opaque: TypeError: its state holds a set"),
+        ("optimizer.kind=rules.py:nothing", r"rules\.py, line 8: it should make a torch\.optim\.Optimizer"),
+        ("model.kind=pathed.py:Net", r"imports .*far/away\.py by changing sys\.path"),
+        ("model.kind=single.py:Net precision=float64", "The run is in float64; try precision=float32"),
+    ],
+)
+def test_other_mistakes_get_their_cause(write, settings_of, changes, message):
+    rules = """\
+        import torch
+        class Wrong(torch.optim.SGD):
+            def step(self):
+                1 / 0
+        class Opaque(torch.optim.SGD):
+            def step(self):
+                self.state["seen"] = {1}
+        def nothing(parameters, lr):
+            pass
+        """
+    write(), write("rules.py", rules), write("single.py", body="x = x.float()")
+    write("pathed.py", init=f"import sys; sys.path.append({str(write('far/away.py', '').parent)!r}); import away")
+    with pytest.raises(InputError, match=message):
+        check_own_code(settings_of(changes), 11)
+
+
+@pytest.mark.parametrize(
+    ("init", "body", "warning"),
+    [
+        ("pass", "x = x + " + ATTENTION.format(", dropout_p=0.5, is_causal=True"), None),
+        ("pass", "x = torch.fft.irfft(torch.fft.rfft(x, 16, 1) * torch.fft.rfft(x, 16, 1), 16, 1)[:, :8]", None),
+        ("self.spare = nn.Linear(2, 2)", "pass", "no gradient reaches spare.weight"),
+        (
+            "torch.manual_seed(0); self.token.reset_parameters(); self.head.reset_parameters()",
+            "pass",
+            "whatever the seed",
+        ),
+        ("self.fixed = torch.randn(6)", "x = x * self.fixed", "not in its state_dict"),
+        ("self.n = 0", "self.n += self.training; x = x * self.n if self.training else x", "a resumed run will differ"),
+        ("pass", "return self.head(x).softmax(-1)", "seems to return probabilities"),
+    ],
+)
+def test_a_causal_model_passes_and_a_doubtful_one_gets_a_warning(write, settings_of, caplog, init, body, warning):
+    write(init=init, body=body)
+    check_own_code(settings_of(), 11)
+    assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.slow
+def test_a_crash_and_a_hang_are_reported(write, settings_of, monkeypatch):
+    write(body="import os; os.abort()")
+    with pytest.raises(InputError, match=r"idea\.py:Net ended its process \(SIGABRT\)"):
+        check_own_code(settings_of(), 11)
+    write(body="import time; time.sleep(600)")
+    monkeypatch.setattr(trial_process, "PATIENCE_SECONDS", 2)
+    with pytest.raises(InputError, match=f"line {BODY_LINE}: TimeoutError: it was still running after 2 s"):
+        check_own_code(settings_of(), 11)

@@ -1,0 +1,98 @@
+"""A user's code in sweeps and in the store, and the examples through the installed command."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.rigs.servers import dask_cluster
+from tests.rigs.stores import harm, sweep_here, table
+from tinygpt.execution.trainer import handle_request
+from tinygpt.store.pruning import prune
+from tinygpt.store.store import Store
+from tinygpt.store.verification import verify
+
+EXAMPLES = ROOT / "examples"
+OWN = {"recipe": "nanogpt-cpu", "context": 8, "model.kind": "idea.py:Net"}
+SMALL = ("--steps", 6, "--context", 8, "--set", "evaluation.windows=8", "--set", "audit.windows=2")
+
+
+def test_options_are_axes_and_an_edit_makes_new_runs(write, tmp_path):
+    write()
+    store, grid = str(tmp_path / "store"), OWN | {"grid.model.options.width": [4, 5]}
+    first = sweep_here(store, **grid)
+    assert (first.trained, sweep_here(store, **grid).trained) == (4, 0)
+    assert {json.loads(it)["model.options.width"] for it in table(store, "members")["varied"]} == {4, 5}
+    write(body="x = 2 * x")
+    assert sweep_here(store, **grid).trained == 4
+
+    assert len(list((tmp_path / "store" / "code").iterdir())) == 2
+    prune(Store(store), [first.sweep_id])
+    assert len(list((tmp_path / "store" / "code").iterdir())) == 1
+    key = harm(store, "code/", "alter")
+    assert [fault.file for fault in verify(Store(store), repair=False).faults] == [key]
+    assert sweep_here(store, "0-2", **grid).trained == 2
+    assert not verify(Store(store), repair=False).faults
+
+
+def test_an_edit_during_a_sweep_changes_nothing_even_in_later_rounds(write, tmp_path, monkeypatch):
+    def edit_and_train(*arguments):
+        write(text="raise SystemExit")
+        return handle_request(*arguments)
+
+    write()
+    monkeypatch.setattr("tests.rigs.stores.handle_request", edit_and_train)
+    tuning = {"tune.trials": 3, "tune.space.optimizer.options.momentum": [0, 0.5, 0.9], "tune.sampler": "grid"}
+    summary = sweep_here(store := str(tmp_path / "store"), **OWN, **tuning, **{"optimizer.kind": "torch.optim:SGD"})
+    assert (summary.trained, summary.failed) == (5, 0)
+    assert len({json.loads(it)["model"]["code"] for it in table(store)["settings"]}) == 1
+
+
+@pytest.mark.slow
+def test_code_reaches_dask_workers_through_the_store_and_readers_never_run_it(write, tinygpt, tmp_path, s3_store):
+    write("helper.py", f"open({str(ran := tmp_path / 'ran')!r}, 'w').close()")
+    write(init="import helper")
+    sweep = ("sweep", "--recipe", "nanogpt-cpu", "--set", "model.kind=idea.py:Net", "--seeds", "0-1", *SMALL)
+    with dask_cluster(1) as (address, _):
+        assert json.loads(tinygpt(*sweep, "--store", s3_store, "--dask", address, "--json").stdout)["trained"] == 2
+    write(init="import helper", body="x = 2 * x")
+    sweep_here(s3_store, **OWN, **{"training.steps": 6, "training.batch_size": 12})
+    ran.unlink(), (tmp_path / "idea.py").unlink()
+
+    assert re.search("code.* changed", tinygpt("compare", "sweep", "--store", s3_store).stdout)
+    run_id = json.loads(tinygpt("runs", "--store", s3_store, "--json").stdout)[0]["run_id"]
+    tinygpt("report", "--store", s3_store, "--output", "report.html"), tinygpt("verify", "--store", s3_store)
+    assert "--trust-code" in tinygpt("sample", run_id, "--store", s3_store, status=2).stderr
+    assert not ran.exists()
+    tinygpt("sample", run_id, "--store", s3_store, "--trust-code", "--tokens", 3)
+    assert ran.exists()
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_in_a_verdict(tinygpt, tmp_path):
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    for name, language in (("gated_gpt.py", "python"), ("gated.toml", "toml")):
+        assert f"```{language}\n{(EXAMPLES / name).read_text()}```" in page
+        shutil.copy(EXAMPLES / name, tmp_path)
+    [describe, sweep, compare] = [line.split() for line in re.findall("^tinygpt (.*)$", page, re.MULTILINE)[:3]]
+    assert "blocks.0.gate" in tinygpt(*describe).stdout
+    tinygpt(*sweep, *SMALL, "--seeds", "0-2")
+    rows = {row["group"]: row for row in json.loads(tinygpt(*compare, "--json").stdout)}
+    assert len(rows) == 3
+    assert sum(row["verdict"] in ("better", "worse", "equivalent", "undecided") for row in rows.values()) == 2
+
+    leaky = (tmp_path / "gated_gpt.py").read_text().replace("is_causal=True", "is_causal=False")
+    (tmp_path / "gated_gpt.py").write_text(leaky)
+    [message] = re.findall(r"^error: (gated_gpt\.py, line \d+: the model can see the future)", page, re.MULTILINE)
+    assert message in tinygpt(*describe, status=2).stderr
+
+
+@pytest.mark.slow
+def test_a_llama_from_a_transformers_config_learns(tinygpt):
+    own = ("--set", f"model.kind={EXAMPLES}/llama.py:Llama", "--set", "model.options={width=16,layers=1}")
+    done = tinygpt("train", "--recipe", "speedrun-2", "--corpus", "builtin:prose", "--output", "m", *own, *SMALL)
+    first, *_, last = map(json.loads, done.stdout.splitlines())
+    assert last["loss_after"]["validation"] < first["loss"]["validation"] - 0.5
+    assert "warning" not in done.stderr

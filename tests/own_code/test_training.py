@@ -1,0 +1,204 @@
+"""A user's model and optimizer in the training loop, in checkpoints and in sampling."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import tinygpt
+from tests.conftest import ROOT
+from tests.own_code.conftest import BODY_LINE
+from tinygpt.api.load import TrainedModel
+from tinygpt.checkpoints.reading import read_checkpoint
+from tinygpt.checkpoints.writing import checkpoint_bytes
+from tinygpt.engines.registry import make_engine
+from tinygpt.models.registry import layers
+from tinygpt.outcomes import RunStatus
+from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.training.checkpoint_audit import audit_checkpoint
+from tinygpt.training.loop import run
+
+EXAMPLES = ROOT / "examples"
+AWKWARD = """
+import random
+import numpy as np
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    "Tied weights, buffers of every sort, a frozen weight, and draws from every global generator."
+    def __init__(self, vocabulary, context):
+        super().__init__()
+        self.token, self.head, self.drop = nn.Embedding(vocabulary, 6), nn.Linear(6, vocabulary), nn.Dropout(0.3)
+        self.head.weight = self.token.weight
+        self.position = nn.Parameter(torch.tensor(np.random.randn(context, 6)) * random.random(), requires_grad=False)
+        self.register_buffer("mask", torch.full((context, context), -torch.inf).triu(1))
+        self.register_buffer("calls", torch.tensor(0))
+        self.register_buffer("keep", torch.ones(6, dtype=torch.bool))
+
+    def forward(self, tokens):
+        x = self.drop(self.token(tokens.view(-1)).view(len(tokens), -1, 6) + self.position) * self.keep
+        if self.training:
+            self.calls += 1
+            x = x * (1 + random.random() + np.random.rand())
+        return self.head((x @ x.mT + self.mask).softmax(-1) @ x / (1 + self.calls))
+
+class Rule(torch.optim.Optimizer):
+    "State that PyTorch's own loading would cast or mangle."
+    def __init__(self, parameters, lr):
+        first, *rest = parameters
+        super().__init__([{"params": [first], "lr": lr / 2}, {"params": rest}], {"lr": lr, "updates": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["updates"] += 1
+            for weight in group["params"]:
+                state = self.state[weight]
+                state["word"] = state.get("word", "") + "a"
+                state["bits"] = state.get("bits", torch.tensor(2**40)) + 1
+                state["past"] = [*state.get("past", [])[-2:], weight.grad.bfloat16()]
+                state["norm"] = state.get("norm", np.float32(1)) + np.float32(0.1)
+                scale = (state["bits"] % 3 + len(state["word"]) + group["updates"]) / float(state["norm"])
+                weight -= group["lr"] * scale * (sum(state["past"]) + 1e-3 * torch.randn_like(weight))
+"""
+
+
+def checkpoint_of(outcome):
+    return replace(read_checkpoint(outcome.files["checkpoint.safetensors"], "it"), is_trusted=True)
+
+
+def disturb(seed):
+    torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+
+
+@pytest.mark.parametrize(
+    ("changes", "recipe"),
+    [
+        ("optimizer.kind=idea.py:Rule", "nanogpt-cpu"),
+        ("", "leanexe"),
+        (f"model.kind={EXAMPLES}/lstm.py:LSTM model.options.width=8 optimizer.kind=muon", "nanogpt-cpu"),
+        (f"model.kind=gpt model.width=8 model.layers=1 optimizer.kind={EXAMPLES}/lion.py:Lion", "nanogpt-cpu"),
+        ("model.kind=gpt optimizer.kind=torch.optim:RMSprop optimizer.options.momentum=0.5", "leanexe"),
+    ],
+)
+def test_resuming_gives_the_same_checkpoint_whatever_the_global_generators_hold(write, job, changes, recipe):
+    write(text=AWKWARD)
+    saving = "evaluation.every=2 checkpoint.save_seconds=1e-9 checkpoint.keep_state=true"
+    settings, dataset = job(f"{changes} {saving}", recipe)
+    states = []
+    whole = run(settings, dataset, save_state=states.append)
+    assert whole.status == RunStatus.COMPLETED and settings.engine == "torch"
+    for number, state in enumerate([None, states[0], states[len(states) // 2]]):
+        disturb(number)
+        assert run(settings, dataset, resume=state).files == whole.files
+        drawn = torch.rand(1), np.random.rand(), random.random()
+        disturb(number)
+        assert drawn == (torch.rand(1), np.random.rand(), random.random())
+
+
+def test_ties_and_buffers_survive_a_checkpoint_which_samples_and_passes_its_audit(write, job):
+    write(text=AWKWARD)
+    settings, dataset = job("generation.enabled=true generation.tokens=20")
+    outcome = run(settings, dataset)
+    trained = TrainedModel(checkpoint := checkpoint_of(outcome))
+    assert type(trained.model).__name__ == "Net"
+    assert trained.model.head.weight is trained.model.token.weight
+    assert (trained.model.calls.item(), trained.model.mask[0, 1].item()) == (8, -np.inf)
+    assert outcome.figures.parameters == sum(it.numel() for it in trained.model.parameters())
+    initial = make_engine(settings, dataset.tokenizer.vocabulary, settings.seed).weights()
+    np.testing.assert_equal(checkpoint.weights["position"], initial["position"])
+    assert trained.generate() == outcome.extra["sample"] and len(outcome.extra["sample"]) == 21
+    assert list(outcome.ranges) == ["token", "drop", "head", "logits"]
+    assert all(row["matches"] for row in audit_checkpoint(checkpoint, dataset.corpus))
+
+
+@pytest.mark.parametrize("recipe", ["leanexe", "nanogpt-cpu"])
+def test_the_seed_governs_the_weights_and_the_batches_are_a_built_in_models(write, job, recipe):
+    write(init="self.drop = nn.Dropout(0.5)", body="x = self.drop(x)")
+
+    def trained(changes, seed):
+        settings, dataset = job(f"engine=torch {changes}", recipe)
+        engine, batches = make_engine(settings, dataset.tokenizer.vocabulary, seed), []
+        engine.model.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0].tolist()))
+        initial = next(iter(engine.weights().values())).tobytes()
+        engine.advance(dataset.training, np.full(3, 1e-3))
+        return initial, batches
+
+    assert trained("", 1)[1] == trained("model.kind=gpt", 1)[1] != trained("", 2)[1]
+    assert trained("", 1)[0] == trained("", 1)[0] != trained("", 2)[0]
+
+
+def test_pytorchs_adamw_follows_the_schedule_and_clipping_as_the_built_in_one_does(write, job):
+    write()
+    shared = "precision=float64 optimizer.clip=0.05 optimizer.learning_rate=0.1"
+    built_in = run(*job(f"{shared} optimizer.decayed=all"))
+    options = "optimizer.options={betas=[0.9,0.99],weight_decay=0.1}"
+    own = run(*job(f"{shared} optimizer.kind=torch.optim:AdamW {options}"))
+    np.testing.assert_allclose([it.loss for it in own.curve], [it.loss for it in built_in.curve], rtol=1e-9)
+
+
+def test_measured_sizes_equal_those_worked_out_by_hand(job):
+    def totals(changes):
+        settings, _ = job(changes)
+        sizes = layers(settings.model, 50, 8)
+        return sum(it.parameters for it in sizes), sum(it.flops for it in sizes)
+
+    own = f"model.kind={EXAMPLES}/gated_gpt.py:Net model.options={{width=16,gate=false}}"
+    assert totals(own) == totals("model.kind=gpt model.width=16 model.layers=2 model.biases=all")
+    lstm = totals(f"model.kind={EXAMPLES}/lstm.py:LSTM model.options.width=10")
+    assert lstm == (50 * 10 + 8 * 10 * 11 + 50, 2 * 8 * (8 * 10 * 10 + 10 * 50))
+
+
+def test_two_versions_of_the_same_files_run_side_by_side_after_both_are_gone(write, job):
+    write(body="from helper import scale; x = scale * x")
+    jobs = [(write("helper.py", f"scale = {scale}"), job())[1] for scale in (0, 1)]
+    write().unlink(), write("helper.py", "raise SystemExit")
+    blind, seeing = (run(*each).ranges["head"] for each in jobs)
+    assert blind[1] - blind[0] < 1 < seeing[1] - seeing[0]
+
+
+def test_an_error_in_the_middle_of_training_gets_its_line(write, job):
+    write(body="assert len(tokens) != 4, 'not four'")
+    with pytest.raises(TinyGPTError, match=rf"^idea\.py, line {BODY_LINE}: AssertionError: not four$"):
+        run(*job())
+
+
+def test_a_checkpoints_code_runs_only_when_trusted(write, job, text_file, tmp_path):
+    write(init=f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    outcome = run(*job(f"optimizer.kind={EXAMPLES}/lion.py:Lion checkpoint.keep_state=true"))
+    (tmp_path / "model").write_bytes(outcome.files["checkpoint.safetensors"])
+    (tmp_path / "ran").unlink(), (tmp_path / "idea.py").rename("moved.py")
+    for use in (
+        lambda: tinygpt.load("model"),
+        lambda: tinygpt.train(text_file, "more", start_from="model"),
+        lambda: audit_checkpoint(read_checkpoint(tmp_path / "model", "model"), None),
+    ):
+        with pytest.raises(InputError, match=r"is Python code \(idea\.py:Net\).*--trust-code"):
+            use()
+    assert not (tmp_path / "ran").exists()
+
+    more = tinygpt.train(text_file, "more", start_from="model", trust_code=True)
+    assert more.extra["optimizer_continued"]
+    assert more.figures.validation_loss_before == outcome.figures.validation_loss
+    assert tinygpt.load("more", trust_code=True).generate("a", tokens=3)
+    own_files = {"model.kind": "moved.py:Net", "optimizer.kind": "torch.optim:SGD"}
+    assert not tinygpt.train(text_file, "mine", start_from="model", overrides=own_files).extra["optimizer_continued"]
+    with pytest.raises(InputError, match=r"do not fit a model with another model\.options\.width"):
+        tinygpt.train(text_file, "wide", start_from="model", overrides=own_files | {"model.options.width": 7})
+
+
+def test_a_built_in_model_from_an_own_optimizer_needs_no_trust_and_altered_code_is_refused(write, job):
+    outcome = run(*job(f"model.kind=gpt optimizer.kind={EXAMPLES}/lion.py:Lion", "leanexe"))
+    checkpoint = replace(checkpoint_of(outcome), is_trusted=False)
+    assert TrainedModel(checkpoint).generate("a", tokens=3)
+    assert False not in [row["matches"] for row in audit_checkpoint(checkpoint, None)]
+    assert str(EXAMPLES).encode() not in checkpoint_bytes(checkpoint)
+    for altered in (
+        checkpoint_bytes(checkpoint).replace(b"sign()", b"sinh()"),
+        checkpoint_bytes(replace(checkpoint, code={})),
+    ):
+        with pytest.raises(InputError, match="its code is missing, or does not match its hash"):
+            read_checkpoint(altered, "it")
