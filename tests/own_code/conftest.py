@@ -34,7 +34,7 @@ INIT_LINE, FORWARD_LINE, BODY_LINE = 9, 11, 13
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
-    """Write a file into the working folder. Without a text it is the model above, with a line of its own in each part."""
+    """Write a file into the working folder. Without a text, it is the model above with these two lines."""
     monkeypatch.chdir(tmp_path)
 
     def write(name="idea.py", text=None, *, init="pass", body="pass"):

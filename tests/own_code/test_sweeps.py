@@ -9,10 +9,14 @@ import pytest
 from tests.conftest import ROOT
 from tests.rigs.servers import dask_cluster
 from tests.rigs.stores import harm, sweep_here, table
+from tinygpt.data.corpora import read_corpus
+from tinygpt.data.datasets import prepare_dataset
 from tinygpt.execution.trainer import handle_request
 from tinygpt.store.pruning import prune
+from tinygpt.store.run_sizes import training_flops
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
+from tinygpt.training.description import describe
 
 EXAMPLES = ROOT / "examples"
 OWN = {"recipe": "nanogpt-cpu", "context": 8, "model.kind": "idea.py:Net"}
@@ -48,6 +52,18 @@ def test_an_edit_during_a_sweep_changes_nothing_even_in_later_rounds(write, tmp_
     summary = sweep_here(store := str(tmp_path / "store"), **OWN, **tuning, **{"optimizer.kind": "torch.optim:SGD"})
     assert (summary.trained, summary.failed) == (5, 0)
     assert len({json.loads(it)["model"]["code"] for it in table(store)["settings"]}) == 1
+
+
+def test_a_stored_runs_flops_are_those_that_describe_gives(write, settings_of, tmp_path):
+    write()
+    kinds = {"model.width": 16, "model.layers": 1, "grid.model.kind": ["gpt", "idea.py:Net"]}
+    sweep_here(store := str(tmp_path / "store"), "0", recipe="nanogpt-cpu", context=8, **kinds)
+    for row in table(store).iter_rows(named=True):
+        settings = settings_of(
+            f"model.kind={json.loads(row['settings'])['model']['kind']} model.width=16 model.layers=1"
+        )
+        dataset = prepare_dataset(read_corpus("builtin:prose", tmp_path), settings, tmp_path)
+        assert training_flops(row) == describe(settings, dataset)["flops_per_step"] * row["tokens_seen"] / (4 * 8)
 
 
 @pytest.mark.slow

@@ -9,6 +9,9 @@ from tinygpt.settings.model import ModelSettings
 MODELS: dict[str, ModelSpec] = {"gpt": GPTSpec(), "bdh": BDHSpec(), "own": OwnSpec()}
 """`own` is any user's model. Its sizes are measured by running it, which needs its code to be allowed."""
 
+PASSES = 3
+"""The cost of a training step in forward passes: the backward pass costs about two."""
+
 
 def model_spec(settings: ModelSettings) -> ModelSpec:
     return MODELS["own" if settings.is_own else settings.kind]
@@ -20,6 +23,11 @@ def layers(settings: ModelSettings, vocabulary: int, context: int) -> list[Layer
 
 def parameter_count(settings: ModelSettings, vocabulary: int, context: int) -> int:
     return sum(layer.parameters for layer in layers(settings, vocabulary, context))
+
+
+def flops_per_token(settings: ModelSettings, vocabulary: int, context: int) -> float:
+    """Of the matrix products of training, forward and backward."""
+    return PASSES * sum(layer.flops for layer in layers(settings, vocabulary, context)) / context
 
 
 def weight_shapes(settings: ModelSettings, vocabulary: int, context: int) -> Shapes:

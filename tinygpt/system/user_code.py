@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -18,7 +19,7 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from tinygpt.system.errors import InputError, TinyGPTError, did_you_mean
+from tinygpt.system.errors import InputError, TinyGPTError
 from tinygpt.system.snapshots import MAIN, Reference, Snapshot
 
 _ROOT = "/stored-code"
@@ -62,7 +63,10 @@ def load(kind: str, sha256: str | None) -> Callable[..., Any]:
         found: Callable[..., Any] = attrgetter(reference.name)(module)
     except AttributeError:
         own = [name for name, it in vars(module).items() if getattr(it, "__module__", None) == module.__name__]
-        hint = did_you_mean(reference.name, dir(module)) or (f" It defines {', '.join(own[:10])}." if own else "")
+        hint = f" It defines {', '.join(own[:10])}." if own else ""
+        spelled = {name.lower(): name for name in dir(module)}
+        for nearest in get_close_matches(reference.name.lower(), spelled, n=1):
+            hint = f" Did you mean {spelled[nearest]!r}?"
         raise InputError(f"{reference.place} has no {reference.name}.{hint}") from None
     if not callable(found):
         raise InputError(f"{kind} is of type {type(found).__name__}, and should be a class or a function")

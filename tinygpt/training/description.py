@@ -5,13 +5,10 @@ from typing import Any
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.engines.registry import engine_spec, process_bytes
-from tinygpt.models.registry import layers
+from tinygpt.models.registry import PASSES, layers
 from tinygpt.settings.run import Settings
 from tinygpt.training.own_code import check_own_code
 from tinygpt.training.schedules import run_length
-
-PASSES = 3
-"""The cost of a training step in forward passes: the backward pass costs about two."""
 
 
 def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:

@@ -16,14 +16,13 @@ from tinygpt.checkpoints.writing import checkpoint_bytes, checkpoint_suffix
 from tinygpt.data.datasets import Dataset
 from tinygpt.engines.interface import Floats
 from tinygpt.engines.registry import environment, make_engine
-from tinygpt.models.registry import layers, model_spec, parameter_count
+from tinygpt.models.registry import flops_per_token, model_spec, parameter_count
 from tinygpt.outcomes import Event, LossPoint, Metrics, Outcome, RunStatus
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
 from tinygpt.system.user_code import allowed_snapshot
 from tinygpt.training import parents
 from tinygpt.training.audit import audit
-from tinygpt.training.description import PASSES
 from tinygpt.training.evaluation import evaluate, predict, score_text
 from tinygpt.training.history import History, differences, pack_state, unpack_state
 from tinygpt.training.naming import describe_run, name_run
@@ -289,8 +288,8 @@ class _Run:
         if history.epoch_losses:
             extra["epoch_losses"] = history.epoch_losses
         if self.settings.model.is_own:  # No reader of the store may run the code to find this out.
-            sizes = layers(self.settings.model, self.dataset.tokenizer.vocabulary, self.settings.context)
-            extra["flops_per_token"] = PASSES * sum(size.flops for size in sizes) / self.settings.context
+            vocabulary = self.dataset.tokenizer.vocabulary
+            extra["flops_per_token"] = flops_per_token(self.settings.model, vocabulary, self.settings.context)
         if history.predictions:
             extra["predictions"] = history.predictions
         if self.parent:

@@ -90,6 +90,8 @@ def _check_causality(model: OwnModel, tokens: Tensor, where: str) -> None:
             if isinstance(module, _DropoutNd):  # Its masks would shift wherever a shape depends on the tokens.
                 module.eval()
         before = _outputs(model, tokens)
+        if _differ(before[""], _outputs(model, tokens)[""]):  # It counts its own updates, so no two calls compare.
+            continue
         for cut in _cuts(model.context):
             after = _outputs(model, torch.cat([tokens[:, :cut], others[:, cut:]], dim=1))
             leaking = [
