@@ -82,9 +82,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, nargs="*", default=[128, 1000], help="the sizes of the sweeps")
     parser.add_argument("--folder", action="store_true", help="store those sweeps in a folder, not in MinIO")
+    parser.add_argument("--no-latency", action="store_true", help="leave out the sweep on a distant store")
     options = parser.parse_args()
     with workplace() as folder, minio(folder) as bucket:
-        rows = idling(folder, f"{bucket}/distant")  # It comes first, and so also makes Prefect's database.
+        # The first sweep compiles the kernel and makes Prefect's database.
+        seconds(*sweep_of(folder, 1, f"{bucket}/warm-up"))
+        rows = {} if options.no_latency else idling(folder, f"{bucket}/distant")
         for runs in options.runs:
             store = f"{folder if options.folder else bucket}/{runs}"
             rows |= share_of_training(folder, runs, store) | submitting_again(folder, runs, store)

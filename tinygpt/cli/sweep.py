@@ -18,6 +18,7 @@ from tinygpt.cli.options import (
     StoreOption,
 )
 from tinygpt.cli.quiet import quiet_prefect
+from tinygpt.prefect_server.discovery import may_have_server
 from tinygpt.system.errors import InputError, RunsFailed, TinyGPTError
 
 if TYPE_CHECKING:
@@ -124,13 +125,11 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
 
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
     with prepare(request) as submission, early_trainers(submission), quiet_prefect():
-        from tinygpt.prefect_server.connection import check_server
-
-        check_server()
+        has_server = _has_working_server()
         state, failure, progress = None, None, terminal_progress(as_json=as_json)
         try:
             with start_sweep(submission, progress) as state, open_head_start(state) as head_start:
-                _train(head_start)
+                _train(head_start, has_server=has_server)
         except (TinyGPTError, KeyboardInterrupt) as error:
             if state and not progress.has_shown_results:
                 if as_json and not isinstance(error, InputError):
@@ -147,13 +146,23 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
             raise failure
 
 
-def _train(head_start: "HeadStart") -> None:
-    """Train while Prefect starts, and then let the flow take over. A finished sweep is not worth starting a server."""
-    from tinygpt.prefect_server.connection import booting_server, has_server
+def _has_working_server() -> bool:
+    """Raises InputError if one is configured and does not answer."""
+    if not may_have_server():
+        return False
+    from tinygpt.prefect_server.connection import check_server, has_server
 
+    check_server()
+    return has_server()
+
+
+def _train(head_start: "HeadStart", *, has_server: bool) -> None:
+    """Train while Prefect starts, and then let the flow take over. A finished sweep is not worth starting a server."""
     state = head_start.state
     head_start.work(until=head_start.is_training)
-    if head_start.is_training() or has_server():
+    if head_start.is_training() or has_server:
+        from tinygpt.prefect_server.connection import booting_server
+
         with booting_server() as is_ready:
             from tinygpt import flows
 

@@ -12,6 +12,7 @@ import httpx
 from prefect import get_client
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
+from tinygpt.prefect_server.discovery import ADDRESS_FILE
 from tinygpt.prefect_server.launch import is_healthy, prefect_home, temporary_server
 from tinygpt.system.errors import InputError
 from tinygpt.system.urls import redacted
@@ -21,8 +22,7 @@ _booting = ContextVar[tuple[Future[str], str] | None]("booting", default=None)
 
 
 def address_file() -> Path:
-    """Where `tinygpt serve` leaves its API's URL, for the other commands to find."""
-    return prefect_home() / "tinygpt-server"
+    return prefect_home() / ADDRESS_FILE
 
 
 def served_url() -> str | None:
