@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import tinygpt as package
 from tests.rigs.stores import harm, sweep_here, table
-from tinygpt.api.scorer import score_checkpoint
 from tinygpt.cli.main import app
+from tinygpt.execution.scorer import score_checkpoint
 from tinygpt.store.pruning import prune
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
@@ -35,7 +35,7 @@ def evaluate(tmp_path, monkeypatch):
 
     def run(source, *options, store="tinygpt-store", corpus="test.txt", as_json=True, scorer=score_checkpoint):
         arguments = ["evaluate", source, "--corpus", corpus, "--store", store, "--workers", "1", *options]
-        with mock.patch("tinygpt.api.scorer.score_checkpoint", side_effect=scorer) as scored:
+        with mock.patch("tinygpt.execution.scorer.score_checkpoint", side_effect=scorer) as scored:
             done = CliRunner().invoke(app, [*arguments, *["--json"] * as_json], catch_exceptions=False)
         return json.loads(done.stdout) if as_json and not done.exit_code else done.stdout, scored.call_count
 

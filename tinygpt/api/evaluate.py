@@ -13,12 +13,11 @@ import polars as pl
 
 from tinygpt.analysis.groups import group_runs
 from tinygpt.analysis.selection import Scores, Selection
-from tinygpt.api.scorer import Scoring, score_runs
-from tinygpt.api.scoring import Score, score_checkpoint
 from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.encoder import MOST_LOST
 from tinygpt.execution.placement import MemoryNeed, memory_need, place
+from tinygpt.execution.scorer import Scoring, score_runs
 from tinygpt.outcomes import RunStatus
 from tinygpt.store.evaluations import SCHEMA, add_scores, models_of, read_scores
 from tinygpt.store.lookup import record_of
@@ -28,6 +27,7 @@ from tinygpt.store.tables import run_frames
 from tinygpt.system.errors import DamageError, InputError, StoreError
 from tinygpt.system.limits import available_memory
 from tinygpt.training.checkpoint_audit import scoring_settings
+from tinygpt.training.scoring import Score, score_checkpoint
 from tinygpt.training.sources import fetch
 
 _log = logging.getLogger(__name__)

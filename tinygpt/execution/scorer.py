@@ -15,11 +15,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
-from tinygpt.api.scoring import Score, score_checkpoint
 from tinygpt.data.corpora import Corpus
 from tinygpt.execution.trainer_handle import ONE_THREAD
 from tinygpt.system.child_process import ChildProcess
 from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.training.scoring import Score, score_checkpoint
 from tinygpt.training.sources import fetch
 
 

@@ -10,13 +10,13 @@ import pytest
 from scipy.special import log_softmax
 
 import tinygpt
-from tinygpt.api.scoring import score_checkpoint
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.splits import pieces
 from tinygpt.data.tokenizers import IdTokenizer
 from tinygpt.engines.registry import make_engine
 from tinygpt.system.errors import InputError
 from tinygpt.training.checkpoint_audit import scoring_settings
+from tinygpt.training.scoring import score_checkpoint
 from tinygpt.training.sources import fetch
 
 LINE = "so foul and fair a day I have not seen, café\n"
@@ -59,7 +59,7 @@ def mean_loss(checkpoint, ids):
 @pytest.mark.parametrize("tokenizer", ["bytes", "characters"])
 @pytest.mark.parametrize("length", [2, 4, 5, 6, 9, 90])
 def test_every_token_but_the_first_is_predicted_once(trained, text, monkeypatch, tokenizer, length):
-    monkeypatch.setattr("tinygpt.api.scoring.pieces", partial(pieces, size=7))  # Windows span pieces.
+    monkeypatch.setattr("tinygpt.training.scoring.pieces", partial(pieces, size=7))  # Windows span pieces.
     checkpoint, content = trained(tokenizer), (LINE * 2)[:length]
     ids, score = checkpoint.tokenizer.encode(content), score_checkpoint(checkpoint, text(content))
     assert score.tokens == len(ids) - 1 and score.loss == pytest.approx(mean_loss(checkpoint, ids), rel=1e-9)
