@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from typing import Annotated
 
 import typer
 
@@ -21,10 +22,12 @@ from tinygpt.cli.sample import sample
 from tinygpt.cli.schedule import schedule
 from tinygpt.cli.serve import serve
 from tinygpt.cli.sweep import sweep
+from tinygpt.cli.sweeps import sweeps
 from tinygpt.cli.train import train
 from tinygpt.cli.verify import verify
 from tinygpt.reports.text import visible_lines
 from tinygpt.system.errors import TinyGPTError
+from tinygpt.system.kept_warnings import KeptWarnings
 from tinygpt.system.urls import without_secrets
 
 app = typer.Typer(
@@ -39,6 +42,7 @@ app = typer.Typer(
 for command in (
     sweep,
     train,
+    sweeps,
     runs,
     compare,
     evaluate,
@@ -54,6 +58,23 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(schedule, name="schedule")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"tinygpt {version('tinygpt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """The options that stand before a command."""
 
 
 class _PlainText(logging.Formatter):
@@ -86,6 +107,7 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainText())
     logging.getLogger("tinygpt").addHandler(handler)
+    logging.getLogger("tinygpt").addHandler(KeptWarnings())
     logging.getLogger("tinygpt").setLevel(logging.INFO)
     logging.getLogger("tinygpt").propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)
