@@ -167,3 +167,8 @@ model.kind = "idea.py:Net"
         ("idea", None, 8),
     ]
     assert "model.options.width has no effect where model.kind is gpt" in caplog.text
+
+
+def test_arms_that_differ_only_in_their_engine_stay_apart(tmp_path):
+    sweep_here(tmp_path, "0", **SMALL, **{"arms.ours.engine": "fused", "arms.theirs.engine": "torch"})
+    assert tinygpt.results(tmp_path).compare()["group"].to_list() == ["arm=ours", "arm=theirs"]

@@ -293,3 +293,8 @@ def test_numpys_values_count_as_pythons():
     plain = plan(seeds=[0, 1], contexts=[4, 8], margin=0.1, overrides={"training.steps": 5})
     arrays = {"seeds": np.arange(2), "contexts": [np.int64(4), 8], "margin": np.float64(0.1)}
     assert plan(**arrays, overrides={"training.steps": np.int32(5)}).sweep_id == plain.sweep_id
+
+
+def test_an_empty_file_gets_a_notice(folder, caplog):
+    plan(written(folder, "# nothing yet\n"))
+    assert "other.toml has no settings" in caplog.text

@@ -98,6 +98,7 @@ def test_mistakes(tmp_path):
         'start_from = "base"\nwhere = "learning_rate=5"': "matches nothing",
         'start_from = "base"\nseeds = 9': "no completed run with these seeds",
         'start_from = "base"\nuntil_decided = true\nmax_seeds = 8': "until_decided adds seeds",
+        'start_from = "base"\nname = "base"': "would continue itself",
         'where = "context=8"': "Name that sweep with --from",
         f'start_from = "{table(store)["run_id"][0]}"\nwhere = {{ context = 8 }}': "is one checkpoint",
     }.items():

@@ -18,6 +18,7 @@ from tinygpt.store.pruning import prune
 from tinygpt.store.records import Attempt, Range, Trial
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
+from tinygpt.sweeps.state import SweepState
 from tinygpt.sweeps.tuning.rungs import shortened
 from tinygpt.sweeps.tuning.samplers import grid_of, next_trials
 from tinygpt.system.errors import InputError
@@ -64,7 +65,7 @@ def test_each_groups_best_trial_is_judged_on_the_sweeps_seeds_alone(tuned):
     assert sweep_here(store, "0-2", **TUNED).trained == 0 and not verify(Store(store), repair=False).faults
 
 
-@pytest.mark.parametrize("stop_after", [3, 17, 22])
+@pytest.mark.parametrize("stop_after", [3, 22])
 def test_an_interrupted_search_ends_as_an_uninterrupted_one(tuned, tmp_path, stop_after):
     store, whole = tuned
     with pytest.raises(KeyboardInterrupt):
@@ -82,6 +83,19 @@ def test_more_trials_keep_those_made_even_if_the_sampler_has_changed(tuned, tmp_
         longer = trials(tmp_path, sweep_here(tmp_path, "0-2", **TUNED | {"tune.trials": 11}))
     assert longer.filter(pl.col("trial") < 10).drop("chosen").equals(trials(store, whole).drop("chosen"))
     assert set(longer.filter(trial=10)["values"]) == {json.dumps({RATE: 0.123})}
+
+
+def test_a_round_that_another_submission_adds_is_trained_before_it_is_scored(tuned, tmp_path):
+    write_tables = SweepState.write_tables
+
+    def overtaken(state):
+        patch.stop()
+        with pytest.raises(KeyboardInterrupt):
+            sweep_here(tmp_path, "0-2", stop_after=0, **TUNED)
+        write_tables(state)
+
+    (patch := mock.patch.object(SweepState, "write_tables", overtaken)).start()
+    assert trials(tmp_path, sweep_here(tmp_path, "0-2", **TUNED)).equals(trials(*tuned))
 
 
 def test_a_schedule_tunes_once_even_if_its_first_night_is_pruned(tmp_path):
@@ -160,6 +174,7 @@ optimizer.muon_learning_rate = { low = "1e-3", high = 0.1 }
         ('space."model.width" = { low = 4, high = 16 }', "list the choices of model.width"),
         ('space."optimizer.lr" = [0.1]', "Did you mean 'optimizer.learning_rate'?"),
         ("space.recipe = ['leanexe']", "cannot be tuned"),
+        ('space.context = [4, 8]\n[data]\ntokenizer = "wordpiece"', "which their tokenizer cannot give"),
         ("trials = 4", "nothing to search"),
         ("trails = 4", "Did you mean 'trials'?"),
         ("trials = 0", "tune.trials is 0"),

@@ -24,7 +24,6 @@ from tinygpt.sweeps.sweep_file import SweepSpec
 from tinygpt.sweeps.tuning.options import DEFAULT_TRIALS
 from tinygpt.sweeps.tuning.space import checked_examples, read_space
 from tinygpt.system.errors import InputError, Problems
-from tinygpt.training import parents
 from tinygpt.training.auto import other_choices
 
 _log = logging.getLogger(__name__)
@@ -75,11 +74,7 @@ class _Arm:
 
     def asked(self, layers: Sequence[Layer]) -> Settings:
         layers = [*layers, self.configurer.corpora.layer(self.corpus)]
-        if not self.start:
-            return resolve(layers)
-        settings = parents.inherit(self.start.checkpoint, layers)
-        parents.check_fit(self.start.checkpoint, settings)
-        return settings
+        return self.start.settings_under(layers) if self.start else resolve(layers)
 
     def settings(self, values: Mapping[str, Any], tuned: Mapping[str, Any] = {}) -> Settings:
         return self.configurer.machines.resolve_auto(self.asked(self.axes.layers_at({**values, **tuned})))

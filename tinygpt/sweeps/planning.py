@@ -53,7 +53,10 @@ def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Sub
     # Each step notes its mistakes and carries on with what is left, so that one attempt reports them all.
     problems, paths = Problems(), request.paths()
     default_name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
-    spec = merge_layers(request.layers(problems), default_name, problems)
+    written = request.layers(problems)
+    for empty in {layer.origin for layer in written if not layer.values} & set(map(str, paths)):
+        _log.warning("%s has no settings, so it only names the sweep", empty)
+    spec = merge_layers(written, default_name, problems)
     store, rule, starts = None, decision_rule(spec.rule, problems), list[Start]()
     max_seeds = rule.max_seeds if rule else None
     with problems.gather():
@@ -61,6 +64,8 @@ def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Sub
     with problems.gather():
         store = _checked_store(request)
     try:
+        if spec.start_from.source == spec.name:
+            raise InputError(f"this sweep is also called {spec.name}, so it would continue itself. Give it a --name.")
         if store:
             layers = [layer for axes in spec.arms.values() for layer in axes.layers]
             starts = find_starts(spec.start_from, layers, spec.seeds, store, scratch)
@@ -78,8 +83,8 @@ def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Sub
                 memory = memory.covering(configurer.check(point, settings))
     with problems.gather():
         machines.check_runs([point.settings for point in points])
-    written, points = points, distinct_points(points)
-    check_rule(spec.rule, [_facts(point) for point in (*points, *written)], problems)
+    every_point, points = points, distinct_points(points)
+    check_rule(spec.rule, [_facts(point) for point in (*points, *every_point)], problems)
     with problems.gather():
         points = _with_seeds(points, spec, max_seeds, request.night)
     if not points and not problems.found:

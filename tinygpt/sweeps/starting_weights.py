@@ -16,12 +16,13 @@ from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.checkpoints.writing import checkpoint_bytes
 from tinygpt.outcomes import STORED
 from tinygpt.settings.layers import Layer, flatten
+from tinygpt.settings.run import Settings
 from tinygpt.store.lookup import record_of
 from tinygpt.store.plans import read_plans
 from tinygpt.store.records import ParentFile, sha256
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError, did_you_mean
-from tinygpt.training.parents import fingerprint
+from tinygpt.training.parents import check_fit, fingerprint, inherit
 from tinygpt.training.sources import fetch_parent
 
 START_KEYS = ("start_from", "where", "trust_code")
@@ -71,6 +72,15 @@ class Start:
     """The group's values in that sweep."""
     corpus: tuple[str, str] | None = None
     """The name and the hash of the parent's corpus, if the parent is in the store."""
+    _fitted: set[str] = field(default_factory=set)
+
+    def settings_under(self, layers: Sequence[Layer]) -> Settings:
+        """The parent's settings under these layers. Raises InputError unless its weights fit them."""
+        settings = inherit(self.checkpoint, layers)
+        if (shape := repr([settings.model, settings.context])) not in self._fitted:  # So that it warns only once.
+            check_fit(self.checkpoint, settings)
+            self._fitted.add(shape)
+        return settings
 
     def parent_of(self, seed: int) -> ParentFile:
         return self.by_seed.get(seed, self.first)

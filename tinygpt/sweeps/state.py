@@ -128,6 +128,8 @@ class SweepState:
         strategy = self.submission.strategy
         if strategy is None or self.comparison is None or self.summary().failed:
             return False
+        if self._waiting():  # The same sweep is running elsewhere too, and has added a round.
+            return True
         plan = self.submission.substitutes.removed(self.plan)
         # The comparison names a group by the configurations that it has runs of, which may all be substitutes.
         undecided = self.submission.substitutes.with_preferred(self.comparison.undecided)

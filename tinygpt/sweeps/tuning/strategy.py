@@ -55,6 +55,12 @@ def tuned_group(point: Point, options: TuneOptions, metric: str | None, configur
         seeds=list(TUNING_SEEDS[: options.seeds_per_trial]),
         budget=budget,
     )
+    is_scorable = (configurer.checked_dataset(point, it).stretch_tokens for it in point.examples)
+    if search.metric == "bits_per_byte" and not all(is_scorable):
+        raise InputError(
+            f"the trials of {search.group} would be scored by bits_per_byte, which their tokenizer cannot give. "
+            'Choose another tokenizer, or set metric = "validation_loss".'
+        )
     [example] = configurer.configurations(point, point.settings, search.seeds[:1])
     searched = [experiment_id(point.settings, example.corpus_sha256), example.parent and example.parent.fingerprint]
     method = search.model_dump(mode="json", include={"space", "metric", "rungs", "seeds"})
