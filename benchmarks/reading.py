@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -47,20 +46,19 @@ def write(path: Path, size: int) -> None:
 
 
 def plan(corpus: Path) -> tuple[float, float]:
-    """The seconds and the peak resident megabytes of `tinygpt sweep --dry-run`."""
+    """The CPU seconds and the peak resident megabytes of `tinygpt sweep --dry-run`."""
     arguments = ["sweep", "--corpus", str(corpus), "--store", str(corpus.with_name("store")), "--dry-run"]
-    started = time.perf_counter()
     with subprocess.Popen([COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         assert process.stderr
         messages = process.stderr.read().decode()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(messages)
-    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def main() -> None:
-    print(f"{processor()}\n\n| Text | Format | Seconds | Over plain text | Peak MB |\n|---|---|---|---|---|")
+    print(f"{processor()}\n\n| Text | Format | CPU seconds | Over plain text | Peak MB |\n|---|---|---|---|---|")
     # A child starts with its parent's peak memory, so another process writes the files.
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as writer:
         for gigabytes in [float(size) for size in sys.argv[1:]] or [0.5, 1, 2]:

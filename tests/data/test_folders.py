@@ -142,5 +142,5 @@ def test_nanogpts_folder_trains_without_a_tokenizer(write):
         validation.max() + 1,
     )
     assert outcome.figures.bits_per_byte is None and tokenizer.decode(tokenizer.encode("3 14")) == "3 14"
-    with pytest.raises(InputError, match=r"Set data\.tokenizer_file"):
+    with pytest.raises(InputError, match="Give that as --tokenizer"):
         tokenizer.encode("ROMEO")

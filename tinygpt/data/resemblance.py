@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.splits import release
 from tinygpt.data.tokenizers import ByteTokenizer, CharacterTokenizer
-from tinygpt.data.windows import evenly_spaced, gather
+from tinygpt.data.windows import Starts, evenly_spaced, gather
 
 PASSAGE_BYTES = 96
 """A passage counts as occurring in training if this many of its tokens' bytes do. Stock phrases are shorter."""
@@ -35,7 +35,7 @@ def shared_share(dataset: Dataset) -> float:
     length = PASSAGE_BYTES + _STRIDE
     if len(validation) < length:
         return 0.0
-    passages = gather(validation, evenly_spaced(len(validation) - length + 1, _PASSAGES), length)
+    passages = _sample(validation, evenly_spaced(len(validation) - length + 1, _PASSAGES), length)
     hashes = np.hstack([_hashes(passages[:, shift : shift + PASSAGE_BYTES]) for shift in range(_STRIDE)])
     may_match = np.zeros(2**_FILTER_BITS, bool)
     may_match[hashes >> np.uint64(64 - _FILTER_BITS)] = True
@@ -49,6 +49,15 @@ def shared_share(dataset: Dataset) -> float:
         is_found[places[wanted[places] == found]] = True
         release(training)
     return float(is_found[np.searchsorted(wanted, hashes)].any(axis=1).mean())
+
+
+def _sample(tokens: NDArray[Any], starts: Starts, length: int) -> NDArray[Any]:
+    """Like `gather`, a few at a time: touching one page of a file can map megabytes around it."""
+    rows = []
+    for first in range(0, len(starts), 16):
+        rows.append(gather(tokens, starts[first : first + 16], length))
+        release(tokens)
+    return np.concatenate(rows)
 
 
 def _hashes(content: NDArray[np.uint8]) -> NDArray[np.uint64]:
@@ -85,12 +94,10 @@ def unlikeness(dataset: Dataset) -> float:
 def _blocks(dataset: Dataset, tokens: NDArray[Any], count: int, block: int) -> list[NDArray[np.intp]]:
     """The byte pairs, as numbers below 256², of each of `count` evenly spaced stretches of a split's text."""
     pairs = []
-    for start in evenly_spaced(len(tokens) // block, count) * block:
-        text = tokens[start : start + block]
+    for text in _sample(tokens, evenly_spaced(len(tokens) // block, count) * block, block):
         if not isinstance(dataset.tokenizer, ByteTokenizer):
             text = np.frombuffer(dataset.tokenizer.decode(text.tolist()).encode(), np.uint8)
         pairs.append(256 * text[:-1].astype(np.intp) + text[1:])
-        release(tokens)
     return pairs
 
 

@@ -101,7 +101,7 @@ class IdTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         if not all(re.fullmatch("[0-9]{1,9}", word) and int(word) < self.vocabulary for word in text.split()):
             raise InputError(
-                "the model was trained on token ids without their tokenizer. Set data.tokenizer_file to it, or give "
+                "the model was trained on token ids without their tokenizer. Give that as --tokenizer, or give "
                 f"ids from 0 to {self.vocabulary - 1} with spaces between them."
             )
         return [int(word) for word in text.split()]
