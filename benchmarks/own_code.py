@@ -23,10 +23,10 @@ from tinygpt.training.auto import resolve_auto
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CASES = [
-    ("gated_gpt.py:Net", "adamw"),
+    ("shifted_gpt.py:Net", "adamw"),
     ("lstm.py:LSTM", "adamw"),
     ("llama.py:Llama", "adamw"),
-    ("gated_gpt.py:Net", "lion.py:Lion"),
+    ("shifted_gpt.py:Net", "lion.py:Lion"),
 ]
 VOCABULARY, RATE, STEPS_PER_TURN = 65, 1e-4, 10
 

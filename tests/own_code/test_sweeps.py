@@ -89,19 +89,19 @@ def test_code_reaches_dask_workers_through_the_store_and_readers_never_run_it(wr
 @pytest.mark.slow
 def test_the_tutorial_ends_in_a_verdict(tinygpt, tmp_path):
     page = (ROOT / "docs" / "tutorial.md").read_text()
-    for name, language in (("gated_gpt.py", "python"), ("gated.toml", "toml")):
+    for name, language in (("shifted_gpt.py", "python"), ("shift.toml", "toml")):
         assert f"```{language}\n{(EXAMPLES / name).read_text()}```" in page
         shutil.copy(EXAMPLES / name, tmp_path)
     [describe, sweep, compare] = [line.split() for line in re.findall("^tinygpt (.*)$", page, re.MULTILINE)[:3]]
-    assert "blocks.0.gate" in tinygpt(*describe).stdout
+    assert "blocks.0.shift" in tinygpt(*describe).stdout
     tinygpt(*sweep, *SMALL, "--seeds", "0-2")
     rows = {row["group"]: row for row in json.loads(tinygpt(*compare, "--json").stdout)}
     assert len(rows) == 3
     assert sum(row["verdict"] in ("better", "worse", "equivalent", "undecided") for row in rows.values()) == 2
 
-    leaky = (tmp_path / "gated_gpt.py").read_text().replace("is_causal=True", "is_causal=False")
-    (tmp_path / "gated_gpt.py").write_text(leaky)
-    [message] = re.findall(r"^error: (gated_gpt\.py, line \d+: the model can see the future)", page, re.MULTILINE)
+    leaky = (tmp_path / "shifted_gpt.py").read_text().replace("(0, 0, 1, -1)", "(0, 0, -1, 1)")
+    (tmp_path / "shifted_gpt.py").write_text(leaky)
+    [message] = re.findall(r"^error: (shifted_gpt\.py, line \d+: the model can see the future)", page, re.MULTILINE)
     assert message in tinygpt(*describe, status=2).stderr
 
 

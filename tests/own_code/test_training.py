@@ -146,7 +146,7 @@ def test_measured_sizes_equal_those_worked_out_by_hand(job):
         sizes = layers(settings.model, 50, 8)
         return sum(it.parameters for it in sizes), sum(it.flops for it in sizes)
 
-    own = f"model.kind={EXAMPLES}/gated_gpt.py:Net model.options={{width=16,gate=false}}"
+    own = f"model.kind={EXAMPLES}/shifted_gpt.py:Net model.options={{width=16,shift=false}}"
     assert totals(own) == totals("model.kind=gpt model.width=16 model.layers=2 model.biases=all")
     lstm = totals(f"model.kind={EXAMPLES}/lstm.py:LSTM model.options.width=10")
     assert lstm == (50 * 10 + 8 * 10 * 11 + 50, 2 * 8 * (8 * 10 * 10 + 10 * 50))
