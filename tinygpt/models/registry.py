@@ -25,6 +25,12 @@ def parameter_count(settings: ModelSettings, vocabulary: int, context: int) -> i
     return sum(layer.parameters for layer in layers(settings, vocabulary, context))
 
 
+def non_embedding_parameters(settings: ModelSettings, vocabulary: int, context: int) -> int:
+    """Those outside the token table, the position table and the head."""
+    embeddings = model_spec(settings).embedding_parameters(settings, vocabulary, context)
+    return parameter_count(settings, vocabulary, context) - embeddings
+
+
 def flops_per_token(settings: ModelSettings, vocabulary: int, context: int) -> float:
     """Of the matrix products of training, forward and backward."""
     return PASSES * sum(layer.flops for layer in layers(settings, vocabulary, context)) / context

@@ -46,6 +46,10 @@ class ModelSpec(ABC):
     def activations(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
         """About how many values one window keeps for the backward pass, the loss's log-probabilities included."""
 
+    def embedding_parameters(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
+        layers = self.layers(settings, vocabulary, context)
+        return sum(layer.parameters for layer in layers if layer.name in ("token", "position", "head"))
+
     def parameters_among(self, weights: Weights, settings: ModelSettings, vocabulary: int, context: int) -> Weights:
         """The weights that are trained. Others, such as a mask, may be infinite in a healthy model."""
         return weights

@@ -23,7 +23,7 @@ from tinygpt.system.errors import InputError, Problems, did_you_mean
 _log = logging.getLogger(__name__)
 _RECIPES = Path(__file__).with_name("recipes")
 _OTHER_NAMES = {"lr": "learning_rate", "n_layer": "layers", "n_head": "heads", "n_embd": "width"}
-LENGTHS = ("training.steps", "training.epochs", "training.tokens")
+LENGTHS = ("training.steps", "training.epochs", "training.tokens", "training.flops")
 
 
 @cache

@@ -29,6 +29,9 @@ class TrainingSettings(Section):
     """The run's length in passes over the training split; replaces `steps`."""
     tokens: int | None = Field(None, ge=1, le=10**15)
     """The run's length in tokens, the same at every context; replaces `steps`. Rounded up to a whole update."""
+    flops: float | None = Field(None, ge=1, le=1e21)
+    """The run's length as a budget of FLOPs, counted as `tinygpt describe` does; replaces `steps`. Rounded up to a
+    whole update."""
     max_steps: int | None = Field(None, ge=1, le=MOST_STEPS)
     """Stop after this many updates, without shortening the schedule."""
     epoch_steps: int | None = Field(None, ge=1, le=MOST_STEPS)

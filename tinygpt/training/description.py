@@ -5,7 +5,7 @@ from typing import Any
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.engines.registry import engine_spec, process_bytes
-from tinygpt.models.registry import PASSES, layers
+from tinygpt.models.registry import PASSES, layers, non_embedding_parameters
 from tinygpt.settings.run import Settings
 from tinygpt.training.own_code import check_own_code
 from tinygpt.training.schedules import run_length
@@ -24,7 +24,7 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
         for name, shape, parameters, flops in layers(settings.model, vocabulary, settings.context)
     ]
     length = run_length(settings, dataset.training_tokens if dataset else 10**18)
-    has_length = dataset or settings.training.steps or settings.training.tokens
+    has_length = dataset or settings.training.steps or settings.training.tokens or settings.training.flops
     return {
         "recipe": settings.recipe,
         "engine": settings.engine,
@@ -32,6 +32,7 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
         "precision": settings.precision,
         "vocabulary": vocabulary,
         "parameters": sum(size["parameters"] for size in sizes),
+        "non_embedding_parameters": non_embedding_parameters(settings.model, vocabulary, settings.context),
         "flops_per_step": sum(size["flops_per_step"] for size in sizes),
         "memory_bytes": process_bytes(settings, vocabulary),
         "gpu_memory_bytes": engine_spec(settings).gpu_bytes(settings, vocabulary),

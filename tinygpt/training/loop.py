@@ -16,7 +16,7 @@ from tinygpt.checkpoints.writing import checkpoint_bytes, checkpoint_suffix
 from tinygpt.data.datasets import Dataset
 from tinygpt.engines.interface import Floats
 from tinygpt.engines.registry import environment, make_engine
-from tinygpt.models.registry import flops_per_token, model_spec, parameter_count
+from tinygpt.models.registry import flops_per_token, model_spec, non_embedding_parameters, parameter_count
 from tinygpt.outcomes import Event, LossPoint, Metrics, Outcome, RunStatus
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
@@ -287,9 +287,10 @@ class _Run:
             extra["best_step"] = best.step
         if history.epoch_losses:
             extra["epoch_losses"] = history.epoch_losses
-        if self.settings.model.is_own:  # No reader of the store may run the code to find this out.
-            vocabulary = self.dataset.tokenizer.vocabulary
-            extra["flops_per_token"] = flops_per_token(self.settings.model, vocabulary, self.settings.context)
+        sizes = self.settings.model, self.dataset.tokenizer.vocabulary, self.settings.context
+        extra["flops"] = flops_per_token(*sizes) * history.tokens_seen
+        extra["non_embedding_parameters"] = non_embedding_parameters(*sizes)
+        extra["passes"] = history.tokens_seen / self.dataset.training_tokens
         if history.predictions:
             extra["predictions"] = history.predictions
         if self.parent:

@@ -13,14 +13,13 @@ from tinygpt.engines.streams import batches_of_other_engine
 from tinygpt.models.registry import model_spec, weight_shapes
 from tinygpt.settings.identity import identifying_settings
 from tinygpt.settings.layers import Layer, flatten
-from tinygpt.settings.resolve import recipe_names, resolve
+from tinygpt.settings.resolve import LENGTHS, recipe_names, resolve
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 from tinygpt.system.snapshots import Reference
 
 _log = logging.getLogger(__name__)
 
-_LENGTHS = ("training.steps", "training.epochs", "training.tokens")
 _NOT_INHERITED = ("training.max_steps", "data.encoding", "data.tokenizer_file")
 _OF_THE_MODEL = ("model.", "context", "data.tokenizer", "data.vocabulary")
 
@@ -28,7 +27,7 @@ _OF_THE_MODEL = ("model.", "context", "data.tokenizer", "data.vocabulary")
 def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
     """The parent's settings under the layers. If they choose a recipe, only the parent's model and tokenizer stay."""
     values = flatten(parent.settings.model_dump(mode="json", exclude={"recipe"}))
-    values = {key: value for key, value in values.items() if key not in _LENGTHS or value is not None}
+    values = {key: value for key, value in values.items() if key not in LENGTHS or value is not None}
     values |= dict.fromkeys(_NOT_INHERITED) | {"data.tokenizer": parent.tokenizer.kind}
     if parent.settings.recipe in recipe_names():  # A checkpoint does not record these.
         kept = resolve([Layer({"recipe": parent.settings.recipe})]).checkpoint

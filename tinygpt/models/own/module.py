@@ -68,11 +68,16 @@ class OwnModel(LanguageModel):
             _show(probe, "logits", self.inner, logits)
         return cast(Tensor, logits)
 
+    def embeddings(self) -> set[nn.Parameter]:
+        """The parameters of embedding tables, and of the head: the last linear layer to the vocabulary's size."""
+        linears = [it for it in self.inner.modules() if isinstance(it, nn.Linear)]
+        heads = [it for it in linears if it.out_features == self.vocabulary][-1:]
+        tables = [it for it in self.inner.modules() if isinstance(it, nn.Embedding)]
+        return {parameter for it in (*heads, *tables) for parameter in it.parameters()}
+
     def block_matrices(self) -> list[nn.Parameter]:
-        """Those of linear, attention and recurrent layers, except the head: the last map to the vocabulary."""
-        modules = list(self.inner.modules())
-        heads = [it.weight for it in modules if isinstance(it, nn.Linear) and it.out_features == self.vocabulary]
-        outer = {*heads[-1:], *(it.weight for it in modules if isinstance(it, nn.Embedding))}
+        """Those of linear, attention and recurrent layers, except the head."""
+        modules, outer = self.inner.modules(), self.embeddings()
         maps = (it for it in modules if isinstance(it, nn.Linear | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase))
         return [p for it in maps for p in it.parameters(recurse=False) if p.ndim == 2 and p not in outer]
 

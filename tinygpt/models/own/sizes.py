@@ -44,6 +44,7 @@ def measure(settings: str, vocabulary: int, context: int) -> dict[str, Any]:
         "layers": layers,
         "shapes": {name: list(tensor.shape) for name, tensor in model.plain.state_dict().items()},
         "parameters": [name for name, it in model.plain.named_parameters() if it.requires_grad and it.numel()],
+        "embeddings": sum(it.numel() for it in model.embeddings()),
         "activations": activations // WINDOWS,
     }
 

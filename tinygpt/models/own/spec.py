@@ -33,6 +33,9 @@ class OwnSpec(ModelSpec):
     def activations(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
         return int(_sizes(settings, vocabulary, context)["activations"]) + context * vocabulary
 
+    def embedding_parameters(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
+        return int(_sizes(settings, vocabulary, context)["embeddings"])
+
     def parameters_among(self, weights: Weights, settings: ModelSettings, vocabulary: int, context: int) -> Weights:
         return {name: weights[name] for name in _sizes(settings, vocabulary, context)["parameters"] if name in weights}
 
