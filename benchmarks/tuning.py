@@ -36,7 +36,7 @@ def winner(
 ) -> Mapping[str, Any]:
     """The values that a search chooses. The sampler `random` is only for comparison, and not the product's."""
     labels = {"search_id": "", "group": "", "corpus": "", "varied": {}, "metric": ""}
-    search = Search(**labels, space=space, rungs=list(rungs), seeds=list(seeds), budget=trials)
+    search = Search(**labels, space=space, sampler=sampler, rungs=list(rungs), seeds=list(seeds), budget=trials)
     scores: dict[str, float | None] = {}
 
     def train(values: Mapping[str, Any], share: float) -> str:
@@ -50,7 +50,7 @@ def winner(
             search, [{key: drawn(it, random) for key, it in space.items()} for _ in range(trials)], train
         )
     while search.chosen is None:
-        search = advance(with_scores(search, scores), sampler, train, seed)
+        search = advance(with_scores(search, scores), train, seed)
     return search.trials[search.chosen].values
 
 

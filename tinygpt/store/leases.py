@@ -9,7 +9,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ LIFETIME_SECONDS = 300
 """A lease that has not been renewed for this long was left by a process that died."""
 
 _log = logging.getLogger(__name__)
-_RENEWAL_SECONDS = 60
+_RENEWAL_SECONDS = 10
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Lease:
     key: str
     left_behind: bool = False
     """Set this to keep the file after the block, so that the next sweep finishes the holder's tables."""
+    note: Callable[[], bytes] = bytes
+    """Gives what is written into the file at each renewal."""
 
     @property
     def holder(self) -> str:
@@ -57,7 +59,7 @@ def lease(store: Store, holder: str) -> Iterator[Lease]:
         files = Store(store.url).files  # With a patience of its own.
         while not done.wait(_RENEWAL_SECONDS):
             with suppress(StoreError):
-                files.write(held.key, b"")
+                files.write(held.key, held.note())
 
     with held.lock_file.open("wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -178,6 +178,7 @@ class Search(_Frozen):
     varied: dict[str, Any]
     """As in the group's configurations."""
     space: Space
+    sampler: str = "tpe"
     metric: str
     rungs: list[float]
     """Shares of the run's length. The last is 1."""

@@ -16,6 +16,7 @@ from tinygpt.store.refresh import finish_interrupted_work, refresh_related, rela
 from tinygpt.store.sweep_tables import SweepTables
 from tinygpt.store.table_reader import SweepRows
 from tinygpt.sweeps.early_failure import stop_if_all_fail
+from tinygpt.sweeps.listing import progress_note
 from tinygpt.sweeps.progress import Progress
 from tinygpt.sweeps.run_requests import run_requests, warm_up_trainers
 from tinygpt.sweeps.strategy import RoundResults
@@ -56,6 +57,7 @@ def start_sweep(submission: Submission, progress: Progress | None = None) -> Ite
         is_new = read_plan(store, submission.plan.sweep_id) is None if submission.plan.night else False
         tables = SweepTables(store, _record_plan(submission, submission.plan), sets_aside=True)
         state = SweepState(submission, tables, progress or Progress())
+        held.note = lambda: progress_note(state.progress.seconds_left)
         try:
             with state.stopping():
                 state.begin(is_new_night=is_new)

@@ -13,11 +13,11 @@ Configure = Callable[[Mapping[str, Any], float], str | None]
 """Gives the config_id of a trial's values at a share of the run's length, or None if they do not go together."""
 
 
-def advance(search: Search, sampler: str, configure: Configure, seed: int = 0) -> Search:
+def advance(search: Search, configure: Configure, seed: int = 0) -> Search:
     """The search with its next round, or with its winner. All that it has tried so far must have been scored."""
     trials = list(search.trials)
     if len(trials) < search.budget:
-        return with_trials(search, next_trials(search.space, sampler, trials, search.budget, seed), configure)
+        return with_trials(search, next_trials(search.space, search.sampler, trials, search.budget, seed), configure)
     reached = max(len(trial.attempts) for trial in trials)
     ranked = sorted(
         (number for number, it in enumerate(trials) if len(it.attempts) == reached and it.attempts[-1].config_id),

@@ -27,7 +27,6 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class TunedGroup:
     point: Point
-    sampler: str
     search: Search
     """With no trial yet."""
 
@@ -50,6 +49,7 @@ def tuned_group(point: Point, options: TuneOptions, metric: str | None, configur
         corpus=point.corpus,
         varied=point.varied,
         space=space,
+        sampler=sampler,
         metric=metric or ("bits_per_byte" if changes_tokens else "validation_loss"),
         rungs=list(options.rungs),
         seeds=list(TUNING_SEEDS[: options.seeds_per_trial]),
@@ -65,7 +65,7 @@ def tuned_group(point: Point, options: TuneOptions, metric: str | None, configur
     searched = [experiment_id(point.settings, example.corpus_sha256), example.parent and example.parent.fingerprint]
     method = search.model_dump(mode="json", include={"space", "metric", "rungs", "seeds"})
     search_id = digest([searched, method, sampler, budget if sampler == "grid" else None])
-    return TunedGroup(point, sampler, search.model_copy(update={"search_id": search_id}))
+    return TunedGroup(point, search.model_copy(update={"search_id": search_id}))
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Tuning:
             elif made := max((it.trials for it in same), key=len, default=[]):
                 search = with_trials(search, [trial.values for trial in made[: search.budget]], configure)
             else:
-                search = advance(search, group.sampler, configure)
+                search = advance(search, configure)
             if not any(trial.attempts[0].config_id for trial in search.trials):
                 with problems.gather(f"no first trial of {search.group} is valid: "):
                     self._settings(group, search.trials[0].values, 1)
@@ -107,7 +107,7 @@ class Tuning:
         for group, search in zip(self.groups, plan.searches, strict=True):
             if search.chosen is None:
                 search = with_scores(search, results.metric_by_run(search.metric))
-                search = advance(search, group.sampler, partial(self._trial, group, added))
+                search = advance(search, partial(self._trial, group, added))
             searches.append(search)
         return self._with_winners(plan.including(added).model_copy(update={"searches": searches}))
 
