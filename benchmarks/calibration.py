@@ -118,6 +118,28 @@ def simulate_errors(trials):
     print(f"\nBeyond the method: log-normal (skew 6), one spread 3× the other, until decided: {beyond[-1]:.1%}")
 
 
+def simulate_leaders(trials):
+    """Among equal groups: how often any is ruled out, and the same if the leader were taken for a fixed baseline."""
+    print("\n| Equal groups | Any is ruled out | Without allowing for the choice of leader |\n|---|--:|--:|")
+    rounds = [4]
+    while rounds[-1] < MOST_SEEDS:
+        rounds.append(min(MOST_SEEDS, rounds[-1] + max(4, rounds[-1] // 4)))
+    for size in (3, 12):
+        random, wrong = np.random.default_rng(0), np.zeros(2)
+        for _ in range(trials):
+            groups, found = [normal(random).tolist() for _ in range(size)], np.zeros(2, bool)
+            for seeds in rounds:
+                leader, *others = sorted(groups, key=lambda group: sum(group[:seeds]))
+                by_pairs, naive = (
+                    any(judge(group, leader, seeds, family=family) == "worse" for group in others)
+                    for family in (math.comb(size, 2), size - 1)
+                )
+                by_baseline = any(judge(group, groups[0], seeds, family=size - 1) in CALLS for group in groups[1:])
+                found |= [by_pairs or by_baseline, naive]
+            wrong += found
+        show(str(size), wrong / trials)
+
+
 def simulate_power(trials):
     heading("True difference", "Median seeds")
     for name, effect, correlation, margin, wanted in [
@@ -167,3 +189,4 @@ if __name__ == "__main__":
     else:
         simulate_errors(arguments.trials)
         simulate_power(arguments.trials)
+        simulate_leaders(arguments.trials // 2)

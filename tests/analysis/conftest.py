@@ -39,7 +39,7 @@ class Sweeps:
                 continue
             self.stored.add(run_id)
             run = common | {"corpus_sha256": sha256, "settings": json.dumps(nested | {"seed": seed})}
-            run |= {"tokens_seen": 1000, "finished_at": datetime(2026, 1, 1, tzinfo=UTC)}
+            run |= {"tokens_seen": 1000, "steps": 100, "finished_at": datetime(2026, 1, 1, tzinfo=UTC)}
             if status == "diverged":
                 self.rows["runs"].append(run | {"extra": json.dumps(extra | {"diverged_at": 7})})
                 continue

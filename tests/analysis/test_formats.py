@@ -2,6 +2,7 @@ import csv
 import html
 import io
 import json
+from itertools import product
 
 import pytest
 from hypothesis import given
@@ -34,6 +35,24 @@ def test_the_terminal_table_fits_80_columns(sweeps, name):
     assert all(word in text for word in ("2.1500", "2.9000", "4/4", "undecided"))
 
 
+def test_tables_have_a_column_for_each_axis_and_the_best_first(sweeps):
+    keys = ("optimizer.kind", "optimizer.muon_learning_rate", "training.batch_size", "training.tokens")
+    for place, values in enumerate(product(["adamw", "muon"], [0.001, 0.01], [16], [1000, 2000])):
+        sweeps.add(
+            [3 - place / 10 + seed / 1000 for seed in range(4)],
+            dict(zip(keys, values, strict=True)),
+            tokens_seen=values[-1],
+        )
+    found = compare(sweeps.selection())
+    text = as_terminal(found)
+    assert text.startswith("kind=muon, muon_learning_rate=0.01, batch_size=16, tokens=2000 is the best")
+    rows = [line.split() for line in text.split("\n\n")[1].split("\n")[-8:]]
+    assert rows[0][:6] == ["muon", "0.01", "16", "2000", "leader", "2.3015"]
+    assert [row[5] for row in rows] == sorted(row[5] for row in rows)
+    assert max(map(len, text.split("\n"))) <= 80 and "Set training.tokens" not in " ".join(text.split())
+    assert [row["rank"] for row in json.loads(as_json(found))] == list(range(8, 0, -1))
+
+
 def test_huge_figures_fit_too(sweeps):
     sweeps.add([1e9, -3e12, 5e3], {"context": 4}).add([99999.96, 1e30, 2.0], {"context": 8})
     assert max(map(len, as_terminal(compare(sweeps.selection())).split("\n"))) <= 80
@@ -43,7 +62,8 @@ def test_huge_figures_fit_too(sweeps):
 @pytest.mark.parametrize("name", NAMES)
 def test_names_stay_text_in_markdown(sweeps, name):
     page = MarkdownIt().enable("table").render(as_markdown(comparison_of(sweeps, name)))
-    assert f"<td>recipe={html.escape(visible(name))}, width=4</td>" in page
+    assert f"<td>{html.escape(visible(name))}</td>\n<td>4</td>" in page
+    assert f"<strong>recipe={html.escape(visible(name))}, width=4 leads on" in page
     assert page.count("<tr>") == 3 + 2  # The groups, then the verdict.
 
 

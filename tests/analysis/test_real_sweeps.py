@@ -2,12 +2,13 @@
 
 import json
 
+import polars as pl
 import pytest
 
 import tinygpt
 from tests.rigs.stores import sweep_here
 from tinygpt.analysis.byte_pairs import byte_pair_bits
-from tinygpt.analysis.stored_sweeps import select_and_compare
+from tinygpt.analysis.stored_sweeps import best_run_id, select_and_compare
 from tinygpt.cli.compare import compare as compare_command
 from tinygpt.cli.report import report as report_command
 from tinygpt.reports.recipe_files import write_recipes
@@ -42,6 +43,13 @@ def test_a_winner_saved_as_a_recipe_gives_its_runs_again(tmp_path, capsys):
     assert [(row["tuned"], row["tuning_score"]) for row in rows] == chosen
     assert [(row["group"], row["completed"]) for row in rows] == [("arm=short", 2), ("arm=long", 2)]
 
+    frame = tinygpt.results(store).frame("tuned")
+    assert frame.select("arm", "optimizer.learning_rate", "context").dtypes == [pl.String, pl.Float64, pl.Int64]
+    assert (frame.height, frame["tuning"].sum(), (frame["flops"] > frame["tokens_seen"]).all()) == (10, 6, True)
+    means = frame.filter(~pl.col("tuning")).group_by("arm", maintain_order=True).agg(pl.mean("bits_per_byte"))
+    assert means["bits_per_byte"].to_list() == pytest.approx([row["mean"] for row in rows])
+    assert best_run_id(Store(store), "tuned") == min(rows, key=lambda row: row["mean"])["best_run_id"]
+
     for arm in ("short", "long"):
         assert sweep_here(store, "0-1", "again", recipe=str(winners / f"{arm}.toml")).trained == 0
     assert judged_runs(store, "again") == judged_runs(store, "tuned")
@@ -57,6 +65,20 @@ def test_the_first_arm_is_the_baseline_although_another_needs_no_tuning(tmp_path
     sweep_here(tmp_path / "store", "0", files=[str(tmp_path / "arms.toml")])
     table = tinygpt.results(tmp_path / "store").compare()
     assert table.select("group", "baseline").rows() == [("arm=tuned", "arm=tuned"), ("arm=plain", "arm=tuned")]
+
+
+def test_until_the_best_is_decided_only_contenders_get_more_seeds(tmp_path):
+    rates = {"grid.optimizer.learning_rate": [1e-6, 0.03, 0.031], "training.steps": 30, "context": 4}
+    sweep_here(tmp_path, "0-5", baseline="best", until_decided=True, max_seeds=8, margin=0, **rates)
+    table = tinygpt.results(tmp_path).compare()
+    assert table.select("completed", "contender").rows() == [(6, False), (8, True), (8, True)]
+
+
+def test_a_frame_has_unfinished_runs_and_settings_of_mixed_types(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        sweep_here(tmp_path, "0", stop_after=1, context=4, **{"grid.evaluation.every": [2, "epoch"]})
+    frame = tinygpt.results(tmp_path).frame()
+    assert frame.select("evaluation.every", pl.col("flops").is_null()).rows() == [("2", False), ("epoch", True)]
 
 
 def test_corpora_on_one_validation_text(tmp_path):

@@ -9,9 +9,12 @@ import altair as alt
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tinygpt.analysis.comparison import compare
 from tinygpt.reports import charts
 from tinygpt.reports.html_report import render_report
+from tinygpt.reports.parts import parts_of
 from tinygpt.reports.renderer import Renderer
+from tinygpt.store.run_sizes import training_flops
 
 NAME = '<script>alert(1)</script> "é" & \\ \x07'
 OFFLINE = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
@@ -32,42 +35,111 @@ def nightly(sweeps):
     return sweeps.selection(title=NAME)
 
 
-def test_in_a_browser_it_is_whole_and_fetches_nothing(renderer, nightly, tmp_path):
+@pytest.fixture(scope="module")
+def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium on PATH; install Debian's package")
+    with sync_playwright() as playwright:
+        started = playwright.chromium.launch(executable_path=chromium, args=OFFLINE.split())
+        yield started.new_context(offline=True)
+        started.close()
+
+
+def test_in_a_browser_it_is_whole_and_fetches_nothing(browser, renderer, nightly, tmp_path):
     path = tmp_path / "report.html"
     path.write_text(render_report(nightly, renderer), encoding="utf-8")
     shown = NAME.replace("\x07", "\\x07")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE.split())
-        page, requests = browser.new_context(offline=True, viewport={"width": 420, "height": 800}).new_page(), []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(path.as_uri())
+    page, requests = browser.new_page(), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(path.as_uri())
 
-        assert requests == [path.as_uri()]
-        assert page.locator("script").count() == 0
-        assert page.locator("h1").inner_text() == shown
-        assert page.locator("h2").all_inner_texts() == [
-            *("Verdicts", "Loss curves", "Every seed", "Night by night", "Activation ranges", "Sample text"),
-            *("Failures", "Reproduce it"),
-        ]
-        assert page.locator(".finding strong").inner_text() == f"recipe={shown} is better than recipe=plain."
-        dots = {"verdicts": 1, "curves": 18, "seeds": 18, "nights": 6, "ranges": 2}
-        assert {name: page.locator(f"#{name} .mark-symbol.role-mark path").count() for name in dots} == dots
-        assert page.locator("#samples pre").first.inner_text() == f"{shown}\nend"
-        assert "failed: out of <memory>" in page.locator("#failures").inner_text()
-        assert "diverged at step 7" in page.locator("#failures").inner_text()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 420
-        browser.close()
+    assert requests == [path.as_uri()]
+    assert page.locator("script").count() == 0
+    assert page.locator("h1").inner_text() == shown
+    assert page.locator("h2").all_inner_texts() == [
+        *("Verdicts", "Loss curves", "Every seed", "Night by night", "Activation ranges", "Sample text"),
+        *("Failures", "Reproduce it"),
+    ]
+    assert page.locator(".finding strong").all_inner_texts() == [
+        f"recipe={shown} is the best on {shown}, with a mean validation_loss of 2.0100.",
+        f"recipe={shown} is better than recipe=plain.",
+    ]
+    dots = {"verdicts": 1, "curves": 12 + 6 + 12, "seeds": 18, "nights": 6, "ranges": 2}
+    assert {name: page.locator(f"#{name} :is(circle, .mark-symbol.role-mark path)").count() for name in dots} == dots
+    assert page.locator("#samples pre").first.inner_text() == f"{shown}\nend"
+    assert "failed: out of <memory>" in page.locator("#failures").inner_text()
+    assert "diverged at step 7" in page.locator("#failures").inner_text()
+
+
+def grid(sweeps, groups):
+    """Long labels that differ only at their ends. The last group is the best, and among many the first blew up."""
+    for place in range(groups):
+        varied = {"arm": "an idea with a rather long name", "optimizer.muon_learning_rate": 2 ** (place // 4) / 10**6}
+        losses = [3 - place / 200 + seed * place % 5 / 1000 for seed in range(5)]
+        losses[0] = 4e9 if place == 1 < groups - 1 else losses[0]
+        sizes = {"validation_loss_before": 5.5, "parameters": 9000 << place % 4}
+        sweeps.add(losses, varied | {"model.width": 16 << place % 4}, **sizes)
+    return sweeps.selection()
+
+
+LAYOUT = """() => {
+    document.querySelectorAll("details").forEach(it => it.open = true);
+    const box = it => it.getBoundingClientRect(), all = css => [...document.querySelectorAll(css)];
+    const texts = all("svg text").filter(it => it.textContent && it.getAttribute("opacity") != "0");
+    const outside = (it, frame) => box(it).left < box(frame).left - 1 || box(it).right > box(frame).right + 1;
+    const size = it => parseFloat(it.getAttribute("font-size")) * it.ownerSVGElement.getScreenCTM().a;
+    return {
+        width: document.documentElement.scrollWidth,
+        smallest: Math.min(...texts.map(size)),
+        cut: [
+            ...texts.filter(it => outside(it, it.ownerSVGElement) || it.textContent.includes("…")),
+            ...all("td, .label, .word, .scale span, .legend li").filter(it => outside(it, document.body)),
+        ].map(it => it.textContent),
+        ticks: all(".role-axis-label text, .scale span").map(it => it.textContent),
+    };
+}"""
+
+
+@pytest.mark.parametrize(
+    "groups", [pytest.param(2, marks=pytest.mark.slow), 12, pytest.param(100, marks=pytest.mark.slow)]
+)
+def test_it_is_readable_on_a_desk_and_on_a_phone(browser, renderer, sweeps, groups):
+    page = browser.new_page()
+    page.set_content(render_report(grid(sweeps, groups), renderer))
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        found = page.evaluate(LAYOUT)
+        assert (found["width"], found["cut"]) == (width, [])
+        assert found["smallest"] >= 11
+    assert not [tick for tick in found["ticks"] if "e+" in tick or "0,000,0" in tick]
+    assert page.locator("#axes svg").count() == (1 if groups == 2 else 2)
+    assert "Against FLOPs" in page.locator("#curves").text_content()
+
+    best = page.locator("#seeds .label").first.inner_text()
+    assert page.locator(".finding strong").first.inner_text().startswith(best)
+    assert page.locator(".legend li:first-child").all_inner_texts() == [best, best]
+    colour = page.locator("#seeds .plot svg").first.get_attribute("fill")
+    assert all(colour in it.get_attribute("style") for it in page.locator(".legend li:first-child .swatch").all())
+    assert colour in page.locator("td .swatch").first.get_attribute("style")
 
 
 def test_every_chart_is_valid_vega_lite(nightly):
     specs = []
     render_report(nightly, SimpleNamespace(draw=specs.append))
-    assert len(specs) == 5
+    assert len(specs) == 4
     for spec in specs:
-        (alt.HConcatChart if "hconcat" in spec else alt.LayerChart).validate(spec)
+        alt.LayerChart.validate(spec)
+
+
+def test_curves_are_drawn_against_tokens_and_flops_and_a_spike_is_cut_off(sweeps):
+    selection = sweeps.add([2.0, 2.1], parameters=2488).selection()
+    sweeps.rows["losses"][2]["loss"] = 1e7
+    [part] = parts_of(compare(selection))
+    by_step, _, by_tokens, by_flops = (it["datasets"]["rows"] for it in charts.curve_charts(sweeps.selection(), part))
+    assert (by_step[-1]["step"], by_tokens[-1]["tokens"]) == (100, 1000)
+    assert by_flops[-1]["FLOPs"] == pytest.approx(training_flops(selection.runs.row(0, named=True)))
+    assert max(row["high"] for row in by_step) < 10
 
 
 @pytest.mark.parametrize(
@@ -100,9 +172,9 @@ def test_many_groups_are_cut_in_charts_but_all_in_the_table(renderer, sweeps):
         render_report(sweeps.selection(), renderer),
         renderer.draw(charts.loss_curves_chart(sweeps.selection())),
     )
-    assert all(f"<td>width={width}</td>" in page for width in range(1, 61))
+    assert all(f'data-heading="width">{width}</td>' in page for width in range(1, 61))
     assert "Showing 40 of 60 groups" in page
-    assert page.index("width=60 is better") < page.index("width=59 is better")
+    assert "<strong>width=60 leads on prose" in page
     assert "8 of 60 groups" in picture
     assert len(picture) < 50_000
 

@@ -71,12 +71,12 @@ def test_every_output_gives_the_values_the_flattery_and_the_edge(sweeps, two_arm
         words = " ".join(text.split())
         assert all(part in words for part in (RATE, "0.09", "flattered by", "+0.1100", "+0.0200"))
         assert f"arm=b has {RATE} = 0.09, at the upper edge" in words and words.count("edge of its range") == 1
-    charts = [spec for spec in specs if "concat" in spec]
-    assert [sorted(row["kind"][:3] for row in it["datasets"]["rows"]) for it in charts] == [
-        ["div", "tri", "win"],
-        ["div", "win"],
+    charts = [spec for spec in specs if "shape" in spec.get("encoding", {})]
+    assert [[row["shape"] for row in it["datasets"]["rows"]] for it in charts] == [
+        ["circle", "triangle-up", "diamond"],
+        ["triangle-up", "diamond"],
     ]
-    alt.ConcatChart.validate(charts[0])
+    alt.Chart.validate(charts[0])
 
 
 @pytest.mark.parametrize(
@@ -96,6 +96,13 @@ def test_edges(sweeps, space, value, edge):
     search = tuned(sweeps, "a", [(value, 2.0)], [2.0], space)
     warnings = [note for note in compare(selection_of(sweeps, s=[search])).notes if "edge" in note]
     assert [f"{edge} edge" in note for note in warnings] == [True] * bool(edge)
+
+
+@pytest.mark.parametrize(("low", "is_advised"), [(1, False), (2, True)])
+def test_a_range_that_ends_at_its_settings_limit_cannot_be_widened(sweeps, low, is_advised):
+    search = search_of("a", {"model.layers": Range(low=low, high=8)}, [(low, 2.0)], chosen=0)
+    [note, *_] = [it for it in compare(selection_of(sweeps.add([2.0], {"arm": "a"}), s=[search])).notes if "edge" in it]
+    assert ("widen" in note) == is_advised
 
 
 def test_a_label_means_the_newest_winner(sweeps, two_arms):

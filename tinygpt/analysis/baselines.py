@@ -17,9 +17,10 @@ from tinygpt.analysis.groups import Group, Grouping
 from tinygpt.system.errors import InputError
 
 
-def values_only(values: Mapping[str, Any]) -> str:
-    """The label that a group has in a table that is too narrow for the keys."""
-    return ", ".join(map(shown, values.values()))
+def is_best(baseline: Conditions) -> bool:
+    """Whether this asks for the leader as the baseline."""
+    texts = [baseline] if isinstance(baseline, str) else list(baseline)
+    return [text.strip().lower() for text in texts] == ["best"]
 
 
 def choose_baselines(grouping: Grouping, baseline: Conditions) -> dict[str, Group]:
@@ -39,13 +40,17 @@ def choose_baselines(grouping: Grouping, baseline: Conditions) -> dict[str, Grou
 
 
 def _labelled(grouping: Grouping, baseline: Conditions) -> dict[str, Group]:
-    """The groups that are printed as this very text, in a table or in a note."""
+    """The groups that are printed as this very text: as a label, in a note, or as a table's values."""
     if isinstance(baseline, Mapping) or not baseline:
         return {}
     text = (baseline if isinstance(baseline, str) else ", ".join(baseline)).strip()
     found: dict[str, Group] = {}
     for group in sorted(grouping.groups, key=lambda group: group.superseded):
-        if text in (group.label, f"{group.label} on {group.corpus}", values_only(group.values) or group.label):
+        if text in (
+            group.label,
+            f"{group.label} on {group.corpus}",
+            ", ".join(map(shown, group.values.values())) or group.label,
+        ):
             found.setdefault(group.scored_on, group)
     return found
 
@@ -80,7 +85,7 @@ def _first_matching(grouping: Grouping, baseline: Conditions) -> dict[str, Group
 
 def check_baseline(baseline: Conditions, planned: Sequence[Mapping[str, Any]]) -> None:
     """Refuse a baseline that none of the planned configurations would be. Each is given by its values on the axes."""
-    if conditions := _conditions(baseline, Keys(planned), planned):
+    if not is_best(baseline) and (conditions := _conditions(baseline, Keys(planned), planned)):
         matching = [row for row in planned if all_hold(conditions, row)]
         if not matching:
             raise nothing_matches("--baseline", conditions, planned)

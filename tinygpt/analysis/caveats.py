@@ -7,11 +7,12 @@ from typing import Any
 
 from tinygpt.analysis.conditions import shown
 from tinygpt.analysis.groups import BLOWN_UP, Group, Grouping
-from tinygpt.analysis.intervals import ERROR_RATE, FEWEST_SEEDS, fewest_seeds
+from tinygpt.analysis.intervals import FEWEST_SEEDS, fewest_seeds
 from tinygpt.settings.own_code import TABLES
 
 _MOST_NAMED = 4
 _ADVISED_SEEDS = 8
+_LENGTHS = {f"training.{name}" for name in ("steps", "epochs", "tokens", "flops", "max_steps")}
 
 
 def listed(names: Iterable[str]) -> str:
@@ -31,15 +32,18 @@ def names_in_sentences(groups: Sequence[Group]) -> dict[Group, str]:
     return {group: f"{group.label} on {group.corpus}" if several else group.label for group in groups}
 
 
-def too_few_seeds(grouping: Grouping, baselines: Mapping[str, Group]) -> Iterator[str]:
+def too_few_seeds(
+    grouping: Grouping, baselines: Mapping[str, Group], error_rate: float, *, adds_seeds: bool
+) -> Iterator[str]:
     """Say so if no group could get a verdict, even once all its planned runs are in."""
     pairs = [(it, base) for it in grouping.groups if (base := baselines.get(it.scored_on, it)) is not it]
     if pairs:
         most = max(min(len({run.seed for run in side.runs}) for side in pair) for pair in pairs)
-        if most < (fewest := fewest_seeds(ERROR_RATE / len(pairs))):
+        if most < (fewest := fewest_seeds(error_rate)):
+            how = f"(--seeds 0-{_ADVISED_SEEDS - 1}), or --until-decided"
             yield (
                 f"Too few seeds for any verdict: {most} in a group, where it takes at least {fewest}, and so few show "
-                f"only a gross difference. Use {_ADVISED_SEEDS} (--seeds 0-{_ADVISED_SEEDS - 1}), or --until-decided."
+                f"only a gross difference. Use {_ADVISED_SEEDS} {'or more for --max-seeds' if adds_seeds else how}."
             )
 
 
@@ -65,7 +69,7 @@ def _on_blowing_up(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[s
     if blown := [f"{names[g]} ({g.blown_up} of {len(g.completed)})" for g in grouping.groups if g.blown_up]:
         yield (
             f"Runs blew up, ending at over {BLOWN_UP} times their first loss: {listed(blown)}. Such a group cannot "
-            "win and gets no more seeds, and charts leave it out. Try a lower learning rate."
+            "win and gets no more seeds, and charts leave it out."
         )
 
 
@@ -100,9 +104,12 @@ def _on_tokens(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
         )
         if seen and seen[0][0] < 0.99 * seen[-1][0]:
             (fewest, first), (most, last) = seen[0], seen[-1]
+            is_meant = not _LENGTHS.isdisjoint(grouping.axes) or any(
+                group.newest.settings.get(key) for group in groups for key in ("training.tokens", "training.flops")
+            )
             yield (
-                f"The groups saw different numbers of tokens, from {fewest:,.0f} ({first}) to {most:,.0f} ({last}). "
-                "Set training.tokens to give each the same."
+                f"The groups saw different numbers of tokens, from {fewest:,.0f} ({first}) to {most:,.0f} ({last})."
+                + ("" if is_meant else " Set training.tokens to give each the same.")
             )
             return
 
@@ -141,10 +148,9 @@ def _on_missing_runs(
 def _on_pooling(grouping: Grouping, rows: Sequence[Mapping[str, Any]], names: Mapping[Group, str]) -> Iterator[str]:
     groups = grouping.groups
     if len(grouping.by_text) > 1:
-        yield (
-            "Results on different texts cannot be ranked, so each text has its own baseline. To compare corpora, give "
-            "them one text with `sweep --validation` or `tinygpt evaluate`."
-        )
+        has_corpora = len({group.newest.facts["corpus"] for group in groups}) > 1
+        advice = " To compare corpora, give them one text with `sweep --validation` or `tinygpt evaluate`."
+        yield "Results on different texts cannot be ranked, so each text has its own baseline." + advice * has_corpora
     if "precision" not in grouping.axes and "recipe" not in grouping.axes and grouping.differences("precision"):
         yield (
             "The runs differ in precision, because stored runs of either are reused under precision = auto. "

@@ -3,18 +3,19 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from statistics import fmean
 from typing import Any
 
 import polars as pl
 
-from tinygpt.analysis.baselines import check_baseline, choose_baselines
+from tinygpt.analysis.baselines import check_baseline, choose_baselines, is_best
 from tinygpt.analysis.caveats import caveats, too_few_seeds
 from tinygpt.analysis.conditions import Conditions
 from tinygpt.analysis.groups import METRICS, Group, Grouping, group_runs
 from tinygpt.analysis.intervals import ERROR_RATE, Difference, Sample, radius, win_probability
 from tinygpt.analysis.selection import Selection
+from tinygpt.analysis.standings import Standing, error_rate_of_pairs, ranking, standing
 from tinygpt.analysis.tuning import Tuning, edge_warnings, tunings, unfinished_searches
 from tinygpt.system.errors import InputError, Problems, did_you_mean
 
@@ -32,6 +33,8 @@ COLUMNS = pl.Schema(
         **dict.fromkeys(["seeds_needed", "blown_up"], pl.Int64()),
         **dict.fromkeys(["validation", "tuned"], pl.String()),
         **dict.fromkeys(["tuning_score", "byte_pair_bits"], pl.Float64()),
+        "rank": pl.Int64(),
+        "contender": pl.Boolean(),
     }
 )
 
@@ -68,6 +71,7 @@ class Comparison:
     """The runs behind each row."""
     headlines: tuple[str, ...] = ()
     """What to say before any table: why verdicts are missing."""
+    standings: Mapping[Group, Standing] = field(default_factory=dict)
     tunings: Sequence[Tuning] = ()
     byte_pairs: Mapping[str, str] = field(default_factory=dict)
     """By `Group.scored_on`: what a table of byte pairs scores on that text, in a sentence or two."""
@@ -92,36 +96,58 @@ def compare(
     check_options([], metric=metric, margin=margin)
     grouping = group_runs(selection, by, where)
     chosen = _metric_name(metric) if metric else _fair_metric(grouping)
-    baselines = choose_baselines(grouping, baseline) if grouping.groups else {}
-    # The error rate is divided among all the groups that get a verdict (Bonferroni's correction).
-    family = sum(baselines.get(group.scored_on, group) is not group for group in grouping.groups)
     values = {group: group.by_seed(chosen) for group in grouping.groups}
+    rankings = {text: ranking(groups, values) for text, groups in grouping.by_text.items()}
+    leaders = {text: ranked[0] for text, ranked in rankings.items() if ranked}
+    with_leader = _Judge(values, chosen, margin, grouping.pooled, error_rate_of_pairs(grouping))
+    if is_best(baseline):
+        baselines, judge = {text: its[0] for text, its in grouping.by_text.items()} | leaders, with_leader
+    else:
+        baselines = choose_baselines(grouping, baseline) if grouping.groups else {}
+        # The error rate is divided among all the groups that get a verdict (Bonferroni's correction).
+        family = sum(baselines.get(group.scored_on, group) is not group for group in grouping.groups)
+        judge = replace(with_leader, error_rate=ERROR_RATE / max(1, family))
 
-    rows, undecided = [], set()
+    ranks = {group: place for ranked in rankings.values() for place, group in enumerate(ranked, 1)}
+    rows, undecided = {}, set()
     for group in grouping.groups:
-        row = _summary(group, values[group], chosen)
+        row = rows[group] = _summary(group, values[group], chosen) | {"rank": ranks.get(group)}
         if base := baselines.get(group.scored_on):
             row["baseline"] = base.label
         if base and base is not group:
-            # If the two sides average over different values of a pooled key, that could explain any difference.
-            mine, theirs = (each.mix(grouping.pooled, chosen) for each in (group, base))
-            if mine and theirs and mine != theirs:
-                row["confounded"] = True
-            else:
-                row |= _judgement(group, base, values, margin, ERROR_RATE / family)
-                if _seeds_would_help(row, group, base, chosen):
-                    undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
-        rows.append(row)
-    notes = caveats(grouping, baselines, rows, chosen, asked=bool(metric))
+            row |= judge.columns(group, base)
+            if _seeds_would_help(row, group, base, chosen):
+                undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
+    standings: dict[Group, Standing] = {}
+    for text, groups in grouping.by_text.items():
+        standings |= _standings(groups, leaders.get(text), baselines.get(text), rows, with_leader)
+    for group, row in rows.items():
+        row["contender"] = standings[group].may_be_best
+
+    notes = caveats(grouping, baselines, list(rows.values()), chosen, asked=bool(metric))
     tuned = tunings(grouping.groups, is_rescored=selection.scores is not None)
     notes += (*edge_warnings(tuned), *selection.notes, *(selection.bits_notes if chosen == "bits_per_byte" else ()))
-    table = pl.DataFrame(rows, schema=COLUMNS)
-    headlines = (*unfinished_searches(selection.plans), *too_few_seeds(grouping, baselines))
+    table = pl.DataFrame(list(rows.values()), schema=COLUMNS)
+    adds_seeds = any((plan.rule or {}).get("max_seeds") for plan in selection.plans[-1:])
+    headlines = (
+        *unfinished_searches(selection.plans),
+        *too_few_seeds(grouping, baselines, judge.error_rate, adds_seeds=adds_seeds),
+    )
     if not grouping.groups and not headlines:
         headlines = ("There are no runs to compare.",)
     names = {key: grouping.keys.short(key) for key in ("corpus", *grouping.axes)}
     return Comparison(
-        selection.title, chosen, margin, table, notes, undecided, grouping.groups, headlines, tuned, short_names=names
+        selection.title,
+        chosen,
+        margin,
+        table,
+        notes,
+        undecided,
+        grouping.groups,
+        headlines=headlines,
+        standings=standings,
+        tunings=tuned,
+        short_names=names,
     )
 
 
@@ -196,37 +222,72 @@ def _interval(name: str, low: float, high: float) -> dict[str, float]:
     return {f"{name}_low": low, f"{name}_high": high} if math.isfinite(high - low) else {}
 
 
-def _judgement(
-    group: Group, base: Group, values: Mapping[Group, Mapping[int, float]], margin: float, error_rate: float
-) -> dict[str, Any]:
-    """The columns that compare a group with its baseline: the difference, its interval and the verdict."""
-    mine, theirs = values[group], values[base]
-    if not mine or not theirs:
-        return {}
-    if min(len(mine), len(theirs)) == 1:
-        return {"difference": fmean(mine.values()) - fmean(theirs.values())}
-    difference = Difference.between(mine, theirs, pairable=group.shares_draws_with(base), error_rate=error_rate)
-    verdict: str | None = difference.verdict(margin)
-    # A loss that blew up swamps the spread, so "undecided" would mislead. Only a verdict against that side stands.
-    if (group.blown_up and verdict != "worse") or (base.blown_up and verdict != "better"):
-        verdict = None
-    # The mean leaves out diverged runs, so a group that diverges more often is not called better.
-    withheld = verdict == "better" and group.divergence_rate > base.divergence_rate
-    return _interval("difference", *difference.interval) | {
-        "paired": difference.paired,
-        "difference": difference.estimate,
-        "win_probability": win_probability(list(mine.values()), list(theirs.values())),
-        "verdict": "undecided" if withheld else verdict,
-        "seeds_needed": difference.seeds_needed(margin) if verdict == "undecided" else None,
-        "withheld": withheld,
-        "partial": difference.paired and mine.keys() != theirs.keys(),
-    }
+@dataclass(frozen=True)
+class _Judge:
+    """Compares one group with another."""
+
+    values: Mapping[Group, Mapping[int, float]]
+    metric: str
+    margin: float
+    pooled: Sequence[str]
+    error_rate: float
+
+    def columns(self, group: Group, base: Group, *, count_seeds: bool = True) -> dict[str, Any]:
+        """The difference, its interval and the verdict, and some flags for the notes."""
+        mine, theirs = self.values[group], self.values[base]
+        if not mine or not theirs:
+            return {}
+        # If the two sides average over different values of a pooled key, that could explain any difference.
+        if self.pooled and group.mix(self.pooled, self.metric) != base.mix(self.pooled, self.metric):
+            return {"confounded": True}
+        if min(len(mine), len(theirs)) == 1:
+            return {"difference": fmean(mine.values()) - fmean(theirs.values())}
+        pairable = group.shares_draws_with(base)
+        difference = Difference.between(mine, theirs, pairable=pairable, error_rate=self.error_rate)
+        verdict: str | None = difference.verdict(self.margin)
+        # A loss that blew up swamps the spread, so "undecided" would mislead. Only a verdict against that side stands.
+        if (group.blown_up and verdict != "worse") or (base.blown_up and verdict != "better"):
+            verdict = None
+        # The mean leaves out diverged runs, so a group that diverges more often is not called better.
+        withheld = verdict == "better" and group.divergence_rate > base.divergence_rate
+        return _interval("difference", *difference.interval) | {
+            "paired": difference.paired,
+            "difference": difference.estimate,
+            "win_probability": win_probability(list(mine.values()), list(theirs.values())),
+            "verdict": "undecided" if withheld else verdict,
+            "seeds_needed": difference.seeds_needed(self.margin) if count_seeds and verdict == "undecided" else None,
+            "withheld": withheld,
+            "partial": difference.paired and mine.keys() != theirs.keys(),
+        }
+
+
+def _standings(
+    groups: Sequence[Group],
+    leader: Group | None,
+    base: Group | None,
+    rows: Mapping[Group, Mapping[str, Any]],
+    judge: _Judge,
+) -> dict[Group, Standing]:
+    """Judge each group against the leader. What has lost to another in the baseline's verdicts is out too."""
+    found = {}
+    for group in groups:
+        against_leader, against_base = None, rows[group]["verdict"]
+        if group is base:
+            against_base = "worse" if any(rows[other]["verdict"] == "better" for other in groups) else None
+        if leader and leader is base:
+            against_leader = against_base
+        elif leader and group is base and rows[leader]["verdict"] == "equivalent":
+            against_leader = "equivalent"
+        elif leader and group is not leader:
+            against_leader = judge.columns(group, leader, count_seeds=False).get("verdict")
+        found[group] = standing(group, judge.metric, leads=group is leader, verdicts=[against_leader, against_base])
+    return found
 
 
 def _seeds_would_help(row: Mapping[str, Any], group: Group, base: Group, metric: str) -> bool:
     """Whether more seeds could decide this row. Not if a side blew up, or its finished runs all lack the metric."""
-    if group.blown_up or base.blown_up:
+    if group.blown_up or base.blown_up or row.get("confounded"):
         return False
     if row["verdict"] is not None:
         return row["verdict"] == "undecided" and not row["withheld"]
-    return not any((each.completed or each.diverged) and not each.scored(metric) for each in (group, base))
+    return not (group.is_unscorable(metric) or base.is_unscorable(metric))

@@ -164,7 +164,8 @@ def read_conditions(given: Conditions, keys: Keys, option: str) -> list[Conditio
                 value = _date(parts[3].strip(), option) if key == "night" else redacted(parts[3].strip())
                 conditions.append(Condition(key, parts[2].replace("==", "="), value))
         else:
-            problems.add(f"{option} takes KEY=VALUE, such as context=4, not {text[:80]!r}.")
+            others = ", or best" * (option == "--baseline")
+            problems.add(f"{option} takes KEY=VALUE, such as context=4{others}, not {text[:80]!r}.")
     problems.check()
     return conditions
 

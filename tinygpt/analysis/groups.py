@@ -1,5 +1,6 @@
 """Sorting a selection's runs into groups, with each seed of a configuration counted once."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +28,7 @@ class Run(NamedTuple):
     status: str
     configuration: ConfigurationFacts
     metrics: Mapping[str, Any]
-    """Its row of results: the metrics, `blew_up`, `tokens_seen` and `error`."""
+    """Its row of results: the metrics, `growth` (last loss over first), `tokens_seen` and `error`."""
 
 
 @dataclass(eq=False)
@@ -39,6 +40,8 @@ class Group:
     values: dict[str, Any]
     """Its value on each axis."""
     label: str = ""
+    suffix: str = ""
+    """What its label ends with, in brackets, if another group has the same values."""
     superseded: bool = False
     """Whether it won a search, and a later submission has put another group in its place."""
     runs: list[Run] = field(default_factory=list)
@@ -68,7 +71,7 @@ class Group:
 
     @cached_property
     def blown_up(self) -> int:
-        return sum(bool(run.metrics["blew_up"]) for run in self.completed)
+        return sum((run.metrics["growth"] or 0) > BLOWN_UP for run in self.completed)
 
     @property
     def divergence_rate(self) -> float:
@@ -81,6 +84,10 @@ class Group:
 
     def scored(self, metric: str) -> list[Run]:
         return [run for run in self.completed if run.metrics[metric] is not None]
+
+    def is_unscorable(self, metric: str) -> bool:
+        """Whether it has finished runs, and none of them has the metric."""
+        return bool(self.completed or self.diverged) and not self.scored(metric)
 
     def by_seed(self, metric: str) -> dict[int, float]:
         """The metric's value for each seed. Runs of one seed are not independent, so pooled ones are averaged."""
@@ -164,6 +171,9 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
             corpora.setdefault(each.validation, {})[each.corpus] = None
     shared = {text for text, names in corpora.items() if len(names) > 1}
     pools_corpora = bool(shared and asked and "corpus" not in asked)
+    # Arms of one sweep that differ only in their engine have one experiment id, but are separate groups.
+    arms = {(each.experiment, each.facts["sweep_id"], each.facts.get("arm")) for each in known.values()}
+    twins = {experiment for (experiment, _), count in Counter(it[:2] for it in arms).items() if count > 1}
 
     groups: dict[tuple[str, ...], Group] = {}
 
@@ -174,7 +184,8 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
             values = values if pools_corpora else {"corpus": configuration.corpus} | values
         elif configuration.validation:
             scored_on = f"{configuration.validation}, after training on {configuration.corpus}"
-        identity = map(as_text, values.values() if asked else [configuration.experiment, values.get("engine")])
+        arm = configuration.facts.get("arm") if configuration.experiment in twins else None
+        identity = map(as_text, values.values() if asked else [configuration.experiment, values.get("engine"), arm])
         group = groups.setdefault((scored_on, *identity), Group(scored_on, values))
         group.configurations[configuration] = None
         if values.get("arm"):  # An arm that was renamed goes by its newest name.
@@ -215,8 +226,8 @@ def _runs(selection: Selection, known: Mapping[tuple[str, str], ConfigurationFac
 
     One that is listed as finished but is not stored is pending.
     """
-    blew_up = pl.col("validation_loss") > BLOWN_UP * pl.col("validation_loss_before")
-    stored = selection.runs.select("run_id", "tokens_seen", *METRICS, stored="status", blew_up=blew_up)
+    growth = pl.col("validation_loss") / pl.col("validation_loss_before")
+    stored = selection.runs.select("run_id", "tokens_seen", *METRICS, stored="status", growth=growth)
     if selection.scores:
         scores = selection.scores.frame.select("run_id", "bits_per_byte", validation_loss="loss").unique("run_id")
         stored = stored.drop("validation_loss", "bits_per_byte").join(scores, on="run_id", how="left")
@@ -259,4 +270,5 @@ def _label(groups: Sequence[Group], names: Mapping[str, str], planned: Sequence[
         for group in alike:
             if group is not holder:
                 group.superseded = is_tuned
-                group.label += f" ({'earlier, ' * is_tuned}{next(iter(group.configurations)).config_id[:8]})"
+                group.suffix = "earlier, " * is_tuned + next(iter(group.configurations)).config_id[:8]
+                group.label += f" ({group.suffix})"

@@ -36,6 +36,8 @@ class Selection:
     """Fetches some runs' rows of `losses` or `audits`. Those tables are large, and a comparison needs neither."""
     commands: Sequence[str] = ()
     """Shell commands that reproduce them."""
+    sweep_files: Sequence[str] = ()
+    """The sweep files that they resolved to."""
     notes: Sequence[str] = ()
     """What a reader should know about how these rows were found."""
     bits_notes: Sequence[str] = ()
@@ -79,4 +81,4 @@ def select_plans(store: Store, plans: Sequence[Plan]) -> Selection:
         for plan in plans
         if plan.rebuilt
     ]
-    return Selection(title, rows.members, rows.runs, rows.rows, commands, notes, plans=plans)
+    return Selection(title, rows.members, rows.runs, rows.rows, commands, notes=notes, plans=plans)

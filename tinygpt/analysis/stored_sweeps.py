@@ -8,6 +8,7 @@ from typing import Any
 
 from tinygpt.analysis.byte_counts import with_comparable_bits
 from tinygpt.analysis.byte_pairs import with_byte_pairs
+from tinygpt.analysis.caveats import listed
 from tinygpt.analysis.comparison import Comparison, Judging, compare
 from tinygpt.analysis.selection import Scores, Selection, select_plans
 from tinygpt.store.plans import find_plans
@@ -43,6 +44,19 @@ def select_and_compare(
         elif given is None:
             notes.append(f"These sweeps do not agree on their {key}, so the default is used. Choose with --{key}.")
     return compare_plans(store, plans, rule, by, where, metric, baseline, margin, notes, scores)
+
+
+def best_run_id(store: Store, sweep: str) -> str:
+    """The run that `SWEEP:best` stands for: the leading group's best, by the sweep's own metric."""
+    _, found = select_and_compare(store, sweep)
+    leaders = found.table.filter(rank=1)["best_run_id"].to_list()
+    if not leaders:
+        raise InputError(f"{sweep} has no completed run to call the best. `tinygpt runs {sweep}` shows their status.")
+    if len(leaders) > 1:
+        firsts = (group.scored_on for group, rank in zip(found.groups, found.table["rank"], strict=True) if rank == 1)
+        choices = listed(f"{name} on {text}" for name, text in zip(leaders, firsts, strict=True))
+        raise InputError(f"{sweep} was scored on several texts, and each has its best run. Name one: {choices}.")
+    return str(leaders[0])
 
 
 def compare_plans(

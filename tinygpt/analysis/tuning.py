@@ -11,6 +11,7 @@ import numpy as np
 from tinygpt.analysis.caveats import counted, names_in_sentences
 from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.groups import Group
+from tinygpt.settings.resolve import fields
 from tinygpt.store.records import Plan, Range, Search, Trial
 
 _EDGE = 0.1
@@ -22,6 +23,7 @@ _FEWEST_TRIALS_FOR_IMPORTANCE = 6
 class Tuning:
     """A finished search, and how its winner then did."""
 
+    group: Group
     name: str
     """The group's label, with its corpus if there are several."""
     search: Search
@@ -53,7 +55,9 @@ def tunings(groups: Sequence[Group], *, is_rescored: bool) -> list[Tuning]:
     for group, name in names_in_sentences(groups).items():
         if (search := group.search) and search.chosen is not None and not group.superseded:
             values = {} if is_rescored else group.by_seed(search.metric)
-            found.append(Tuning(name, search, search.trials[search.chosen], fmean(values.values()) if values else None))
+            found.append(
+                Tuning(group, name, search, search.trials[search.chosen], fmean(values.values()) if values else None)
+            )
     return found
 
 
@@ -108,11 +112,22 @@ def edge_warnings(found: Sequence[Tuning]) -> Iterator[str]:
             else:
                 continue
             if not _EDGE < position < 1 - _EDGE:
-                yield (
-                    f"The winner of {tuning.name} has {key} = {as_text(value)}, at the "
-                    f"{'lower' if position < 0.5 else 'upper'} edge of its range ({low:g} to {high:g}). A better value "
-                    "may lie beyond: widen the range."
+                side, end = ("lower", low) if position < 0.5 else ("upper", high)
+                advice = (
+                    "The setting goes no further"
+                    if end in _limits(key)
+                    else "A better value may lie beyond: widen the range"
                 )
+                yield (
+                    f"The winner of {tuning.name} has {key} = {as_text(value)}, at the {side} edge of its range "
+                    f"({low:g} to {high:g}). {advice}."
+                )
+
+
+def _limits(key: str) -> set[float | None]:
+    """The least and the greatest value that a setting allows, where it has them."""
+    rules = fields()[key].metadata if key in fields() else ()
+    return {getattr(rule, bound, None) for rule in rules for bound in ("ge", "le")}
 
 
 def importances(search: Search) -> list[Importance]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from tinygpt.analysis.byte_counts import with_comparable_bits
+from tinygpt.analysis.frame import run_frame
 from tinygpt.analysis.selection import select_plans
 from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.store.evaluations import read_evaluations
@@ -39,6 +40,14 @@ class Results:
     def members(self, sweep: str | None = None) -> pl.LazyFrame:
         """One row per planned run of a sweep, stored or not."""
         return self._table("members", sweep)
+
+    def frame(self, sweep: str | None = None) -> pl.DataFrame:
+        """One row per planned run, with its metrics and a typed column for each setting that was varied or tuned.
+
+        The default sweep is the newest. The column `tuning` marks the runs that count toward no verdict.
+        """
+        plans = find_plans(self._store, [sweep] if sweep else [])
+        return run_frame(with_comparable_bits(self._store, select_plans(self._store, plans)))
 
     def trials(self, sweep: str | None = None) -> pl.LazyFrame:
         """One row per trial of a tuned sweep, rung and tuning seed."""

@@ -31,7 +31,11 @@ MetricOption = Annotated[
 ]
 BaselineOption = Annotated[
     list[str] | None,
-    Option("--baseline", metavar="KEY=VALUE", help="The group to compare with. Default: the first value of each axis."),
+    Option(
+        "--baseline",
+        metavar="KEY=VALUE",
+        help="The group to compare with, or best. Default: the first value of each axis.",
+    ),
 ]
 MarginOption = Annotated[
     float | None, Option("--margin", metavar="X", help="Differences up to this are equivalent. Default: 0.01.")

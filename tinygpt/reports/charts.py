@@ -1,33 +1,31 @@
-"""The charts, described with Altair. `renderer.py` draws them as SVG, which needs neither scripts nor a network."""
+"""The charts with two axes, described with Altair. `renderer.py` draws them as SVG, which needs no scripts or network.
 
-import math
+Each is a panel as wide as a phone's screen, which the report sets side by side where there is room. Their legends are
+the report's own text.
+"""
+
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import altair as alt
-import numpy as np
 import polars as pl
 
+from tinygpt.analysis.comparison import Comparison, compare
 from tinygpt.analysis.conditions import as_text
-from tinygpt.analysis.envelope import LARGEST, Envelope
-from tinygpt.analysis.groups import Group, group_runs
+from tinygpt.analysis.frame import flops_per_token
 from tinygpt.analysis.selection import Selection
-from tinygpt.analysis.tuning import Tuning, scored_trials
+from tinygpt.analysis.tuning import Tuning, is_numeric, scored_trials
+from tinygpt.reports.parts import GREY, PALETTE, Part, Row, parts_of
 from tinygpt.reports.renderer import Chart
 from tinygpt.reports.text import visible
 from tinygpt.store.records import Range
 
-Rows = Sequence[Mapping[str, Any]]
-
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#333333", "#b8a900")
-_VERDICTS = {"better": "#1a7f4b", "worse": "#c0392b", "equivalent": "#2563a8", "undecided": "#8a6d1a"}
-_INK, _FAINT = "#222b35", "#6b7683"
-_WIDTH, _ROW = 720, 26
-_MOST_STEPS = 50
-MOST_DOTS = 100
 MOST_NIGHTS = 90
-_OFF_SCALE = "diverged, or off the scale"
+_INK, _FAINT = "#222b35", "#5d6875"
+_WIDTH, _HEIGHT = 350, 250
+_MOST_STEPS = 50
+_MOST_PICTURED = 4
 _STYLE = {
     "font": "Helvetica, Arial, sans-serif",
     "background": "white",
@@ -44,240 +42,251 @@ _STYLE = {
         "domain": False,
         "ticks": False,
         "labelPadding": 6,
-        "labelLimit": 320,
+        "labelLimit": 0,
+        "labelOverlap": True,
+        "labelSeparation": 6,
+        "tickCount": 5,
     },
-    "legend": {"orient": "bottom", "columns": 3, "labelFontSize": 12, "labelLimit": 260, "symbolOpacity": 1},
+    "legend": {"orient": "right", "labelFontSize": 12, "labelLimit": 0, "symbolOpacity": 1, "rowPadding": 6},
     "title": {"fontSize": 13, "fontWeight": "normal", "anchor": "start", "color": _INK},
 }
+_ON_LINES = "split(datum.label, '\\n')"
 
 
-def _with_data(chart: alt.TopLevelMixin, data: Rows) -> Chart:
+def _with_data(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> Chart:
     """The rows are added after Altair has built its JSON, since Altair would check and copy each one."""
     return chart.to_dict(validate=False) | {"datasets": {"rows": list(data)}, "config": _STYLE}
+
+
+def _panel(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> Chart:
+    return _with_data(chart, data) | {
+        "width": _WIDTH,
+        "height": _HEIGHT,
+        "autosize": {"type": "fit", "contains": "padding"},
+    }
 
 
 def _chart() -> alt.Chart:
     return alt.Chart(alt.NamedData("rows"))
 
 
-def _labels(groups: Sequence[Group]) -> list[str]:
-    return [visible(group.label) for group in groups]
+def _lines(text: str, width: int = 44) -> list[str]:
+    """Vega neither wraps text nor leaves room for more than fits, so long text is given as lines."""
+    return textwrap.wrap(visible(text), width)
 
 
-def _rows_axis(labels: Sequence[str]) -> alt.Y:
-    return alt.Y("label:N", title=None, scale=alt.Scale(domain=list(labels)))
+def _colour() -> alt.Color:
+    """Each row of data names its own colour."""
+    return alt.Color("colour:N", scale=None)
 
 
-def _colours(groups: Sequence[Group]) -> alt.Color:
-    return alt.Color("label:N", title=None, scale=alt.Scale(domain=_labels(groups), range=list(PALETTE)))
-
-
-def _band_opacity(groups: Sequence[Group]) -> float:
+def _band_opacity(groups: int) -> float:
     """The opacity of each group's band, so that overlapping bands stay light."""
-    return min(0.16, 0.36 / len(groups))
+    return min(0.16, 0.36 / groups)
 
 
 def _fitted_scale() -> alt.Scale:
     return alt.Scale(zero=False, padding=8, nice=False)
 
 
-def differences_chart(rows: Rows, metric: str, margin: float) -> Chart:
-    """Chart each group's difference from the baseline with its interval, over the band that counts as equivalent."""
-    data = [
-        {key: row[key] for key in ("difference", "difference_low", "difference_high", "verdict")}
-        | {"label": visible(row["group"])}
-        for row in rows
-    ]
-    once = _chart().transform_aggregate(rows="count()")
-    band = once.mark_rect(color="#e4edf7").encode(x=alt.XDatum(-margin, type="quantitative"), x2=alt.X2Datum(margin))
-    zero = once.mark_rule(color=_FAINT).encode(x=alt.XDatum(0, type="quantitative"))
-    colour = alt.Color("verdict:N", legend=None, scale=alt.Scale(domain=[*_VERDICTS], range=[*_VERDICTS.values()]))
-    base = _chart().encode(y=_rows_axis([row["label"] for row in data]), color=colour)
-    title = f"difference in {metric}: better to the left, worse to the right"
-    x = alt.X("difference_low:Q", title=title, scale=_fitted_scale(), axis=alt.Axis(tickCount=7))
-    interval = base.mark_rule(strokeWidth=2.5, strokeCap="round").encode(x=x, x2="difference_high:Q")
-    point = base.mark_circle(size=80, opacity=1).encode(x="difference:Q")
-    word = base.mark_text(align="left", dx=10, fontSize=12).encode(x=alt.value(_WIDTH - 70), text="verdict:N")
-    chart = alt.layer(band, zero, interval, point, word)
-    return _with_data(chart.properties(width=_WIDTH - 70, height=_ROW * len(data) + 4), data)
+def _is_wide(values: Sequence[float], factor: float) -> bool:
+    """Whether these values call for a logarithmic scale."""
+    return min(values) > 0 and max(values) >= factor * min(values)
 
 
-def seeds_chart(groups: Sequence[Group], rows: Rows, metric: str) -> Chart:
-    """A dot for every run, with each group's mean. A large group shows evenly spaced quantiles instead."""
-    data: list[dict[str, Any]] = []
-    for label, group, row in zip(_labels(groups), groups, rows, strict=True):
-        values = [run.metrics[metric] for run in group.scored(metric)]
-        if len(values) > MOST_DOTS:
-            values = np.quantile(values, np.linspace(0, 1, MOST_DOTS), method="nearest").tolist()
-        # The golden ratio spreads any number of dots evenly over the row's height.
-        data += [
-            {"label": label, "value": value, "shift": round((place * 0.618 + 0.5) % 1, 2)}
-            for place, value in enumerate(values)
-        ]
-        data += [{"label": label, "mean": row["mean"]}]
-    crowd = max(len(group.completed) for group in groups)
-    base = _chart().encode(y=_rows_axis(_labels(groups)))
-    dots = base.mark_circle(
-        size=46 if crowd < 50 else 16, opacity=0.65 if crowd < 50 else 0.4, color=PALETTE[0]
-    ).encode(
-        x=alt.X("value:Q", title=metric, scale=_fitted_scale(), axis=alt.Axis(tickCount=7)),
-        yOffset=alt.YOffset("shift:Q", scale=alt.Scale(domain=[-0.4, 1.4])),
-    )
-    height = _ROW + (18 if len(groups) <= 12 else 0)
-    means = base.mark_tick(color=_INK, thickness=2, size=height * 0.8, opacity=1).encode(x="mean:Q")
-    return _with_data(alt.layer(dots, means).properties(width=_WIDTH, height=height * len(groups)), data)
+def axis_charts(part: Part) -> list[Chart]:
+    """For each numeric axis, the groups' means against it. A line joins the groups that differ in nothing else."""
+    panels = []
+    for key, name in part.comparison.short_names.items():
+        rows = [row for row in part.charted if is_numeric([row["runs"].values.get(key)])]
+        values = sorted({row["runs"].values[key] for row in rows})
+        if len(values) < 2:
+            continue
+        rests = [repr([row["runs"].suffix, *(it for it in row["runs"].values.items() if it[0] != key)]) for row in rows]
+        numbers = {rest: place for place, rest in enumerate(dict.fromkeys(rests))}
+        data = [
+            {"x": row["runs"].values[key], "mean": row["mean"], "colour": part.colour(row), "line": numbers[rest]}
+            for row, rest in zip(rows, rests, strict=True)
+        ][::-1]  # The best are drawn last, over the others.
+        scale = alt.Scale(type="log" if _is_wide(values, 8) else "linear", zero=False, padding=14, nice=False)
+        ticks = alt.Axis(
+            format=".3~s" if values[-1] >= 1e4 else ".4~g", values=alt.Undefined if values[10:] else values
+        )
+        base = _chart().encode(
+            x=alt.X("x:Q", title=_lines(name), scale=scale, axis=ticks),
+            y=alt.Y("mean:Q", title=part.comparison.metric, scale=_fitted_scale()),
+        )
+        others = base.transform_filter("datum.line > 0").mark_line(color="#ccd2d9", strokeWidth=1)
+        best = base.transform_filter("datum.line == 0").mark_line(color=_INK, strokeWidth=1.5)
+        size = alt.condition(f"datum.colour == '{GREY}'", alt.value(24), alt.value(80))
+        dots = base.mark_circle(opacity=1).encode(color=_colour(), size=size)
+        panels.append(_panel(alt.layer(others.encode(detail="line:N"), best, dots), data))
+    return panels
 
 
-def _curves(selection: Selection, groups: Sequence[Group]) -> pl.DataFrame:
-    """The mean loss and its 10th and 90th percentiles, by split, group and step.
+def _curves(selection: Selection, part: Part) -> tuple[str, pl.DataFrame]:
+    """The split to show, and for each leading group and step the mean loss and its 10th and 90th percentiles.
 
     A long curve is first averaged over bins of steps, which smooths the noise of single batches.
     """
-    labels = pl.LazyFrame(
-        [(run.run_id, visible(group.label)) for group in groups for run in group.completed],
-        schema={"run_id": pl.String, "label": pl.String},
+    labels = pl.DataFrame(
+        [
+            (run.run_id, "\n".join(_lines(row["group"])), part.colour(row), row["rank"])
+            for row in part.leading(len(PALETTE))
+            for run in row["runs"].completed
+        ],
+        schema={"run_id": pl.String, "label": pl.String, "colour": pl.String, "rank": pl.Int64},
         orient="row",
     )
-    loss, step = pl.col("loss"), pl.col("step")
-    return (
-        selection.losses.join(labels, on="run_id")
-        .with_columns(stretch=(step / step.max() * _MOST_STEPS).ceil().over("split", "label"))
-        .group_by("split", "label", "stretch", "run_id")
-        .agg(step.mean(), loss.mean())
-        .group_by("split", "label", "stretch")
-        .agg(step.mean(), mean=loss.mean(), low=loss.quantile(0.1, "linear"), high=loss.quantile(0.9, "linear"))
-        .sort("split", "label", "step")
+    runs = selection.runs.join(labels, on="run_id")
+    rate = pl.col("config_id").replace_strict(flops_per_token(runs), default=None, return_dtype=pl.Float64)
+    runs = runs.select(*labels.columns, per_step=pl.col("tokens_seen") / pl.col("steps"), rate=rate)
+    loss, step, group = pl.col("loss"), pl.col("step"), ("split", "label", "colour", "rank")
+    curves = (
+        selection.losses.join(runs.lazy(), on="run_id")
+        .with_columns(stretch=(step / step.max() * _MOST_STEPS).ceil().over(group), tokens=step * pl.col("per_step"))
+        .group_by(*group, "stretch", "run_id")
+        .agg(pl.col("step", "tokens", "loss").mean(), FLOPs=(pl.col("tokens") * pl.col("rate")).mean())
+        .group_by(*group, "stretch")
+        .agg(
+            pl.col("step", "tokens", "FLOPs").mean(),
+            mean=loss.mean(),
+            low=loss.quantile(0.1, "linear"),
+            high=loss.quantile(0.9, "linear"),
+        )
+        .sort("split", "rank", "step")
         .collect()
     )
-
-
-def curves_chart(selection: Selection, groups: Sequence[Group], title: str = "") -> Chart | None:
-    """Mean loss by step, in a band from the 10th to the 90th percentile of seeds. None if there are no curves."""
-    curves = _curves(selection, groups)
-    if curves.is_empty():
-        return None
     # Validation is the curve that matters, but many recipes measure it only before and after training.
     points = dict(curves.group_by("split", "label").len().group_by("split").agg(pl.col("len").max()).rows())
-    split = max(points, key=lambda name: (points[name] > 2, name == "validation", points[name], name))
-    late = (pl.col("step") >= pl.col("step").max() / 2).alias("late")
-    rows = curves.filter(split=split).select("label", "step", "mean", "low", "high", late).to_dicts()
-
-    def panel(base: alt.Chart, axis_title: str | None) -> alt.LayerChart:
-        x = alt.X("step:Q", scale=alt.Scale(nice=False, zero=False), axis=alt.Axis(tickCount=5, tickMinStep=1))
-        base = base.encode(x=x, color=_colours(groups))
-        y = alt.Y("low:Q", title=axis_title, scale=_fitted_scale(), axis=alt.Axis(tickCount=6))
-        band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
-        line = base.mark_line(strokeWidth=2, point=points[split] <= 12).encode(y="mean:Q")
-        return alt.LayerChart(layer=[band, line], height=240, width=_WIDTH // 2 + 20)
-
-    whole = panel(_chart(), f"{'training-batch' if split == 'batch' else split} loss (nats per token)")
-    if points[split] <= 4:
-        return _with_data(whole.properties(width=_WIDTH, title=visible(title)), rows)
-    # The steep fall of the first steps hides the later differences, so a second panel magnifies those.
-    end = panel(_chart().transform_filter("datum.late"), None).properties(title="The second half, magnified")
-    return _with_data(alt.hconcat(whole.properties(title="All of training"), end, title=visible(title)), rows)
+    split = max(points, key=lambda name: (points[name] > 2, name == "validation", points[name], name), default="")
+    curves = curves.filter(split=split)
+    # A spike that a run recovered from is cut off, or it would flatten every curve.
+    ends = pl.max_horizontal(pl.col("mean").first(), pl.col("mean").last()).over("label").max()
+    curves = curves.with_columns(pl.col("mean", "low", "high").clip(upper_bound=1.5 * ends))
+    return f"{'training-batch' if split == 'batch' else split} loss (nats per token)", curves.drop("split", "stretch")
 
 
-def loss_curves_chart(selection: Selection) -> Chart:
-    """Chart the loss curves of the first text's first groups, so that the image is small for any sweep."""
-    finished = [group for group in group_runs(selection).groups if group.completed and not group.blown_up]
-    groups = [group for group in finished if group.scored_on == finished[0].scored_on][: len(PALETTE)]
-    part = f" ({len(groups)} of {len(finished):,} groups)" if len(groups) < len(finished) else ""
-    if groups and (picture := curves_chart(selection, groups, f"{selection.title} on {groups[0].scored_on}{part}")):
-        return picture
+def _curve_layers(curves: pl.DataFrame, against: str, title: str, colour: alt.Color, *, log: bool) -> alt.LayerChart:
+    groups = curves["label"].n_unique()
+    scale = alt.Scale(type="log" if log else "linear", nice=False, zero=False)
+    ticks = alt.Axis(format=".3~s", tickMinStep=1, labelFlush=True)
+    base = _chart().encode(x=alt.X(f"{against}:Q", scale=scale, axis=ticks), color=colour)
+    y = alt.Y("low:Q", title=title, scale=_fitted_scale())
+    band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
+    line = base.mark_line(strokeWidth=2, point=curves.height <= 12 * groups).encode(y="mean:Q")
+    return alt.LayerChart(layer=[band, line])
+
+
+def curve_charts(selection: Selection, part: Part) -> list[Chart]:
+    """Mean loss against steps, tokens and FLOPs, in a band from the 10th to the 90th percentile of seeds."""
+    title, curves = _curves(selection, part)
+    views = [("step", curves, "All of training")]
+    # The steep fall of the first steps hides the later differences, so one panel magnifies those.
+    late = curves.filter(pl.col("step") >= pl.col("step").max().over("label") / 2)
+    if late.height > 2 * curves["label"].n_unique():
+        views.append(("step", late, "The second half, magnified"))
+    views += [(against, curves.drop_nulls(against), f"Against {against}") for against in ("tokens", "FLOPs")]
+    panels = []
+    for against, rows, heading in views:
+        if not rows.is_empty():
+            log = _is_wide(rows.group_by("label").agg(pl.col(against).max())[against].to_list(), 8)
+            rows = rows.filter(pl.col(against) > 0) if log else rows
+            layers = _curve_layers(rows, against, title, _colour(), log=log).properties(title=heading)
+            panels.append(_panel(layers, rows.select("colour", against, "mean", "low", "high").to_dicts()))
+    return panels
+
+
+def loss_curves_chart(selection: Selection, comparison: Comparison | None = None) -> Chart:
+    """One small picture, with legends, of the leading groups' loss curves on each of the first texts."""
+    parts = [part for part in parts_of(comparison or compare(selection)) if part.charted]
+    panels, data = [], []
+    for place, part in enumerate(parts[:_MOST_PICTURED]):
+        title, curves = _curves(selection, part)
+        if curves.is_empty():
+            continue
+        labels, colours = curves.select("label", "colour").unique(maintain_order=True).get_columns()
+        scale = alt.Scale(domain=labels.to_list(), range=colours.to_list())
+        colour = alt.Color("label:N", title=None, scale=scale, legend=alt.Legend(labelExpr=_ON_LINES))
+        some = f" ({len(labels)} of {len(part.rows):,} groups)" * (len(labels) < len(part.rows))
+        more = f"; {len(parts) - _MOST_PICTURED:,} more texts are in the report" * (
+            place == _MOST_PICTURED - 1 < len(parts) - 1
+        )
+        heading = _lines(f"{selection.title} on {part.text}{some}{more}", 90)
+        layers = _curve_layers(curves, "step", title, colour, log=False).transform_filter(f"datum.part == {place}")
+        panels.append(layers.properties(title=heading, width=420, height=_HEIGHT))
+        data += curves.select("label", "step", "mean", "low", "high", part=place).to_dicts()
+    if panels:
+        return _with_data(alt.vconcat(*panels).resolve_scale(color="independent"), data)
     blank = _chart().mark_text(color=_FAINT, fontSize=14).encode(text="words:N")
     return _with_data(blank.properties(width=_WIDTH, height=40), [{"words": "No run completed, or they blew up."}])
 
 
-def nights_chart(groups: Sequence[Group], metric: str) -> Chart | None:
-    """Chart each night's mean, with the range of its runs. None with fewer than two nights."""
+def nights_charts(part: Part) -> list[Chart]:
+    """Each night's mean, with the range of its runs. There is none with fewer than two nights."""
+    rows: Sequence[Row] = part.leading(len(PALETTE))
+    metric = part.comparison.metric
     runs = pl.DataFrame(
         [
-            (visible(group.label), run.configuration.facts["night"], run.metrics[metric])
-            for group in groups
-            for run in group.scored(metric)
+            (part.colour(row), run.configuration.facts["night"], run.metrics[metric])
+            for row in rows
+            for run in row["runs"].scored(metric)
         ],
-        schema={"label": pl.String, "night": pl.String, "value": pl.Float64},
+        schema={"colour": pl.String, "night": pl.String, "value": pl.Float64},
         orient="row",
     ).drop_nulls()
     runs = runs.filter(pl.col("night").rank("dense", descending=True) <= MOST_NIGHTS)
-    if runs["night"].n_unique() < 2:
-        return None
+    if (count := runs["night"].n_unique()) < 2:
+        return []
     value = pl.col("value")
-    nights = runs.group_by("label", "night").agg(mean=value.mean(), low=value.min(), high=value.max()).sort("night")
-    days = alt.Axis(
-        format="%b %d", labelOverlap=True, labelSeparation=12, tickCount=min(8, runs["night"].n_unique() - 1)
-    )
-    x = alt.X("night:T", title="night", scale=alt.Scale(type="utc", padding=8), axis=days)
-    base = _chart().encode(x=x, color=_colours(groups))
-    y = alt.Y("low:Q", title=metric, scale=_fitted_scale(), axis=alt.Axis(tickCount=6))
-    band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
-    line = base.mark_line(strokeWidth=2, point=runs["night"].n_unique() <= 40).encode(y="mean:Q")
-    return _with_data(alt.layer(band, line).properties(width=_WIDTH, height=220), nights.to_dicts())
+    nights = runs.group_by("colour", "night").agg(mean=value.mean(), low=value.min(), high=value.max()).sort("night")
+    days = alt.Axis(format="%b %d", tickCount=min(5, count - 1))
+    base = _chart().encode(x=alt.X("night:T", scale=alt.Scale(type="utc", padding=8), axis=days), color=_colour())
+    y = alt.Y("low:Q", title=metric, scale=_fitted_scale())
+    band = base.mark_area(opacity=_band_opacity(len(rows))).encode(y=y, y2="high:Q")
+    line = base.mark_line(strokeWidth=2, point=count <= 20).encode(y="mean:Q")
+    return [_panel(alt.layer(band, line), nights.to_dicts())]
 
 
-def trials_chart(tuning: Tuning) -> Chart:
-    """A panel for each tuned setting, with a dot for each trial's score at the first rung.
+def trial_charts(tuning: Tuning, colour: str) -> list[Chart]:
+    """For each tuned setting, a dot for each trial's score at the first rung. The winner has its group's colour.
 
-    Trials that diverged, or scored so badly that they would flatten the rest, are drawn along the top.
+    Trials that diverged, or scored so badly that they would flatten the rest, are triangles along the top.
     """
-    search, trials = tuning.search, scored_trials(tuning.search)
+    search = tuning.search
+    trials = sorted(
+        scored_trials(search), key=lambda trial: trial is tuning.winner
+    )  # It is drawn last, over any other.
     scores = [trial.attempts[0].score for trial in trials]
-    finite = [score for score in scores if math.isfinite(score)]
-    top = max(score for score in finite if score <= max(2 * min(finite), tuning.winner.attempts[0].score))
-    ceiling = top + 0.1 * (top - min(finite) or top)
-    kinds = {"trial": (PALETTE[0], "circle"), "winner": (PALETTE[5], "diamond"), _OFF_SCALE: (_FAINT, "triangle-up")}
-    data = []
-    for trial, score in zip(trials, scores, strict=True):
-        kind = "winner" if trial is tuning.winner else "trial" if score <= top else _OFF_SCALE
-        values = {
-            f"x{place}": trial.values[key] if isinstance(space, Range) else visible(as_text(trial.values[key]))
-            for place, (key, space) in enumerate(search.space.items())
-        }
-        data.append(values | {"score": min(score, ceiling), "kind": kind})
-    data.sort(key=lambda row: row["kind"] == "winner")  # It is drawn last, over any other.
-    used = [kind for kind in kinds if any(row["kind"] == kind for row in data)]
+    top = max(score for score in scores if score <= max(2 * min(scores), scores[-1]))
+    ceiling = top + 0.1 * (top - min(scores) or top)
+    marks = [
+        {"score": min(score, ceiling), "shape": "circle" if score <= top else "triangle-up", "colour": GREY, "size": 50}
+        for score in scores
+    ]
+    marks[-1] |= {"shape": "diamond", "colour": colour if colour != GREY else _INK, "size": 170}
     length = "" if search.rungs[0] == 1 else f" at {search.rungs[0]:.0%} of the length"
-    dots = _chart().mark_point(filled=True, opacity=0.85)
-    dots = dots.encode(
-        color=alt.Color("kind:N", title=None, scale=alt.Scale(domain=used, range=[kinds[it][0] for it in used])),
-        shape=alt.Shape("kind:N", title=None, scale=alt.Scale(domain=used, range=[kinds[it][1] for it in used])),
-        size=alt.condition("datum.kind == 'winner'", alt.value(170), alt.value(55)),
+    dots = (
+        _chart()
+        .mark_point(filled=True, opacity=1)
+        .encode(
+            y=alt.Y("score:Q", title=_lines(search.metric + length, 32), scale=_fitted_scale()),
+            color=_colour(),
+            shape=alt.Shape("shape:N", scale=None),
+            size=alt.Size("size:Q", scale=None),
+        )
     )
-    columns = 3 if len(search.space) in (3, 5, 6) else 2
     panels = []
-    for place, (key, space) in enumerate(search.space.items()):
+    for key, space in search.space.items():
+        values = [trial.values[key] for trial in trials]
         if isinstance(space, Range):
             scale = alt.Scale(type="log" if space.log else "linear", domain=[space.low, space.high], padding=10)
-            step = 1 if isinstance(space.low + space.high, int) else 0
-            ticks = alt.Axis(tickCount=5, tickMinStep=step, format="~g", labelOverlap=True, labelSeparation=8)
-            x = alt.X(f"x{place}:Q", title=visible(key), scale=scale, axis=ticks)
+            ticks = alt.Axis(tickMinStep=1 if isinstance(space.low + space.high, int) else 0, format=".4~g")
+            x = alt.X("x:Q", title=_lines(key), scale=scale, axis=ticks)
         else:
-            scale = alt.Scale(domain=[visible(as_text(choice)) for choice in space])
-            x = alt.X(f"x{place}:N", title=visible(key), scale=scale, axis=alt.Axis(labelAngle=0, labelLimit=90))
-        title = None if place % columns else search.metric + length
-        y = alt.Y("score:Q", title=title, scale=_fitted_scale(), axis=alt.Axis(tickCount=5))
-        panels.append(dots.encode(x=x, y=y).properties(width=_WIDTH // columns - 10, height=200))
-    return _with_data(alt.concat(*panels, columns=columns), data)
-
-
-def ranges_chart(found: Envelope, most: int) -> Chart | None:
-    """Chart the `most` largest activations, from the median run's peak to the greatest, against the formats' limits."""
-    peaks = found.activations.filter(pl.col("median_peak") > 0, pl.col("peak").rank("ordinal", descending=True) <= most)
-    if peaks.is_empty():
-        return None
-    data = peaks.select("median_peak", "peak", label="activation").to_dicts()
-    limits = [{"limit": LARGEST["float8_e4m3"], "name": "float8"}, {"limit": LARGEST["float16"], "name": "float16"}]
-    base = _chart().transform_filter("datum.label").encode(y=_rows_axis([row["label"] for row in data]))
-    ticks = alt.Axis(values=[10.0**power for power in range(-6, 13)], format=",~g")
-    x = alt.X(
-        "median_peak:Q", title="greatest magnitude", scale=alt.Scale(type="log", padding=14, nice=False), axis=ticks
-    )
-    span = base.mark_rule(color=PALETTE[0], strokeWidth=2).encode(x=x, x2="peak:Q")
-    median = base.mark_circle(color=PALETTE[0], size=50, opacity=1).encode(x="median_peak:Q")
-    peak = base.mark_tick(color=PALETTE[0], thickness=2, size=10, opacity=1).encode(x="peak:Q")
-    limit = _chart().transform_filter("datum.limit").encode(x="limit:Q")
-    rule = limit.mark_rule(color=_VERDICTS["worse"], strokeDash=[4, 3])
-    name = limit.mark_text(color=_VERDICTS["worse"], dy=-8, fontSize=12).encode(y=alt.value(0), text="name:N")
-    chart = alt.layer(span, median, peak, rule, name).properties(width=_WIDTH, height=18 * len(data))
-    return _with_data(chart, [*data, *limits])
+            letters = max(4, 40 // len(space))
+            domain, values = (["\n".join(_lines(as_text(it), letters)) for it in each] for each in (space, values))
+            ticks = alt.Axis(labelAngle=0, labelExpr=_ON_LINES)
+            x = alt.X("x:N", title=_lines(key), scale=alt.Scale(domain=domain), axis=ticks)
+        panels.append(_panel(dots.encode(x=x), [mark | {"x": it} for mark, it in zip(marks, values, strict=True)]))
+    return panels

@@ -1,9 +1,7 @@
 """The report: one HTML file with nothing to fetch and no scripts. report.html lays it out."""
 
 import json
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
@@ -11,24 +9,26 @@ import polars as pl
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from tinygpt.analysis.caveats import counted
+from tinygpt.analysis.caveats import counted, names_in_sentences
 from tinygpt.analysis.comparison import Comparison, compare
 from tinygpt.analysis.conditions import as_text
-from tinygpt.analysis.envelope import envelope
+from tinygpt.analysis.envelope import Envelope, envelope
 from tinygpt.analysis.groups import Group
 from tinygpt.analysis.selection import Selection
 from tinygpt.outcomes import RunStatus
-from tinygpt.reports import charts
-from tinygpt.reports.comparison_text import Row, cells, is_baseline, rows_by_text
+from tinygpt.reports import charts, row_charts
 from tinygpt.reports.envelope_text import findings, times
-from tinygpt.reports.renderer import Chart, Renderer
+from tinygpt.reports.parts import PALETTE, Part, is_baseline, parts_of
+from tinygpt.reports.renderer import Renderer
+from tinygpt.reports.result_tables import results_table, tuning_tables, verdicts_table
+from tinygpt.reports.tables import Table
 from tinygpt.reports.text import visible
-from tinygpt.reports.tuning_text import importance_sentence, tuning_tables
-from tinygpt.reports.verdict_sentences import overview, verdict_sentences
+from tinygpt.reports.tuning_text import importance_sentence
+from tinygpt.reports.verdict_sentences import overview, verdict_sentences, who_leads
 
 # What a page can show and stay readable. The tables hold every group.
-_MOST = {"corpora": 8, "sentences": 6, "rows": 40, "samples": 6, "failures": 50, "characters": 1500, "commands": 5}
-_MOST |= {"searches": 8}
+_MOST = {"texts": 8, "searches": 8, "sentences": 3, "rows": 40, "open rows": 16, "samples": 6, "failures": 50}
+_MOST |= {"characters": 1500, "commands": 5, "dots": row_charts.MOST_DOTS, "nights": charts.MOST_NIGHTS}
 _SETUP = {
     "recipe": "recipe {}",
     "parameters": "{} parameters",
@@ -38,37 +38,6 @@ _SETUP = {
     "engine": "{} engine",
     "precision": "{}",
 }
-
-
-@dataclass(frozen=True)
-class _Part:
-    """The share of the report of the groups that were scored on one text."""
-
-    text: str
-    rows: list[Row]
-    groups: dict[str, Group]
-
-    def leading(self, most: int) -> list[Row]:
-        """The baseline and the groups with the lowest means, `most` in all, in planned order.
-
-        Groups whose loss blew up are left out, since they would flatten the others in a chart.
-        """
-        sound = [row for row in self.rows if not self.groups[row["group"]].blown_up]
-        ranked = sorted(sound, key=lambda row: (not is_baseline(row), _or_last(row["mean"])))
-        kept = {row["group"] for row in ranked[:most]}
-        return [row for row in self.rows if row["group"] in kept and row["mean"] is not None]
-
-    def groups_of(self, rows: Sequence[Row]) -> list[Group]:
-        return [self.groups[row["group"]] for row in rows]
-
-    def figure(self, chart: Chart | None, shown: int, most: int) -> dict[str, Any]:
-        """What the template needs to show a chart, with a caption if it leaves groups out."""
-        cut = f"Showing {shown} of {len(self.rows):,} groups: those with the lowest means, and the baseline."
-        return {"text": self.text, "chart": chart, "cut": cut if len(self.rows) > most else ""}
-
-
-def _or_last(value: float | None) -> float:
-    return math.inf if value is None else value
 
 
 def render_report(
@@ -82,41 +51,44 @@ def render_report(
     `write_sample` gives text from a run id, for runs that kept none. That takes PyTorch, so it is not the default.
     """
     comparison = comparison or compare(selection)
-    groups: dict[str, dict[str, Group]] = {}
-    for group in comparison.groups:
-        groups.setdefault(group.scored_on, {})[group.label] = group
-    parts = [_Part(text, rows, groups[text]) for text, rows in rows_by_text(comparison).items()]
-    drawn = [part for part in parts if part.leading(2)][: _MOST["corpora"]]
-    ranges = envelope(selection, comparison.groups)
+    parts = parts_of(comparison)
+    drawn = [part for part in parts if part.charted][: _MOST["texts"]]
+    sound = [group for group in comparison.groups if group.completed and not group.blown_up]
+    ranges = envelope(selection, sound or comparison.groups)
+    colours = {row["runs"]: part.colour(row) for part in parts for row in part.rows}
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"visible": visible, "counted": counted, "cells": cells, "times": times, "tone": _tone}
+    environment.filters |= {"visible": visible, "counted": counted}
+    environment.filters["breakable"] = lambda text: Markup("_<wbr>").join(text.split("_"))
     environment.filters["svg"] = lambda chart: Markup(renderer.draw(chart) or "")
     sweeps = selection.members["sweep_id"].n_unique()
     detailed = min(sweeps, selection.detailed_sweeps or sweeps)
-    return environment.from_string(_resource("report.html")).render(
+    return environment.from_string(_resource("report_parts.html") + _resource("report.html")).render(
         style=Markup(_resource("report.css")),
         comparison=comparison,
         totals=comparison.table.select(pl.col("completed", "diverged", "planned").sum()).row(0, named=True),
         setup=_setup(selection, comparison.groups),
         finished=selection.runs["finished_at"].max(),
-        verdicts=[_verdicts(part, comparison, draw=part in drawn) for part in parts],
-        tuning_tables=list(tuning_tables(comparison.tunings)),
+        verdicts=[_verdicts(part, draw=any(part is it for it in drawn)) for part in parts],
+        tuning_tables=list(tuning_tables(comparison)),
         searches=[
-            {"name": it.name, "sentence": importance_sentence(it.search), "chart": charts.trials_chart(it), "cut": ""}
+            (it.name, importance_sentence(it.search), charts.trial_charts(it, colours[it.group]))
             for it in comparison.tunings[: _MOST["searches"]]
         ],
-        **_figures(selection, drawn, comparison.metric),
+        **_figures(selection, drawn),
         ranges=ranges,
-        range_findings=findings(ranges),
-        ranges_chart=charts.ranges_chart(ranges, _MOST["rows"]),
+        range_findings=findings(ranges)
+        + ["Groups that blew up are left out."] * bool(sound and comparison.table["blown_up"].sum()),
+        ranges_chart=row_charts.ranges_chart(ranges, _MOST["rows"]),
+        range_tables=_range_tables(ranges, several=len(parts) > 1),
         samples=_samples(selection, parts, write_sample),
         failures=_failures(selection, comparison.groups),
         commands=list(dict.fromkeys(selection.commands))[-(selection.detailed_sweeps or 0) :],
+        sweep_files=list(dict.fromkeys(selection.sweep_files))[-_MOST["commands"] :],
         only_recent=f"Of the latest {detailed} nights; tinygpt report shows them all." if detailed < sweeps else "",
-        is_crowded=any(len(group.completed) > charts.MOST_DOTS for group in comparison.groups),
+        is_crowded=any(len(group.completed) > _MOST["dots"] for group in comparison.groups),
         settings=_settings(comparison.groups),
-        most=_MOST | {"dots": charts.MOST_DOTS, "nights": charts.MOST_NIGHTS},
+        most=_MOST,
     )
 
 
@@ -148,42 +120,74 @@ def _settings(groups: Sequence[Group]) -> list[str]:
     return [visible(f"{key} = {' | '.join(texts)}") for key, texts in sorted(values.items())]
 
 
-def _verdicts(part: _Part, comparison: Comparison, *, draw: bool) -> dict[str, Any]:
-    """One text's verdicts for the template: sentences, table rows and, with `draw`, the chart of differences."""
+def _figure(part: Part, chart: object, most: int) -> dict[str, Any]:
+    """What the template needs to show a chart of up to `most` groups, with a caption if it leaves any out."""
+    cut = []
+    if most < len(part.charted):
+        cut.append(f"Showing {most} of {len(part.rows):,} groups: the best, and the baseline.")
+    if wild := sum(bool(row["rank"]) for row in part.rows) - len(part.charted):
+        cut.append(f"Left out: {counted(wild, 'group')} whose loss grew far beyond the others'.")
+    legend = [(row["group"], part.colour(row)) for row in part.leading(len(PALETTE))]
+    return {"text": part.text, "chart": chart, "cut": " ".join(cut), "legend": legend}
+
+
+def _verdicts(part: Part, *, draw: bool) -> dict[str, Any]:
+    """One text's results for the template: sentences, tables and, with `draw`, the chart of differences."""
     others = [row for row in part.rows if not is_baseline(row)]
-    if len(others) > _MOST["sentences"]:
-        others.sort(key=lambda row: (row["verdict"] != "better", _or_last(row["mean"])))
     base = "the baseline" if len(others) > 1 else part.rows[0]["baseline"]
     baseline = next(filter(is_baseline, part.rows), None)
-    leading = part.leading(_MOST["rows"])
-    bounded = [row for row in leading if row["difference_low"] is not None and row["verdict"]]
-    chart = charts.differences_chart(bounded, comparison.metric, comparison.margin) if bounded and draw else None
-    return part.figure(chart, len(leading), _MOST["rows"]) | {
+    chart = row_charts.differences_chart(part, part.leading(_MOST["rows"])) if draw else None
+    sentences = [
+        (
+            "worse" if row["blown_up"] else row["verdict"] or "none",
+            *verdict_sentences(row, part.comparison.margin, base, baseline),
+        )
+        for row in (others if len(others) <= _MOST["sentences"] else ())
+    ]
+    return _figure(part, chart, _MOST["rows"]) | {
+        "leader": who_leads(part),
         "overview": overview(part.rows) if len(part.rows) != 2 or len(others) != 1 else "",
-        "sentences": [
-            (_tone(row), *verdict_sentences(row, comparison.margin, base, baseline))
-            for row in others[: _MOST["sentences"]]
-        ],
-        "rows": part.rows,
-        "byte_pairs": comparison.byte_pairs.get(part.text),
+        "sentences": sentences,
+        "results": results_table(part),
+        "against": verdicts_table(part),
     }
 
 
-def _tone(row: Row) -> str:
-    """The CSS class that colours a row's verdict."""
-    return "worse" if row["blown_up"] else row["verdict"] or "none"
-
-
-def _figures(selection: Selection, parts: Sequence[_Part], metric: str) -> dict[str, list[dict[str, Any]]]:
-    curves, seeds, nights = [], [], []
-    colours = len(charts.PALETTE)
-    for part in parts:
-        few, many = part.groups_of(part.leading(colours)), part.leading(_MOST["rows"])
-        curves.append(part.figure(charts.curves_chart(selection, few), len(few), colours))
-        seeds.append(part.figure(charts.seeds_chart(part.groups_of(many), many, metric), len(many), _MOST["rows"]))
-        nights.append(part.figure(charts.nights_chart(few, metric), len(few), colours))
-    figures = {"curves": curves, "seeds": seeds, "nights": nights}
+def _figures(selection: Selection, parts: Sequence[Part]) -> dict[str, list[dict[str, Any]]]:
+    few, many = len(PALETTE), _MOST["rows"]
+    figures = {
+        "axes": [_figure(part, charts.axis_charts(part), len(part.rows)) for part in parts],
+        "curves": [_figure(part, charts.curve_charts(selection, part), few) for part in parts],
+        "seeds": [_figure(part, row_charts.seeds_chart(part, part.leading(many)), many) for part in parts],
+        "nights": [_figure(part, charts.nights_charts(part), few) for part in parts],
+    }
     return {name: [figure for figure in each if figure["chart"]] for name, each in figures.items()}
+
+
+def _range_tables(ranges: Envelope, *, several: bool) -> list[Table]:
+    envelopes = [
+        [name, f"{low:.4g}", f"{high:.4g}", times(float16), times(float8), run_id]
+        for name, low, high, float16, float8, run_id in ranges.activations.select(
+            "activation", "min", "max", "float16_headroom", "float8_e4m3_headroom", "peak_run_id"
+        ).rows()
+    ]
+    outliers = [
+        [f"{group} on {corpus}" if several else group, activation, str(seed), f"{peak:.4g}", f"{factor:.1f}", run_id]
+        for run_id, corpus, group, seed, activation, peak, factor in ranges.outliers.head(_MOST["failures"]).rows()
+    ]
+    worst = f" (the worst {len(outliers)})" * (len(outliers) < ranges.outliers.height)
+    return [
+        Table(
+            "Envelopes and headroom", ["activation", "min", "max", "float16", "float8", "run"], envelopes, 1, ["run"]
+        ),
+        Table(
+            counted(ranges.outliers.height, "outlying run") + worst,
+            ["group", "activation", "seed", "peak", "× group's median", "run"],
+            outliers,
+            names=2,
+            words=["run"],
+        ),
+    ]
 
 
 def _extras(selection: Selection, run_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -192,7 +196,7 @@ def _extras(selection: Selection, run_ids: Sequence[str]) -> dict[str, dict[str,
 
 
 def _samples(
-    selection: Selection, parts: Sequence[_Part], write_sample: Callable[[str], str | None] | None
+    selection: Selection, parts: Sequence[Part], write_sample: Callable[[str], str | None] | None
 ) -> list[dict[str, Any]]:
     """The text that the best run of each leading group wrote."""
     rows = [row for part in parts for row in part.leading(max(1, _MOST["samples"] // len(parts)))][: _MOST["samples"]]
@@ -206,16 +210,21 @@ def _samples(
     return samples
 
 
-def _failures(selection: Selection, groups: Sequence[Group]) -> list[dict[str, Any]]:
+def _failures(selection: Selection, groups: Sequence[Group]) -> Table:
     """The runs that did not complete, gathered by group and cause."""
     lost = [(group, run) for group in groups for run in group.runs if run.status != RunStatus.COMPLETED]
     extras = _extras(selection, [run.run_id for _, run in lost])
-    found: dict[tuple[Group, str, str], dict[str, Any]] = {}
+    found: dict[tuple[Group, str, str], dict[str, list[int]]] = {}
     for group, run in lost:
         error = (run.metrics["error"] or "")[:300] if run.status == RunStatus.FAILED else ""
-        blank: dict[str, Any] = {"group": group, "status": run.status, "error": error, "seeds": [], "steps": []}
-        entry = found.setdefault((group, run.status, error), blank)
+        entry = found.setdefault((group, run.status, error), {"seeds": [], "steps": []})
         entry["seeds"].append(run.seed)
         if (step := extras.get(run.run_id, {}).get("diverged_at")) is not None:
             entry["steps"].append(step)
-    return list(found.values())
+    names, rows = names_in_sentences(groups), []
+    for (group, status, error), entry in list(found.items())[: _MOST["failures"]]:
+        seeds, steps = entry["seeds"], sorted({min(entry["steps"]), max(entry["steps"])}) if entry["steps"] else []
+        what = status + f" at step {' to '.join(map(str, steps))}" * bool(steps) + f": {error}" * bool(error)
+        rows.append([names[group], str(len(seeds)), ", ".join(map(str, seeds[:8])) + ", …" * bool(seeds[8:]), what])
+    more = f"And {len(found) - len(rows):,} more. `tinygpt runs` lists every run." * (len(rows) < len(found))
+    return Table("", ["group", "runs", "seeds", "what happened"], rows, words=["seeds", "what happened"], remark=more)

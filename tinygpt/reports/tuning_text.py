@@ -1,37 +1,7 @@
-"""The results of tuning, as tables and sentences."""
+"""Saying which of a search's settings mattered."""
 
-from collections.abc import Iterator, Sequence
-
-from tinygpt.analysis.conditions import as_text
-from tinygpt.analysis.tuning import Tuning, importances
-from tinygpt.reports.tables import Table
-from tinygpt.reports.text import number_text
+from tinygpt.analysis.tuning import importances
 from tinygpt.store.records import Search
-
-
-def tuning_tables(tunings: Sequence[Tuning]) -> Iterator[Table]:
-    """The chosen values, and each winner's score in tuning beside its mean on fresh seeds."""
-    if not tunings:
-        return
-    values = [
-        ["" if place else it.name, key, as_text(it.winner.values[key])]
-        for it in tunings
-        for place, key in enumerate(it.search.space)
-    ]
-    yield Table("Chosen by tuning", ["group", "setting", "value"], values)
-    headings = ["trials", "in tuning", "on fresh seeds", "flattered by"]
-    for metric in dict.fromkeys(it.search.metric for it in tunings if it.judged is not None):
-        scores = [
-            [
-                it.name,
-                f"{len(it.search.trials):,}",
-                *map(number_text, (it.score, it.judged)),
-                number_text(it.flattery, signed=True),
-            ]
-            for it in tunings
-            if it.search.metric == metric
-        ]
-        yield Table(f"The winners' {metric}", ["group", *headings], scores, headings)
 
 
 def importance_sentence(search: Search) -> str:

@@ -3,10 +3,49 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tinygpt.analysis.caveats import counted
+from tinygpt.analysis.caveats import counted, listed
 from tinygpt.analysis.groups import BLOWN_UP
-from tinygpt.reports.comparison_text import Row, is_baseline
+from tinygpt.analysis.standings import Standing
+from tinygpt.reports.parts import Part, Row, is_baseline
 from tinygpt.reports.text import number_text
+
+_LONGEST_LIST = 120
+
+
+def who_leads(part: Part) -> tuple[str, list[str]] | None:
+    """A sentence that names the leader, and one for each standing of the other groups. None with nothing to rank."""
+    first, *others = part.rows
+    if not others or first["mean"] is None:
+        return None
+    if first["standing"] != Standing.LEADER:
+        return f"No group leads on {part.text}: every one that has a score blew up.", []
+    names: dict[Standing, list[str]] = {}
+    for row in others:
+        names.setdefault(row["standing"], []).append(row["group"])
+    is_open = Standing.CONTENDER in names
+    verb = "leads" if is_open else "is among the best" if Standing.EQUIVALENT in names else "is the best"
+    openings = {
+        Standing.CONTENDER: "Cannot yet be told from it",
+        Standing.EQUIVALENT: f"As good, within ±{part.comparison.margin:g}",
+        Standing.OUT: "Out",
+        Standing.BLEW_UP: "Blew up",
+        Standing.NO_SCORE: "No score",
+    }
+    details = []
+    for standing, words in openings.items():
+        if its := names.get(standing):
+            text = listed(its)
+            if standing == Standing.OUT and len(text) > _LONGEST_LIST and its[1:]:
+                details.append(f"Out: {len(its):,} groups, which the table marks.")
+            else:
+                details.append(f"{words}{f' ({len(its):,} groups)' * (len(its) > 2)}: {text}.")
+    if lower := [row["group"] for row in others if row["contender"] and row["rank"] and row["mean"] < first["mean"]]:
+        details.append(f"Lower when they finish, but diverged more often: {listed(lower)}.")
+    score = f"a mean {first['metric']} of {number_text(first['mean'])}"
+    return f"{first['group']} {verb} on {part.text}, with {score}.", [
+        *details,
+        f"Its best run: {first['best_run_id']}.",
+    ]
 
 
 def verdict_sentences(row: Row, margin: float, base: str, baseline: Row | None) -> tuple[str, str]:
