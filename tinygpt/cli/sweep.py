@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from dataclasses import asdict
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from tinygpt.sweeps.request import SweepRequest
 
 _log = logging.getLogger(__name__)
+_NEEDED_LAST = ("scipy.optimize", "tinygpt.reports.html_report")
 
 
 def sweep(
@@ -166,6 +168,8 @@ def _train(head_start: "HeadStart", *, has_server: bool) -> None:
         with booting_server() as is_ready:
             from tinygpt import flows
 
+            for module in _NEEDED_LAST:  # Importing them after the last run would leave every other core idle.
+                import_module(module)
             head_start.work(until=is_ready)
             try:
                 flows.sweep.bind(state.plan.sweep_id, started=head_start)(**state.submission.request.flow_parameters())
