@@ -84,8 +84,9 @@ def main() -> None:
     parser.add_argument("--folder", action="store_true", help="store those sweeps in a folder, not in MinIO")
     parser.add_argument("--no-latency", action="store_true", help="leave out the sweep on a distant store")
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installation has its bytecode.
     with workplace() as folder, minio(folder) as bucket:
-        # The first sweep compiles the kernel and makes Prefect's database.
+        # The first sweep compiles the code and makes Prefect's database.
         seconds(*sweep_of(folder, 1, f"{bucket}/warm-up"))
         rows = {} if options.no_latency else idling(folder, f"{bucket}/distant")
         for runs in options.runs:

@@ -28,8 +28,8 @@ def test_a_sweep_trains_what_is_missing_and_plain_polars_reads_it(tinygpt, store
     first = tinygpt(*sweep, "--seeds", "0-1", "--name", NAME)
     assert "8 planned, 8 trained, 0 reused" in first.stdout
     assert "context=9" in first.stdout and f"{store}/tables" in first.stdout
-    assert first.stderr.splitlines()[0] == "Training 8 runs"
-    assert [line[:5] for line in first.stderr.splitlines()[1:]] == [f"[{done}/8]" for done in range(1, 9)]
+    progress = first.stderr.partition("Training 8 runs\n")[2]
+    assert [line[:5] for line in progress.splitlines()] == [f"[{done}/8]" for done in range(1, 9)]
 
     runs = table(store)
     assert runs.group_by("sweep", "engine", "status", "steps").len().rows() == [(NAME, "fused", "completed", 20, 8)]

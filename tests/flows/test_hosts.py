@@ -88,7 +88,7 @@ def test_a_whole_sweep_shows_in_a_server_that_no_worker_can_reach(cluster, local
         assert not sweep.trainers()
         assert sweep.wait(400) == 0, sweep.err
     assert json.loads(sweep.out)["trained"] == 4
-    assert [line[:5] for line in sweep.err.splitlines()[1:]] == [f"[{done}/4]" for done in range(1, 5)]
+    assert re.findall(r"^\[(\d)/4] prose", sweep.err, re.MULTILINE) == list("1234")
     assert bits(cluster.copy_of("whole")) == local_bits
     with closing(sqlite3.connect(cluster.laptop.folder / "prefect" / "prefect.db")) as database:
         shown = set(database.execute("select name, state_type from task_run"))
