@@ -1,6 +1,6 @@
 from tests.rigs.stores import TINY
+from tinygpt.store.listing import list_runs
 from tinygpt.store.plans import write_plan
-from tinygpt.store.runs import list_runs
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
 
