@@ -176,7 +176,7 @@ def _prepare(
     problems.check()
     if files.path.suffix in {".json", ".safetensors"} - {suffix}:
         _log.warning("this model's checkpoint is %s, whatever the name %s suggests", suffix[1:], files.name)
-    warn_of_data([(settings, dataset, passes(settings, dataset.training_tokens))])
+    warn_of_data([(settings, dataset, passes(settings, dataset.training_tokens, dataset.tokenizer.vocabulary))])
     trained_whole = parent and parent.settings.data.validation_sha256 and parent.corpus_sha256 == corpus.sha256
     if trained_whole and not corpus.validation:
         _log.warning("the checkpoint trained on all of this corpus, whose end now validates. Give --validation again")

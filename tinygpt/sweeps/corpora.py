@@ -118,7 +118,7 @@ class SweepCorpora:
     def warn(self) -> None:
         """Warn where a corpus will mislead the runs that `dataset` was asked for. Call it once they are checked."""
         for runs in self._runs.values():
-            warn_of_data([(settings, it, passes(settings, it.training_tokens)) for settings, it in runs])
+            warn_of_data([(run, it, passes(run, it.training_tokens, it.tokenizer.vocabulary)) for run, it in runs])
 
 
 def _texts(corpus: Corpus) -> tuple[str, str | None]:

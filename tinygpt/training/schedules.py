@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.data.windows import adjacent_windows
+from tinygpt.models.registry import flops_per_token
 from tinygpt.settings.run import Settings
 
 
@@ -24,7 +25,7 @@ class Length:
     """The updates that are trained: fewer than `schedule` if `training.max_steps` cuts the run short."""
 
 
-def run_length(settings: Settings, training_tokens: int) -> Length:
+def run_length(settings: Settings, training_tokens: int, vocabulary: int | None = None) -> Length:
     training, context = settings.training, settings.context
     per_step = training.batch_size * context
     if training.batches == "sequential":
@@ -36,14 +37,17 @@ def run_length(settings: Settings, training_tokens: int) -> Length:
         schedule = training.steps
     elif training.tokens:
         schedule = -(-training.tokens // per_step)
+    elif training.flops:
+        assert vocabulary, "a budget of FLOPs needs the vocabulary"
+        schedule = math.ceil(training.flops / (flops_per_token(settings.model, vocabulary, context) * per_step))
     else:
         schedule = epoch * (training.epochs or 1)
     return Length(epoch, schedule, min(schedule, training.max_steps or schedule))
 
 
-def passes(settings: Settings, training_tokens: int) -> float:
+def passes(settings: Settings, training_tokens: int, vocabulary: int | None = None) -> float:
     """How many times over a run reads its training split."""
-    steps = run_length(settings, training_tokens).steps
+    steps = run_length(settings, training_tokens, vocabulary).steps
     read = steps * settings.training.batch_size * settings.context / training_tokens
     return min(read, steps) if settings.training.batches == "sequential" else read  # Such a batch ends with the split.
 
