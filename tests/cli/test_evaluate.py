@@ -67,6 +67,7 @@ def test_a_sweep_ends_with_its_comparison_on_that_text(evaluate):
     rows, scored = evaluate("sweep", "--where", "training.steps=300")
     assert scored == 3
     shown, scored = evaluate("sweep", "--metric", "loss", as_json=False)
+    assert evaluate("sweep:best")[0][0] in rows
     assert scored == 3 and "better" in shown and f"{sum(it['loss'] for it in rows) / 3:.4f}" in shown
 
 

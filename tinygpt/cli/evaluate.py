@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tinygpt.analysis.best_run import resolve_best
 from tinygpt.cli.audit import names_a_sweep
 from tinygpt.cli.compare import BaselineOption, ByOption, MarginOption, WhereOption
 from tinygpt.cli.options import JsonOption, StoreOption, TrustCodeOption
@@ -34,7 +35,8 @@ _JSON_COLUMNS = ("run_id", "corpus", "loss", "bits_per_byte", "tokens", "unknown
 
 def evaluate(
     source: Annotated[
-        str, Argument(metavar="SOURCE", help="A checkpoint's file or URL, a run id, or a sweep's name or id.")
+        str,
+        Argument(metavar="SOURCE", help="A checkpoint's file or URL, a run id, SWEEP:best, or a sweep's name or id."),
     ],
     corpora: Annotated[
         list[str], Option("--corpus", metavar="C", help="The text: a file, folder, glob, URL or name. Repeatable.")
@@ -90,6 +92,7 @@ def evaluate(
     elif given:
         raise InputError(f"{given[0]} is for a sweep, and {source} is none. Leave it out.")
     else:
+        source = resolve_best(source, store)
         checkpoint = fetch(source, store, trust_code=trust_code)
         score = partial(api.evaluate_checkpoint, checkpoint, threads=workers)
         if "://" not in source and not os.path.lexists(os.path.expanduser(source)):  # noqa: PTH111
