@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from tinygpt.cli.audit import audit
+from tinygpt.cli.bundle import bundle
 from tinygpt.cli.compare import compare
 from tinygpt.cli.deploy import deploy
 from tinygpt.cli.describe import describe
@@ -23,6 +24,7 @@ from tinygpt.cli.schedule import schedule
 from tinygpt.cli.serve import serve
 from tinygpt.cli.sweep import sweep
 from tinygpt.cli.sweeps import sweeps
+from tinygpt.cli.track import track
 from tinygpt.cli.train import train
 from tinygpt.cli.verify import verify
 from tinygpt.reports.text import visible_lines
@@ -50,6 +52,8 @@ for command in (
     sample,
     audit,
     export,
+    bundle,
+    track,
     describe,
     serve,
     deploy,
