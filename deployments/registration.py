@@ -1,6 +1,8 @@
 """The deployments, and registering them without undoing what a user changed in the UI."""
 
+import tomllib
 from dataclasses import dataclass, field
+from importlib.resources import files
 from typing import Any, cast
 from uuid import UUID
 
@@ -22,6 +24,7 @@ from tinygpt.store.store import locate_store
 from tinygpt.system.errors import Problems
 from tinygpt.system.paths import starting_folder
 
+_FIRST_SWEEP = files("tinygpt.deployments") / "sweeps" / "first.toml"
 DEFAULT_POOL = "tinygpt"
 DEFAULT_CRON = "0 2 * * *"
 
@@ -49,6 +52,7 @@ STANDARD = (
     DeploymentSpec(flows.train, "on-demand"),
     nightly_spec("default", DEFAULT_CRON, "UTC"),
     DeploymentSpec(flows.report, "on-demand"),
+    DeploymentSpec(flows.sweep, "first", parameters={"name": "first", **tomllib.loads(_FIRST_SWEEP.read_text())}),
 )
 
 
@@ -150,7 +154,7 @@ def register(
     )
     if (theirs := find(client, spec.full_name)) is None:
         return client.read_deployment(cast(UUID, ours.apply()))
-    chosen = spec.parameters | ({"store": locate_store(store)} if store else {})
+    chosen = (spec.parameters if spec.schedule else {}) | ({"store": locate_store(store)} if store else {})
     update = DeploymentUpdate(
         entrypoint=ours.entrypoint,
         parameter_openapi_schema=spec.flow.parameters.model_dump(exclude_unset=True),

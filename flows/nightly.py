@@ -14,7 +14,13 @@ from tinygpt.sweeps.nights import parse_night
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.system.store_paths import report_key
 from tinygpt.tasks.dispatch import open_dispatcher
-from tinygpt.tasks.night_checks import announce_changes, describe_replay, raise_if_drifted, replay_stored_run
+from tinygpt.tasks.night_checks import (
+    announce_changes,
+    describe_night,
+    describe_replay,
+    raise_if_drifted,
+    replay_stored_run,
+)
 from tinygpt.tasks.night_schedule import is_superseded, scheduled_night
 from tinygpt.tasks.planning import planned
 from tinygpt.tasks.publishing import publish
@@ -47,7 +53,7 @@ def nightly(
             pooled.with_details_of(RECENT_NIGHTS),
             state.store,
             report_key(state.plan.sweep_id),
-            [describe_replay(replay)],
+            [describe_night(state, pooled), describe_replay(replay)],
         )
     raise_if_drifted(replay)
     state.raise_if_runs_failed()

@@ -83,7 +83,7 @@ def train_and_compare(state: SweepState, dispatcher: Dispatcher, compared: str) 
 
     A strategy may then add another round to the plan. With `until_decided`, it adds seeds until every verdict is in.
     """
-    with progress_artifact(state.progress):
+    with progress_artifact(state):
         while True:
             stage_corpora(state)
             train_missing(state, dispatcher)

@@ -49,6 +49,12 @@ def replay_stored_run(state: SweepState, dispatcher: Dispatcher) -> RunResult | 
     return None
 
 
+def describe_night(state: SweepState, pooled: Findings) -> str:
+    nights = pooled.selection.members["night"].drop_nulls().unique().sort()
+    pools = f"{len(nights)} nights, from {nights[0]} to {nights[-1]}" if len(nights) > 1 else "1 night"
+    return f"This is the night of {state.plan.night}. The comparison pools {pools}."
+
+
 def describe_replay(result: RunResult | None) -> str:
     if result is None:
         return "No run is stored yet, so none was trained again."

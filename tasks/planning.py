@@ -5,9 +5,12 @@ from contextlib import ExitStack, contextmanager
 
 from prefect import get_run_logger
 
+from tinygpt.prefect_server.page_log import in_form_words
+from tinygpt.prefect_server.report_link import log_report_link
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
 from tinygpt.sweeps.state import SweepState, start_sweep
+from tinygpt.system.errors import InputError
 from tinygpt.tasks.decorator import flow_task
 
 
@@ -26,9 +29,14 @@ def plan_sweep(request: SweepRequest, state: SweepState | None, cleanup: ExitSta
     if state:
         cleanup.enter_context(state.stopping())
     else:
-        state = cleanup.enter_context(start_sweep(cleanup.enter_context(prepare(request))))
+        try:
+            submission = cleanup.enter_context(prepare(request))
+        except InputError as error:
+            raise InputError(*map(in_form_words, error.problems)) from None
+        state = cleanup.enter_context(start_sweep(submission))
     summary, logger = state.summary(), get_run_logger()
     logger.info("Sweep %s has %d runs, of which %d are stored", summary.sweep_id, summary.planned, summary.reused)
+    log_report_link("When it has ended, its report opens from")
     logger.info("%s", state.plan.command)
     for line in state.submission.corpora.summaries:
         logger.info("%s", line)

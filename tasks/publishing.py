@@ -8,17 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import httpx
+from prefect import get_run_logger
 from prefect.artifacts import (
-    create_image_artifact,
     create_markdown_artifact,
     create_progress_artifact,
     update_progress_artifact,
 )
 
+from tinygpt.prefect_server.report_link import label_report, log_report_link
 from tinygpt.reports.comparison_text import as_markdown
 from tinygpt.reports.renderer import Renderer
 from tinygpt.store.store import Store
-from tinygpt.sweeps.progress import Progress
+from tinygpt.sweeps.state import SweepState
 from tinygpt.sweeps.stored_report import store_report
 from tinygpt.system.store_paths import slug
 from tinygpt.tasks.comparing import Findings
@@ -29,17 +30,17 @@ _PROGRESS_SECONDS = 3
 
 
 @contextmanager
-def progress_artifact(progress: Progress) -> Iterator[None]:
+def progress_artifact(state: SweepState) -> Iterator[None]:
     """Show a progress bar on the flow run's page. A thread updates it, so that a slow server holds up no run."""
     done = threading.Event()
 
     def follow() -> None:
-        artifact, last = create_progress_artifact(0, description="Runs trained"), False
+        artifact, last = create_progress_artifact(0, description="Runs"), False
         while not last:
             last = done.wait(_PROGRESS_SECONDS)
-            with suppress(httpx.HTTPError):
-                description = f"{progress.done} of {progress.total} runs trained"
-                update_progress_artifact(artifact, round(100 * progress.share), description)  # type: ignore[arg-type]
+            with suppress(httpx.HTTPError, RuntimeError):  # The sweep may change its counts while they are read.
+                description = "\n\n".join(_counts(state))
+                update_progress_artifact(artifact, round(100 * state.progress.share), description)  # type: ignore[arg-type]
 
     def follow_quietly() -> None:
         with suppress(Exception):
@@ -52,30 +53,44 @@ def progress_artifact(progress: Progress) -> Iterator[None]:
     finally:
         done.set()
         thread.join(2)
+        get_run_logger().info("%s", " ".join(_counts(state)))
+
+
+def _counts(state: SweepState) -> list[str]:
+    """In short phrases, since an artifact's card cuts a long line."""
+    counts = state.summary()
+    return [
+        *([f"Night of {state.plan.night}:"] if state.plan.night else []),
+        f"{counts.planned} planned: {counts.trained} trained, {counts.reused} reused,",
+        f"{counts.diverged} diverged, {counts.failed} failed",
+    ]
 
 
 def publish(findings: Findings, store: Store, key: str, remarks: Sequence[str] = ()) -> str:
-    """Show the results on the flow run's page, and write the report to `key` in the store. Returns its location."""
+    """Write the report to `key` in the store, and show the results on the flow run's page. Returns its location."""
     with Renderer() as renderer:
-        publish_results(findings, renderer, f"{store.url}/tables", f"{store.url}/{key}", remarks)
         write_report(findings, renderer, store, key)
+        publish_results(findings, renderer, store.url, key, remarks)
     return f"{store.url}/{key}"
 
 
 @flow_task("publish results")
-def publish_results(findings: Findings, renderer: Renderer, tables: str, report: str, remarks: Sequence[str]) -> None:
+def publish_results(findings: Findings, renderer: Renderer, store: str, report: str, remarks: Sequence[str]) -> None:
     """Make three artifacts: the comparison, where the results are, and the loss curves."""
     from tinygpt.reports.charts import loss_curves_chart
 
     key = slug(findings.selection.title).lower().replace("_", "-")
     verdicts = "\n\n".join([as_markdown(findings.comparison), *remarks])
-    places = f"Tables:\n\n    {tables}\n\nReport:\n\n    {report}\n"
+    places = f"Tables:\n\n    {store}/tables\n\nReport:\n\n    {store}/{report}\n"
     try:
         create_markdown_artifact(verdicts, f"{key}-comparison", "Comparison")
-        create_markdown_artifact(places, f"{key}-results", "Where the results are")
-        if svg := renderer.draw(loss_curves_chart(findings.selection)):
-            image = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-            create_image_artifact(image, f"{key}-loss-curves", "Loss curves")
+        label_report(store, report)
+        link = f"[Open the report]({path})\n\n" if (path := log_report_link("Open the report:")) else ""
+        create_markdown_artifact(link + places, f"{key}-results", "Where the results are")
+        if svg := renderer.draw(loss_curves_chart(findings.selection, findings.comparison)):
+            # As Markdown, since the page of an image artifact also prints its URL.
+            image = f"![Loss curves](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
+            create_markdown_artifact(image, f"{key}-loss-curves", "Loss curves")
     except httpx.HTTPError:
         _log.warning("the Prefect server does not answer, so its page for this flow run lacks the results")
 

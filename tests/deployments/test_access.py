@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import uuid
 
 import httpx
 import pytest
@@ -23,6 +24,9 @@ def test_with_a_password_only_those_who_have_it_get_in(tinygpt, tmp_path):
         service.until(lambda: "The UI is at" in service.out)
         url = f"http://127.0.0.1:{port}/api"
         assert httpx.post(f"{url}/deployments/filter").status_code == 401
+        report = f"http://127.0.0.1:{port}/reports/{uuid.uuid4()}"
+        answers = [httpx.get(report, auth=auth) for auth in (None, ("me", "wrong"), ("me", "hunter2"))]
+        assert [it.status_code for it in answers] == [401, 401, 404] and "WWW-Authenticate" in answers[0].headers
         service.until(lambda: httpx.post(f"{url}/work_pools/tinygpt/workers/filter", auth=("me", "hunter2")).json())
         assert "hunter2" not in httpx.post(f"{url}/deployments/filter", auth=("me", "hunter2")).text + service.out
         assert "refuses the credentials" in tinygpt("deploy", status=2, env={"PREFECT_API_URL": url}).stderr

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
@@ -12,10 +13,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
+import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.conftest import need
+from tests.conftest import ROOT, need
 from tests.rigs.processes import COMMAND, background, free_port, is_alive, wait_for
 from tests.rigs.servers import Api
 from tests.rigs.stores import bits, table
@@ -24,6 +26,7 @@ from tinygpt.store.store import Store
 
 pytestmark = pytest.mark.slow
 
+FIRST_SWEEP = ROOT / "deployments" / "sweeps" / "first.toml"
 FLAT = ("string", "integer", "number", "boolean", "array")
 ENDLESS = {"overrides": ["grid.training.steps=[20, 10000000]", "audit.windows=8"], "seeds": "0"}
 
@@ -100,6 +103,8 @@ def frozen(processes):
 def test_it_says_where_it_is_and_what_runs_next(service):
     tomorrow = (datetime.now(UTC) - timedelta(hours=2)).date() + timedelta(1)
     assert f"The UI is at {service.url}" in service.process.out and f"{tomorrow}T02:00:00+00:00" in service.process.out
+    first = service.api.deployment("sweep/first")["parameters"]
+    assert first == {"name": "first", "store": str(service.store), **tomllib.loads(FIRST_SWEEP.read_text())}
     for name in ("sweep/on-demand", "train/on-demand", "nightly/default", "report/on-demand"):
         deployment = service.api.deployment(name)
         assert deployment["parameters"] == {"store": str(service.store)}
@@ -135,16 +140,20 @@ def test_fill_in_the_form_and_see_the_results(service, page):
     page.goto(f"/v2/runs/flow-run/{flow_run}")
     expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
     expect(page.get_by_text("my text context=4 seed=0 (run").first).to_contain_text("validation loss")
+    with page.expect_popup() as report:
+        page.get_by_role("link", name=f"/reports/{flow_run}").first.click()
+    expect(report.value.get_by_role("heading", level=1)).to_contain_text("contexts")
     page.get_by_role("tab", name="Task Runs").click()
     expect(page.get_by_role("link", name="my text context=8 seed=3")).to_be_visible()
     screenshot(page, "flow-run")
 
     page.get_by_role("tab", name="Artifacts").click()
-    expect(page.get_by_text("8 of 8 runs trained")).to_be_visible()
+    expect(page.get_by_text("8 planned: 8 trained, 0 reused")).to_be_visible()
+    screenshot(page, "artifacts")
     for key, shown in [
         ("comparison", page.get_by_role("cell", name="context=8").first),
         ("loss-curves", page.locator("img[src^='data:image/svg']")),
-        ("results", page.get_by_text(f"{service.store}/tables").first),
+        ("results", page.get_by_role("link", name="Open the report")),
     ]:
         page.get_by_role("heading", name=f"contexts-{key}").click()
         expect(shown).to_be_visible()
@@ -162,6 +171,9 @@ def test_a_running_sweep_hinders_no_submission_and_cancel_keeps_its_finished_run
     click(page, "Cancel Flow Run", "**/set_state")
 
     assert service.api.final_state(flow_run)["type"] == "CANCELLED"
+    assert "Finished in state Running" not in wait_for(
+        lambda: "was cancelled" in (log := service.api.log(flow_run)) and log
+    )
     wait_for(lambda: trainers and not any(map(is_alive, trainers)) and len(service.process.descendants()) == 2)
     assert table(service.store, "members").filter(sweep="cancel")["status"].to_list() == ["completed", "cancelled"]
 
@@ -202,14 +214,33 @@ def test_pause_frees_the_cores_and_resume_ends_with_the_same_bits(service, page,
     assert len(unpaused) == 2 and unpaused.items() <= bits(service.store).items()
 
 
-def test_forms_work_untouched_and_bad_input_fails_with_the_commands_message(service, tinygpt):
+def test_forms_work_untouched_and_bad_input_fails_in_the_forms_words(service, tinygpt):
     api = service.api
     trained, bad = api.start("train/on-demand"), api.start("sweep/on-demand", seeds="5-1", overrides=["widht=3"])
     assert api.final_state(trained)["type"] == "COMPLETED"
     assert api.final_state(api.start("report/on-demand"))["type"] == "COMPLETED"
     state = api.final_state(bad)
     refusal = tinygpt("sweep", "--seeds", "5-1", "--set", "widht=3", status=2, env={"PREFECT_API_URL": ""}).stderr
-    assert (state["type"], f"error: {state['message']}\n") == ("FAILED", refusal)
+    assert (state["type"], f"error: {state['message']}\n") == ("FAILED", refusal.replace("--set", "overrides"))
+    assert "overrides: unknown key" in (log := api.log(bad)) and "--set" not in log and "Traceback" not in log
+
+
+def test_the_server_gives_out_nothing_but_reports(service, tmp_path):
+    (tmp_path / "notes.html").write_text("<!doctype html> private")
+    (folder := service.store / "sweeps" / "fake-0123456789ab").mkdir(parents=True)
+    (folder / "plan.json").write_text("<!doctype html> private")
+    (folder / "report.html").symlink_to(tmp_path / "notes.txt")
+    (tmp_path / "notes.txt").write_text("private")
+    flow_run = service.api.start("report/on-demand", datetime.now(UTC) + timedelta(365))
+    keys = [f"sweeps/{folder.name}/{name}" for name in ("plan.json", "report.html")]
+    keys += [os.path.relpath(tmp_path / "notes.html", service.store), str(tmp_path / "notes.html")]
+    try:
+        for key in keys:
+            labels = {"tinygpt.store": str(service.store), "tinygpt.report": key}
+            service.api.call("PATCH", f"/flow_runs/{flow_run}/labels", labels)
+            assert httpx.get(f"{service.url}/reports/{flow_run}", trust_env=False).status_code == 404
+    finally:
+        shutil.rmtree(folder)
 
 
 def test_a_users_schedule_and_catching_up_after_an_outage(service, tinygpt, tmp_path):

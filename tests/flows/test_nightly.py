@@ -44,6 +44,7 @@ def test_nights_pool_under_their_name_and_announce_changes(night, api, tmp_path)
     first, second = night(2), night(3, return_state=True)
     assert sorted(set(table(store)["seed"])) == [100_000, 100_001, 100_002, 200_000, 200_001, 200_002]
     assert "6/6" in comparison_of(api, second) and "passed: the bits match" in comparison_of(api, second)
+    assert "the night of 2020-01-03. The comparison pools 2 nights" in comparison_of(api, second)
     assert night(2) == first | {"trained": 0, "reused": 6}
 
     name = table(store)["sweep"][0]

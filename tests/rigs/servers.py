@@ -112,6 +112,10 @@ class Api:
         """Its `task_runs` or `artifacts`."""
         return self.call("POST", f"/{kind}/filter", flow_runs={"id": {"any_": [flow_run_id]}})
 
+    def log(self, flow_run_id):
+        lines = self.call("POST", "/logs/filter", logs={"flow_run_id": {"any_": [flow_run_id]}})
+        return "\n".join(line["message"] for line in lines)
+
     def events(self, name):
         return self.call("POST", "/events/filter", filter={"event": {"name": [name]}})["events"]
 

@@ -17,14 +17,14 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import httpx
 from prefect import Flow
-from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
-from prefect.exceptions import CancelledRun
-from prefect.logging.handlers import APILogHandler, APILogWorker
+from prefect.exceptions import Abort, CancelledRun
+from prefect.logging.handlers import APILogWorker
 from prefect.states import Cancelled, Failed
 
 from tinygpt.prefect_server.connection import any_server
 from tinygpt.prefect_server.heartbeats import extra_heartbeats
+from tinygpt.prefect_server.page_log import in_form_words, is_deployed, page_log
 from tinygpt.prefect_server.pauses import pausable
 from tinygpt.system.errors import TinyGPTError
 from tinygpt.system.urls import redacted_values, without_secrets
@@ -110,10 +110,12 @@ def _as_states(body: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(body)
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
-            with pausable(), extra_heartbeats(), _warnings_on_the_page():
+            with pausable(), extra_heartbeats(), page_log():
                 return body(*args, **kwargs)
         except TinyGPTError as error:
-            return Failed(message=str(error), data=error)
+            message = in_form_words(str(error))
+            # A worker's process would log a traceback of the error. Prefect's own signal ends it quietly.
+            return Failed(message=message, data=Abort(message) if is_deployed() else error)
         except KeyboardInterrupt:
             return Cancelled(message="Stopped from the terminal.")
 
@@ -121,23 +123,6 @@ def _as_states(body: Callable[..., Any]) -> Callable[..., Any]:
     public = [each for each in signature.parameters.values() if each.kind != each.KEYWORD_ONLY]
     run.__signature__ = signature.replace(parameters=public)  # type: ignore[attr-defined]
     return run
-
-
-@contextmanager
-def _warnings_on_the_page() -> Iterator[None]:
-    """Send the library's warnings to the flow run's log, where someone who started it from the UI can see them."""
-
-    def belongs_here(record: logging.LogRecord) -> bool:
-        record.msg, record.args = without_secrets(record.getMessage()), None
-        return FlowRunContext.get() is context
-
-    context, handler = FlowRunContext.get(), APILogHandler(logging.WARNING)
-    handler.addFilter(belongs_here)
-    logging.getLogger("tinygpt").addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.getLogger("tinygpt").removeHandler(handler)
 
 
 @contextmanager

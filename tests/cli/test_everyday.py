@@ -1,0 +1,55 @@
+"""`tinygpt sweeps`, `--version`, and how messages reach a flow run's page."""
+
+import json
+from importlib.metadata import version
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.rigs.processes import wait_for
+from tests.rigs.stores import TINY, sweep_here
+from tinygpt.cli.main import app
+from tinygpt.prefect_server.page_log import with_fields
+from tinygpt.store.leases import lease
+from tinygpt.store.store import Store
+from tinygpt.sweeps.listing import progress_note
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_the_version():
+    assert run("--version") == f"tinygpt {version('tinygpt')}\n"
+
+
+def test_sweeps_lists_each_with_its_progress_and_time_left(tmp_path):
+    done = sweep_here(tmp_path, "0-1", "done")
+    with pytest.raises(KeyboardInterrupt):
+        sweep_here(tmp_path, "0-4", "wider", stop_after=1)
+    first, second = json.loads(run("sweeps", "--store", tmp_path, "--json"))
+    assert (first["sweep"], first["sweep_id"], first["planned"], first["completed"]) == ("done", done.sweep_id, 2, 2)
+    assert (second["planned"], second["completed"], second["running"], second["seconds_left"]) == (5, 3, False, None)
+    assert run("sweeps", "--store", tmp_path).endswith("3/5  unfinished\n")
+
+    with lease(store := Store(tmp_path), second["sweep_id"]) as held:
+        assert run("sweeps", "--store", tmp_path).endswith("3/5  running\n")
+        store.files.write(held.key, progress_note(9000.0))
+        assert "running, 2:" in run("sweeps", "--store", tmp_path)
+
+
+def test_a_message_names_the_forms_fields():
+    message = "--set: '--set' is bad. Give --from (--trust-code) or --dask, a--set, or `tinygpt sweep --set X`."
+    assert with_fields(message, ["overrides", "start_from", "trust_code"]) == (
+        "overrides: '--set' is bad. Give start_from (trust_code) or --dask, a--set, or `tinygpt sweep --set X`."
+    )
+
+
+@pytest.mark.slow
+def test_the_page_has_the_commands_warnings_and_counts_reused_runs(api, tinygpt, tmp_path):
+    sweep_here(tmp_path / "tinygpt-store", "0-1", "page")
+    settings = [word for key, value in TINY.items() for word in ("--set", f"{key}={value}")]
+    tinygpt("sweep", "--name", "page", "--seeds", "0-2", *["--corpus", "builtin:prose"] * 2, *settings)
+    [flow_run] = api.call("POST", "/flow_runs/filter", flow_runs={"name": {"like_": "page-"}})
+    log = wait_for(lambda: "planned:" in (log := api.log(flow_run["id"])) and log)
+    assert "has the same bytes as prose" in log and "3 planned: 1 trained, 2 reused, 0 diverged, 0 failed" in log
