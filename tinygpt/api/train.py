@@ -110,9 +110,10 @@ def train_layers(
     warn_of_replaced_values(layers)
     parent = None
     if start_from is not None:
+        from tinygpt.analysis.best_run import resolve_best
         from tinygpt.training.sources import fetch_parent
 
-        parent = fetch_parent(os.fspath(start_from), store, layers, trust_code=trust_code)
+        parent = fetch_parent(resolve_best(os.fspath(start_from), store), store, layers, trust_code=trust_code)
     settings, dataset, files = _prepare(layers, os.fspath(corpus), output, parent, resume=resume)
     if resume and (done := finished_outcome(files, settings, dataset, parent)):
         return done
