@@ -233,3 +233,18 @@ def test_a_short_run_has_the_whole_schedule(schedule):
     short = shortened(whole, 0.25, 10**6)
     assert short.training.steps == 1000
     assert learning_rates(short, 1000, 0, 1000) == pytest.approx(learning_rates(whole, 4000, 0, 4000)[3::4], abs=4e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "trials", "rungs"),
+    [
+        ("", 32, [0.25, 1]),
+        ("trials = 5", 5, [1]),
+        ("rungs = [1]", 16, [1]),
+        ("rungs = [0.1, 1]", 80, [0.1, 1]),
+        ('sampler = "quasi-random"', 16, [1]),
+    ],
+)
+def test_by_default_a_search_costs_sixteen_runs(tmp_path, text, trials, rungs):
+    [search] = plan_of(f'[tune]\nspace."{RATE}" = {{ low = 0.01, high = 0.1 }}\n{text}', tmp_path).searches
+    assert (search.budget, search.rungs) == (trials, rungs)

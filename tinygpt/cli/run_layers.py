@@ -24,7 +24,9 @@ def run_layers(files: list[Path] | None, assignments: list[str] | None, flags: d
             layers.append(read_layer(file))
     with problems.gather():
         layers.append(assigned := parse_assignments(assignments or []))
-        if flags.get("--steps") and (other := assigned.values.keys() & {"training.epochs", "training.tokens"}):
+        if flags.get("--steps") and (
+            other := assigned.values.keys() & {"training.epochs", "training.tokens", "training.flops"}
+        ):
             problems.add(f"--steps and {min(other)} each set the run's length. Keep one.")
     problems.check()
     return layers + [Layer({_KEYS[flag]: value}, flag) for flag, value in flags.items() if value is not None]

@@ -8,6 +8,9 @@ from tinygpt.engines.registry import engine_spec
 from tinygpt.outcomes import RunStatus
 from tinygpt.settings.run import Settings
 
+_FLOPS_PER_SECOND = 5e10
+"""Roughly what one core reaches."""
+
 
 @dataclass(frozen=True)
 class RunRequest:
@@ -37,6 +40,8 @@ class RunRequest:
         """A guess at the run's time on one core."""
         settings = Settings.model_validate_json(self.settings)
         training = settings.training
+        if training.flops:
+            return training.flops / _FLOPS_PER_SECOND
         steps = training.steps or 1000 * (training.epochs or 1)  # An epoch's true length depends on the corpus.
         token_count = training.tokens or steps * training.batch_size * settings.context
         return engine_spec(settings).estimated_seconds(settings, token_count)

@@ -26,7 +26,7 @@ def forecast(submission: Submission, plan: Plan, missing: Collection[str]) -> Fo
 
     def seconds(point: Point, settings: Settings) -> float:
         dataset = submission.configurer.checked_dataset(point, point.settings)
-        steps = run_length(settings, dataset.training_tokens).steps
+        steps = run_length(settings, dataset.training_tokens, dataset.tokenizer.vocabulary).steps
         return engine_spec(settings).estimated_seconds(
             settings, steps * settings.training.batch_size * settings.context
         )

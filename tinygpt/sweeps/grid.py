@@ -21,7 +21,7 @@ from tinygpt.sweeps.points import Point
 from tinygpt.sweeps.seeds import MOST_RUNS
 from tinygpt.sweeps.starting_weights import Start
 from tinygpt.sweeps.sweep_file import SweepSpec
-from tinygpt.sweeps.tuning.options import DEFAULT_TRIALS
+from tinygpt.sweeps.tuning.rungs import trials_per_rung
 from tinygpt.sweeps.tuning.space import checked_examples, read_space
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.training.auto import other_choices
@@ -31,8 +31,8 @@ _log = logging.getLogger(__name__)
 
 def check_size(spec: SweepSpec, seeds: int, starts: int = 1) -> None:
     """Refuse a sweep of too many runs. They are counted without expanding the grid."""
-    tune = spec.tune
-    trials = (tune.trials or DEFAULT_TRIALS) * tune.seeds_per_trial * len(tune.rungs) if tune else 0
+    tune = spec.tune.for_space(math.inf) if spec.tune else None
+    trials = sum(trials_per_rung(tune.trials or 0, tune.rungs)) * tune.seeds_per_trial if tune else 0
     points = sum(math.prod(len(axis.values) for axis in axes.grid.values()) for axes in spec.arms.values())
     if (runs := (seeds + trials) * len(spec.corpora or [None]) * starts * points) > MOST_RUNS:
         raise InputError(f"the sweep has {runs:,} runs, and the limit is {MOST_RUNS:,}. Split it into several.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from tinygpt.settings.resolve import LENGTHS
 from tinygpt.settings.run import Settings
 from tinygpt.training.schedules import run_length
 
@@ -12,7 +13,7 @@ def trials_per_rung(budget: int, rungs: Sequence[float]) -> list[int]:
     return [min(budget, max(2, math.ceil(budget * rungs[0] / share - 1e-9))) for share in rungs]
 
 
-def shortened(settings: Settings, share: float, training_tokens: int) -> Settings:
+def shortened(settings: Settings, share: float, training_tokens: int, vocabulary: int | None = None) -> Settings:
     """The settings of a run that is `share` as long, with its whole learning-rate schedule.
 
     A run that is merely cut off midway misleads, since rankings change while the rate falls.
@@ -23,8 +24,9 @@ def shortened(settings: Settings, share: float, training_tokens: int) -> Setting
     def scaled(steps: int | None) -> int | None:
         return steps and max(1, round(share * steps))
 
-    steps, old = scaled(run_length(settings, training_tokens).schedule), settings.optimizer
-    training = {"steps": steps, "epochs": None, "tokens": None, "max_steps": scaled(settings.training.max_steps)}
+    steps, old = scaled(run_length(settings, training_tokens, vocabulary).schedule), settings.optimizer
+    training = dict.fromkeys(key.removeprefix("training.") for key in LENGTHS)
+    training |= {"steps": steps, "max_steps": scaled(settings.training.max_steps)}
     warmup, decay = scaled(old.warmup_steps) or 0, scaled(old.decay_steps)
     optimizer = {
         "warmup_steps": warmup,

@@ -14,7 +14,7 @@ from tinygpt.store.store import Store
 from tinygpt.sweeps.configurations import Configurer, label_of
 from tinygpt.sweeps.points import Point, group_of
 from tinygpt.sweeps.strategy import RoundResults, Strategy
-from tinygpt.sweeps.tuning.options import DEFAULT_TRIALS, MOST_TRIALS, TuneOptions
+from tinygpt.sweeps.tuning.options import MOST_TRIALS, TuneOptions
 from tinygpt.sweeps.tuning.rungs import shortened
 from tinygpt.sweeps.tuning.samplers import grid_of, size_of, smallest_grid
 from tinygpt.sweeps.tuning.search import advance, with_scores, with_trials
@@ -32,7 +32,8 @@ class TunedGroup:
 
 
 def tuned_group(point: Point, options: TuneOptions, metric: str | None, configurer: Configurer) -> TunedGroup:
-    space, sampler, budget = point.space, options.sampler, options.trials or DEFAULT_TRIALS
+    filled = options.for_space(size_of(point.space))
+    space, sampler, budget = point.space, options.sampler, filled.trials or 0
     if sampler == "grid" and budget < (least := smallest_grid(space)):
         if options.trials or least > MOST_TRIALS:
             raise InputError(
@@ -51,7 +52,7 @@ def tuned_group(point: Point, options: TuneOptions, metric: str | None, configur
         space=space,
         sampler=sampler,
         metric=metric or ("bits_per_byte" if changes_tokens else "validation_loss"),
-        rungs=list(options.rungs),
+        rungs=list(filled.rungs),
         seeds=list(TUNING_SEEDS[: options.seeds_per_trial]),
         budget=budget,
     )
@@ -113,7 +114,8 @@ class Tuning:
 
     def _settings(self, group: TunedGroup, values: Mapping[str, Any], share: float) -> Settings:
         settings = group.point.settings_with(values)
-        return shortened(settings, share, self.configurer.checked_dataset(group.point, settings).training_tokens)
+        dataset = self.configurer.checked_dataset(group.point, settings)
+        return shortened(settings, share, dataset.training_tokens, dataset.tokenizer.vocabulary)
 
     def _trial(
         self, group: TunedGroup, added: list[Configuration], values: Mapping[str, Any], share: float
