@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -17,8 +17,6 @@ from tinygpt.system.store_paths import is_resume_state, record_key
 ROW_FILES = ("curve", "audit")
 """The roles of the files that, with the record, give a run's rows in the tables."""
 
-_LISTED_ONE_BY_ONE = 1500
-"""Beyond this many runs, one listing of the whole store is quicker."""
 _HASH_IN_NAME = 16
 _STATES_KEPT = 2
 _READ_TOGETHER = 64 * 2**20
@@ -162,9 +160,3 @@ class ResumeStates:
 
 def state_is_intact(key: str, content: bytes) -> bool:
     return PurePosixPath(key).stem.endswith(sha256(content)[:_HASH_IN_NAME])
-
-
-def list_runs(store: Store, run_ids: Collection[str]) -> dict[str, Entry]:
-    """The files of these runs, and perhaps of others."""
-    is_many = len(run_ids) > _LISTED_ONE_BY_ONE
-    return store.files.list_under(["runs"] if is_many else [f"runs/{name}" for name in run_ids])

@@ -12,8 +12,9 @@ import polars as pl
 
 from tinygpt.outcomes import RunStatus
 from tinygpt.store.files import Entry
+from tinygpt.store.listing import list_runs
 from tinygpt.store.records import Outcomes, Plan, RunEntry, StoredFile, sha256
-from tinygpt.store.runs import StoredRun, fingerprints, list_runs, read_runs, set_aside
+from tinygpt.store.runs import StoredRun, fingerprints, read_runs, set_aside
 from tinygpt.store.store import CHECKED_ON_SUBMISSION, Store
 from tinygpt.store.tables import (
     RUN_TABLES,

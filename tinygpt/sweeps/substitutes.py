@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 
 from tinygpt.settings.identity import run_id
+from tinygpt.store.listing import list_runs
 from tinygpt.store.plans import read_plans, sweep_id_of
 from tinygpt.store.records import Configuration, Plan
-from tinygpt.store.runs import list_runs
 from tinygpt.store.store import Store
 from tinygpt.system.store_paths import is_resume_state, record_key, slug_of
 
