@@ -1,6 +1,5 @@
 """What a user asks for, as the command or a flow's parameters give it. Nothing here has been checked yet."""
 
-import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 from tinygpt.data.corpora import locate
 from tinygpt.settings.layers import Layer, flatten, parse_assignments, read_layer
+from tinygpt.settings.toml_text import as_toml
 from tinygpt.store.store import locate_store
 from tinygpt.sweeps.corpus_entries import located_entry
 from tinygpt.sweeps.starting_weights import locate_source
@@ -102,7 +102,7 @@ def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
     if key == "corpora":
         located = located_entry(items, folder)
         if any(isinstance(item, Mapping) for item in located):
-            return ["--set", f"corpora={_as_toml(located)}"]
+            return ["--set", f"corpora={as_toml(located)}"]
         return [word for source in located for word in ("--corpus", source)]
     if key in ("validation", "data.validation") and str(value).lower() != "none":
         return ["--validation", locate(os.fspath(value), folder)]
@@ -114,12 +114,4 @@ def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
         return [f"--{key.replace('_', '-')}"]
     if (flag := _FLAGS.get(key)) and not isinstance(value, Mapping):
         return [word for item in items for word in (flag, str(item))]
-    return ["--set", f"{key}={_as_toml(value)}"]
-
-
-def _as_toml(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple | range):
-        return "[" + ", ".join(map(_as_toml, value)) + "]"
-    return '"none"' if value is None else json.dumps(value, ensure_ascii=False, default=str)
+    return ["--set", f"{key}={as_toml(value)}"]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from tinygpt.analysis.best_run import resolve_best
 from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.groups import group_runs
 from tinygpt.analysis.selection import select
@@ -102,11 +103,12 @@ def find_starts(
         if options.where:
             raise InputError("where picks among the runs of a sweep to continue. Name that sweep with --from.")
         return []
+    source = resolve_best(source, store.url)
     is_name = "://" not in source and not os.path.lexists(source)
     plans = [plan for plan in read_plans(store) if not plan.pruned] if is_name and store.check() else []
     names = [name for plan in plans for name in (plan.sweep, plan.sweep_id)]
     if source not in names:
-        is_run = is_name and re.fullmatch("[0-9a-fA-F]{4,}|.*:best", source)
+        is_run = is_name and re.fullmatch("[0-9a-fA-F]{4,}", source)
         if is_name and not is_run:
             hint = did_you_mean(source, names) or " Give a checkpoint, a run id, or a sweep's name."
             raise InputError(f"--from {source} is neither a file nor a run or sweep in {store.url}.{hint}")
