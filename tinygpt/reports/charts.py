@@ -154,7 +154,7 @@ def _curves(selection: Selection, part: Part) -> tuple[str, pl.DataFrame]:
             low=loss.quantile(0.1, "linear"),
             high=loss.quantile(0.9, "linear"),
         )
-        .sort("split", "rank", "step")
+        .sort("split", "rank", "step", descending=[False, True, False])  # The best are drawn last, over the others.
         .collect()
     )
     # Validation is the curve that matters, but many recipes measure it only before and after training.
@@ -205,7 +205,7 @@ def loss_curves_chart(selection: Selection, comparison: Comparison | None = None
         title, curves = _curves(selection, part)
         if curves.is_empty():
             continue
-        labels, colours = curves.select("label", "colour").unique(maintain_order=True).get_columns()
+        labels, colours = curves.select("label", "colour").unique(maintain_order=True).reverse().get_columns()
         scale = alt.Scale(domain=labels.to_list(), range=colours.to_list())
         colour = alt.Color("label:N", title=None, scale=scale, legend=alt.Legend(labelExpr=_ON_LINES))
         some = f" ({len(labels)} of {len(part.rows):,} groups)" * (len(labels) < len(part.rows))

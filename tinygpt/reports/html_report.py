@@ -136,7 +136,7 @@ def _verdicts(part: Part, *, draw: bool) -> dict[str, Any]:
     others = [row for row in part.rows if not is_baseline(row)]
     base = "the baseline" if len(others) > 1 else part.rows[0]["baseline"]
     baseline = next(filter(is_baseline, part.rows), None)
-    chart = row_charts.differences_chart(part, part.leading(_MOST["rows"])) if draw else None
+    chart = row_charts.differences_chart(part, part.leading(_MOST["open rows"])) if draw else None
     sentences = [
         (
             "worse" if row["blown_up"] else row["verdict"] or "none",
@@ -144,7 +144,7 @@ def _verdicts(part: Part, *, draw: bool) -> dict[str, Any]:
         )
         for row in (others if len(others) <= _MOST["sentences"] else ())
     ]
-    return _figure(part, chart, _MOST["rows"]) | {
+    return _figure(part, chart, _MOST["open rows"]) | {
         "leader": who_leads(part),
         "overview": overview(part.rows) if len(part.rows) != 2 or len(others) != 1 else "",
         "sentences": sentences,
