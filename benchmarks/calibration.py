@@ -119,25 +119,22 @@ def simulate_errors(trials):
 
 
 def simulate_leaders(trials):
-    """Among equal groups: how often any is ruled out, and the same if the leader were taken for a fixed baseline."""
-    print("\n| Equal groups | Any is ruled out | Without allowing for the choice of leader |\n|---|--:|--:|")
+    """How often any of some equal groups is ever out, looking after each round of `--until-decided`."""
+    print("\n| Equal groups | Any is ever out |\n|---|--:|")
     rounds = [4]
     while rounds[-1] < MOST_SEEDS:
         rounds.append(min(MOST_SEEDS, rounds[-1] + max(4, rounds[-1] // 4)))
+
+    def any_is_out(groups, seeds):
+        leader, *others = sorted(groups, key=lambda group: sum(group[:seeds]))
+        by_leader = (judge(group, leader, seeds, family=math.comb(len(groups), 2)) == "worse" for group in others)
+        by_baseline = (judge(group, groups[0], seeds, family=len(others)) in CALLS for group in groups[1:])
+        return any(by_leader) or any(by_baseline)
+
     for size in (3, 12):
-        random, wrong = np.random.default_rng(0), np.zeros(2)
-        for _ in range(trials):
-            groups, found = [normal(random).tolist() for _ in range(size)], np.zeros(2, bool)
-            for seeds in rounds:
-                leader, *others = sorted(groups, key=lambda group: sum(group[:seeds]))
-                by_pairs, naive = (
-                    any(judge(group, leader, seeds, family=family) == "worse" for group in others)
-                    for family in (math.comb(size, 2), size - 1)
-                )
-                by_baseline = any(judge(group, groups[0], seeds, family=size - 1) in CALLS for group in groups[1:])
-                found |= [by_pairs or by_baseline, naive]
-            wrong += found
-        show(str(size), wrong / trials)
+        random = np.random.default_rng(0)
+        draws = ([normal(random).tolist() for _ in range(size)] for _ in range(trials))
+        show(str(size), [np.mean([any(any_is_out(groups, seeds) for seeds in rounds) for groups in draws])])
 
 
 def simulate_power(trials):

@@ -81,7 +81,9 @@ def test_report(tinygpt, store, tmp_path):
     tinygpt("report", "--store", store, "--baseline", "context=8", "--output", "new/page.html")
     page = (tmp_path / "new/page.html").read_text(encoding="utf-8")
     assert re.search(r"<strong>context=4 .* context=8", page)
-    assert all(words in page for words in ("tinygpt sweep", "report --baseline=context=8", "50 steps"))
+    assert all(
+        words in page for words in ("tinygpt sweep", "report --baseline=context=8", "50 steps", "tinygpt bundle")
+    )
     assert page.count("from its best run") == 2
 
 

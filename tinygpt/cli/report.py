@@ -46,6 +46,7 @@ def report(
     from tinygpt.reports.renderer import Renderer
     from tinygpt.settings.own_code import TABLES
     from tinygpt.store.store import Store
+    from tinygpt.sweeps.resolved_file import with_sweep_files
 
     output = output.expanduser().absolute()
     if output.is_dir():
@@ -55,7 +56,9 @@ def report(
             with output.open("rb") as file:
                 if file.read(9).lower() not in (b"", b"<!doctype"):
                     raise InputError(f"--output {output} exists, and is not a report. Choose another file.")
-    selection, found = select_and_compare(Store.existing(store), sweeps, by, where, metric, baseline, margin)
+    opened = Store.existing(store)
+    selection, found = select_and_compare(opened, sweeps, by, where, metric, baseline, margin)
+    selection = with_sweep_files(opened, selection)
     given = {"by": by, "where": where, "baseline": baseline, "metric": [metric], "margin": [margin]}
     if options := [f"--{name}={value}" for name, each in given.items() for value in each or [] if value is not None]:
         command = shlex.join(["tinygpt", "report", *(sweeps or []), *options])

@@ -1,6 +1,5 @@
 """Saving each group's settings as a recipe file, which gives that group's run ids again."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from tinygpt.analysis.groups import Group
 from tinygpt.reports.text import visible
 from tinygpt.settings.own_code import TABLES
 from tinygpt.settings.resolve import fields
+from tinygpt.settings.toml_text import as_toml, toml_key
 from tinygpt.store.code import fetch_code
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
@@ -81,16 +81,8 @@ def _recipe(group: Group, kinds: Mapping[str, str]) -> str:
     defaults = {key: to_jsonable_python(it.get_default(call_default_factory=True)) for key, it in fields().items()}
     tuned = group.search.space if group.search else {}
     lines = [
-        f"{key} = {_toml(value)}" + "  # tuned" * (key in tuned)
+        f"{toml_key(key)} = {as_toml(value)}" + "  # tuned" * (key in tuned)
         for key, value in {**configuration.settings, **kinds}.items()
         if key not in _LEFT_OUT and (key in tuned or key not in defaults or value != defaults[key])
     ]
     return "\n".join([*map(visible, comments), "", *lines, ""])
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps("none" if value is None else value, ensure_ascii=False).replace("\x7f", "\\u007f")
