@@ -45,7 +45,8 @@ def follow(runs: _Shown) -> State[None]:
     while len(results) < runs.count:
         match runs.events.get():
             case None:
-                return Cancelled()
+                logger.info("%s: cancelled", runs.name)
+                return Cancelled(message="The sweep was stopped.")
             case RunWarned(request, text):
                 logger.warning("%s: %s", request.label, text)
             case RunAdvanced(request, step, steps) if time.monotonic() - logged_at > _LOG_SECONDS:

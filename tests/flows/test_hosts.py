@@ -38,8 +38,8 @@ class Cluster:
         minio |= {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": self.env["AWS_SECRET_ACCESS_KEY"]}
         options = ("--address", f"{self.storage.address}:9000", "--certs-dir", "certs")
         server = stack.enter_context(self.storage.start(find_minio(), "server", "data", *options, env=minio))
-        self._start_dask(scheduler, "scheduler")
-        self.workers = [self.start_worker(host) for host in self.hosts]
+        self.scheduler = self._start_dask(scheduler, "scheduler")
+        self.workers = [self._start_worker(host) for host in self.hosts]
         server.until(lambda: "API:" in server.out + server.err)
         self._s3("mkdir('lab')")
         for worker in self.workers:
@@ -49,7 +49,7 @@ class Cluster:
         options = ("--host", host.address, "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
         return self._stack.enter_context(host.start(BIN / "dask", *arguments, *options, env=self.env))
 
-    def start_worker(self, host):
+    def _start_worker(self, host):
         return self._start_dask(host, "worker", self.address, "--nworkers", 1, "--nthreads", 1)
 
     def _s3(self, call):
@@ -127,11 +127,21 @@ def test_a_link_that_is_cut_and_restored_costs_no_bit(cluster, local_bits):
     assert bits(cluster.copy_of("cut")) == local_bits
 
 
+# The last two tests each leave the cluster with less.
+
+
 def test_a_killed_worker_costs_no_bit(cluster, local_bits):
     with cluster.sweep("killed", *RUNS) as sweep:
         sweep.until(lambda: len(cluster.runs_with_states("killed")) == 2)
         cluster.workers[0].kill_all()
         assert sweep.wait(400) == 0, sweep.err
-    cluster.workers[0] = cluster.start_worker(cluster.hosts[0])
     assert json.loads(sweep.out)["trained"] == 4 and "continuing from its last saved state" in sweep.err
     assert bits(cluster.copy_of("killed")) == local_bits
+
+
+def test_a_sweep_ends_when_its_scheduler_goes(cluster):
+    with cluster.sweep("orphan", "--seeds", "0-1", "--steps", 10**7) as sweep:
+        sweep.until(lambda: cluster.runs_with_states("orphan"))
+        cluster.scheduler.kill_all()
+        assert sweep.wait(400) == 1
+    assert "the Dask scheduler is gone" in sweep.err.splitlines()[-1] and "Traceback" not in sweep.err, sweep.err

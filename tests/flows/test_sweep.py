@@ -35,7 +35,7 @@ def test_sweep_train_and_report_share_a_store(api, tmp_path):
     artifacts = api.of_flow_run("artifacts", str(state.state_details.flow_run_id))
     assert {it["key"]: it["type"] for it in artifacts} == {
         "a-b-comparison": "markdown",
-        "a-b-loss-curves": "image",
+        "a-b-loss-curves": "markdown",
         "a-b-results": "markdown",
     }
 

@@ -9,8 +9,10 @@ from tinygpt.system.store_paths import outcomes_key, report_key
 
 def store_report(selection: Selection, comparison: Comparison, renderer: Renderer, store: Store, key: str) -> None:
     from tinygpt.reports.html_report import render_report  # Altair is slow to import.
+    from tinygpt.sweeps.resolved_file import with_sweep_files
 
-    store.files.write(key, render_report(selection, renderer, comparison).encode(errors="replace"))
+    page = render_report(with_sweep_files(store, selection), renderer, comparison)
+    store.files.write(key, page.encode(errors="replace"))
 
 
 def has_current_report(store: Store, sweep_id: str) -> bool:
