@@ -105,7 +105,7 @@ class ResolvedSweep:
         self._keeps_corpora = bool(parents) and all(_texts(it) == _texts(self._parent(it)) for it in judged)
         groups = [self._group(it, list(seeds[it.config_id])) for it in judged]
         self._groups = groups if self.parent_plan else self._with_recipes(groups)
-        self._seeds = list(dict.fromkeys(seed for group in groups for seed in group.seeds))
+        self._seeds = sorted({seed for group in groups for seed in group.seeds})
         self.text = "\n".join([*self._lines(), ""])
 
     @property
