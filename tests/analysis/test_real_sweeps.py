@@ -97,6 +97,8 @@ def test_corpora_on_one_validation_text(tmp_path):
     ]
     tables = [byte_pair_bits([texts[name].encode()], [texts["held"].encode()]) for name in ("xy", "ab")]
     assert found.table["byte_pair_bits"].to_list() == tables
+    [sentence] = found.byte_pairs.values()
+    assert f"counted on ab, scores {tables[1]:.3f} bits" in sentence and "xy" not in sentence
 
     [_, recipe] = write_recipes(Store(tmp_path / "store"), found, tmp_path / "recipes")
     again = {"corpora": str(tmp_path / "ab.txt"), "recipe": str(recipe), "training.steps": 40}

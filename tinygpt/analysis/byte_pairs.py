@@ -10,7 +10,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tinygpt.analysis.caveats import listed
 from tinygpt.analysis.comparison import Comparison
 from tinygpt.analysis.configurations import ConfigurationFacts
 from tinygpt.analysis.groups import Group
@@ -109,17 +108,14 @@ def with_byte_pairs(store: Store, comparison: Comparison, scores: Scores | None 
 
 
 def _sentence(tables: Mapping[Group, float]) -> str:
-    def score(bits: float) -> str:
-        return f"{bits:.3f} bits ({bits * math.log(2):.3f} nats) per byte"
-
-    corpora = {bits: group.corpus for group, bits in tables.items()}
-    scores = [
-        score(bits) + f" if counted on {name}" * (len(set(corpora.values())) > 1) for bits, name in corpora.items()
-    ]
-    winners = sum(fmean(group.by_seed("bits_per_byte").values()) < bits for group, bits in tables.items())
+    """Where groups trained on different texts, and so have different tables, it gives the best."""
+    best = min(tables, key=tables.__getitem__)
+    bits, is_one = tables[best], len(set(tables.values())) == 1
+    subject = "a table of byte pairs" if is_one else f"the best table of byte pairs, counted on {best.corpus},"
+    winners = sum(fmean(group.by_seed("bits_per_byte").values()) < bits for group in tables)
     if len(tables) == 1:
         outcome = "The model beats it." if winners else "The model does not beat it."
     else:
         counts = {0: "No group beats it.", len(tables): "Every group beats it."}
         outcome = counts.get(winners, f"It beats {len(tables) - winners:,} of the {len(tables):,} groups.")
-    return f"On this text a table of byte pairs scores {listed(scores)}. {outcome}"
+    return f"On this text {subject} scores {bits:.3f} bits ({bits * math.log(2):.3f} nats) per byte. {outcome}"
