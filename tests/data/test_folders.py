@@ -41,7 +41,8 @@ HUB = {
     "d/dataset_info.json": '{"description": "about"}',
     "d/data/train-00001.jsonl": row("b"),
     "d/data/train-00000.jsonl": row("a"),
-    "d/validation/part.jsonl": row("v"),
+    "d/data/cache-5f3a.arrow": "what `map` left",
+    "d/dev/part.jsonl": row("v"),
     "d/data/test-00000.jsonl": row("t"),
 }
 
@@ -71,7 +72,13 @@ def test_a_folder_gives_its_data_by_split(files, expected, write, load):
 def test_splits_beside_other_text_are_one_text_with_a_warning(write, load, caplog):
     write(SPLITS | {"d/book.txt": "x"})
     assert texts(load("d")) == (b"card\nx\nt\nv\na\r\nb", None)
-    assert "test and validation too, because some are named for no split (book.txt)" in caplog.text
+    assert "others of no known split (book.txt), so all of them train" in caplog.text
+
+
+def test_a_dataset_never_trains_on_its_test_split(write, load):
+    write(HUB | {"d/unsupervised/0.jsonl": row("u")})
+    with pytest.raises(InputError, match=r"no known split \(unsupervised/0\.jsonl\)"):
+        load("d")
 
 
 def test_bytes_ignores_splits_and_a_validation_text_replaces_only_the_validation_split(write, load, tmp_path):
@@ -115,11 +122,14 @@ def test_every_container_of_ids_gives_one_corpus(write, load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (llmc(IDS, 20240326), "not a shard"),
+        (IDS.astype("<i8").tobytes(), "wider than uint16. Save the ids"),
+        ((IDS % 65).astype("u1").tobytes(), "text or uint8 ids"),
         (llmc(IDS)[:-2], "the 600 ids that its header says"),
         (b"odd", "no whole number"),
         (IDS.astype("<u4").tobytes(), "uint32"),
     ],
-    ids=range(3),
+    ids=range(6),
 )
 def test_a_bin_file_that_would_be_misread_is_refused(content, message, write, load):
     write({"a.bin": content})

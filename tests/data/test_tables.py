@@ -84,7 +84,7 @@ def test_one_line_says_what_was_read(write, load, caplog):
     caplog.set_level(logging.INFO)
     write({"posts.jsonl": as_jsonl(["<html>\n\x1b", None, "b"], "Text")})
     load("posts.jsonl")
-    assert caplog.messages == [
+    assert caplog.messages[-1:] == [
         r"corpus posts: JSONL, column 'Text', 2 documents, 1 empty row skipped, 10 bytes, begins '<html>\n\x1b\nb'"
     ]
 
@@ -94,6 +94,9 @@ def test_one_line_says_what_was_read(write, load, caplog):
     [
         ("a.json", '[{"story": "a", "source": "b"}]', "columns are 'story', 'source'.*data.column"),
         ("a.jsonl", '{"id": "a", "messages": [{"content": "b"}]}', "columns are 'id', 'messages'"),
+        ("a.jsonl", '{"source": "web", "ids": [1, 2]}', "Nested columns, such as 'ids'"),
+        ("a.jsonl", '{"text": "a"}\n' * 1000 + '{"text": ["b"]}', "in 'text' on line 1001"),
+        ("a.jsonl", '{"text": "a\\ud83d b"}', "half of a surrogate pair"),
         ("a.jsonl", '{"text": ["a", "b"]}', "List.* in its column 'text'"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b", "x": NaN}', "NaN from line 2"),
         ("a.jsonl", '{"text": "a"}\n"b"', "no JSON object on line 2"),
@@ -114,9 +117,25 @@ def test_one_line_says_what_was_read(write, load, caplog):
         ("a.docx", b"PK\3\4", "is a Word document"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\0", "cannot read corpus"),
     ],
-    ids=range(21),
+    ids=range(24),
 )
 def test_what_cannot_be_read_is_named(name, content, message, write, load):
     write({name: content})
     with pytest.raises(InputError, match=message):
         load(name)
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        ({"d/a.jsonl": as_jsonl("ab") + as_jsonl("cd", "Text")}, "2 of its 4 rows have nothing"),
+        ({"d/a.jsonl": as_jsonl("ab"), "d/a.csv": as_csv("ab")}, "seem to hold the same documents"),
+        ({"d": as_jsonl("ab")}, "looks like JSONL"),
+        ({"d": b"SQLite format 3\0"}, "has zero bytes"),
+    ],
+    ids=range(4),
+)
+def test_what_may_be_misread_gets_a_warning(files, warning, write, load, caplog):
+    write(files)
+    load("d")
+    assert warning in caplog.text

@@ -2,20 +2,23 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
 from tinygpt.data.formats import Kind, format_of
 from tinygpt.data.listing import DataFile
 from tinygpt.data.unpacking import last_ending
 from tinygpt.settings.data import Format
+from tinygpt.system.errors import InputError
 
 _SPLITS = {"train": "train", "val": "validation", "valid": "validation", "validation": "validation", "test": "test"}
+_MORE_SPLITS = {"training": "train", "dev": "validation", "eval": "validation", "testing": "test"}
+"""These count only in a dataset. Among texts they are ordinary words, and the first release's run ids must stay."""
 _CARD = re.compile(r"(readme|licen[cs]e|copying|citation|notice|changelog)\b", re.IGNORECASE)
 _SCRIPT = re.compile(r".*\.(py|ipynb|sh|yaml|yml|toml)", re.IGNORECASE)
-# What else comes with a dataset: pictures, its tokenizer, and the records of Hugging Face and nanoGPT.
+# What else comes with a dataset: pictures, its tokenizer, and the records and caches of Hugging Face and nanoGPT.
 _METADATA = re.compile(
-    r".*\.(pyc|pkl|png|jpg)|merges\.txt|(dataset_(info|infos|dict)|dataset-metadata|state|config|meta|metadata|vocab"
+    r".*\.(pyc|pkl|png|jpg)|cache-.*\.arrow|merges\.txt|(dataset_(info|infos|dict)|dataset-metadata|state|config|meta|metadata|vocab"
     r"|tokenizer.*|special_tokens_map|store)\.json",
     re.IGNORECASE,
 )
@@ -30,7 +33,7 @@ def select(files: Sequence[DataFile], asked: Format | None, source: str) -> tupl
     others = [file.name for file in data if format_of(file.name, asked).kind != kind]
     if kind != "text":
         data = [file for file in data if format_of(file.name, asked).kind == kind]
-    splits = {} if asked == "bytes" else _splits(data, source)
+    splits = {} if asked == "bytes" else _splits(data, kind, source)
     if kind == "text" and (others or not splits):
         if others:
             _log.warning("corpus %s is mostly text, so these are not read as tables or ids: %s", source, some(others))
@@ -86,24 +89,26 @@ def _plain_files(files: Sequence[DataFile], asked: Format | None, source: str) -
     return [file for file in files if last_ending(file.name) != ".zst"]
 
 
-def _split_of(file: DataFile) -> str | None:
+def _split_of(file: DataFile, words: Mapping[str, str] = _SPLITS | _MORE_SPLITS) -> str | None:
     """The split that a word of the file's name stands for, or else one of its nearest folder's."""
     for part in reversed(PurePosixPath(file.name.lower()).parts):
-        if len(named := {_SPLITS[word] for word in re.findall("[a-z]+", part) if word in _SPLITS}) == 1:
+        if len(named := {words[word] for word in re.findall("[a-z]+", part) if word in words}) == 1:
             return named.pop()
     return None
 
 
-def _splits(data: Sequence[DataFile], source: str) -> dict[str, list[DataFile]]:
+def _splits(data: Sequence[DataFile], kind: Kind, source: str) -> dict[str, list[DataFile]]:
     """The files by split. Empty unless every one is named for its split."""
     splits: dict[str, list[DataFile]] = {}
     for file in data:
-        splits.setdefault(_split_of(file) or "", []).append(file)
-    if unnamed := splits.pop("", None):
-        if "train" in splits and len(splits) > 1:
-            _log.warning(
-                "corpus %s: its files are read as one text, %s too, because some are named for no split (%s)",
-                *(source, " and ".join(sorted(splits.keys() - {"train"})), some([file.name for file in unnamed])),
-            )
-        return {}
-    return splits if "train" in splits or len(splits) > 1 else {}
+        splits.setdefault((_split_of(file, _SPLITS) if kind == "text" else _split_of(file)) or "", []).append(file)
+    if not (unnamed := splits.pop("", None)):
+        return splits if "train" in splits or len(splits) > 1 else {}
+    if "train" in (named := set(map(_split_of, data))) and (held_out := named - {"train", None}):
+        kinds, names = " and ".join(sorted(map(str, held_out))), some([file.name for file in unnamed])
+        fault = f"has {kinds} files, and others of no known split ({names})"
+        fix = "Give its training files as --corpus and its validation files as --validation, each as a folder or a glob"
+        if kind != "text":
+            raise InputError(f"corpus {source} {fault}. {fix}.")
+        _log.warning("corpus %s %s, so all of them train. %s", source, fault, fix)
+    return {}

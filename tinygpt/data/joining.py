@@ -15,7 +15,7 @@ from tinygpt.data.decoding import clean_chunks
 from tinygpt.data.folders import is_hidden, some
 from tinygpt.data.formats import FORMATS, FileFormat, Kind, format_of
 from tinygpt.data.listing import DataFile
-from tinygpt.data.refusals import why_not_text, why_packed
+from tinygpt.data.refusals import doubt_of_text, why_not_text, why_packed
 from tinygpt.data.tables import Table, table_chunks
 from tinygpt.data.token_files import NPY_MAGIC, npy_chunks
 from tinygpt.data.unpacking import Archive, file_chunks, local_file
@@ -24,6 +24,7 @@ from tinygpt.system.errors import InputError
 
 _log = logging.getLogger(__name__)
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_MOST_EMPTY = 0.1
 _STORE_MARKER = b'{"format": "tinygpt-store"'
 
 
@@ -69,7 +70,11 @@ class Joiner:
             if reason := why_packed(first) if self._is_raw else why_not_text(file.name, first):
                 raise InputError(f"corpus {file.label} {reason}")
             if found.kind == "ids" and not first.startswith(NPY_MAGIC):
-                raise InputError(f"corpus {file.label} is not a readable .npy array. Save the ids with numpy.save.")
+                raise InputError(
+                    f"corpus {file.label} has no .npy header. If it is bare ids, set data.format to their type."
+                )
+            if not self._reading.format and (doubt := doubt_of_text(first, self._reading.encoding)):
+                _log.warning("corpus %s is read as text, but %s", file.label, doubt)
             content = chain([first], chunks)
             yield from content if first.startswith(NPY_MAGIC) else self._decoded(content, file)
 
@@ -135,7 +140,23 @@ class Joiner:
         self.facts += [f"column {' and '.join(columns)}", _counted(documents, "document")]
         if empty := sum(table.empty for table in tables):
             self.facts.append(f"{_counted(empty, 'empty row')} skipped")
+        self._warn_of_tables(tables, documents, empty)
         self.is_clean = True
+
+    def _warn_of_tables(self, tables: Sequence[Table], documents: int, empty: int) -> None:
+        if empty > _MOST_EMPTY * (documents + empty):
+            _log.warning(
+                "corpus %s: %s of its %s rows have nothing in the column that is read. Do they use another?",
+                *(self._label, f"{empty:,}", f"{documents + empty:,}"),
+            )
+        seen: dict[tuple[int, int], Table] = {}
+        for table in tables:
+            first = seen.setdefault((table.documents, table.size), table)
+            if first is not table and table.documents > 1 and self._format(first.file) != self._format(table.file):
+                _log.warning(
+                    "corpus %s: %s and %s seem to hold the same documents, and both are read. Give only one of them",
+                    *(self._label, first.file.name, table.file.name),
+                )
 
     def _ids(self, files: Sequence[DataFile]) -> Iterator[bytes]:
         paths = [local_file(file.location, self._work) for file in files]

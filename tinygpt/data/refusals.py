@@ -1,5 +1,10 @@
 """The kinds of file that are refused by name, since training on their bytes is never what was meant."""
 
+import re
+
+from numpy.lib.format import MAGIC_PREFIX
+
+from tinygpt.data.decoding import marked_encoding
 from tinygpt.data.unpacking import inner_ending
 
 _AS_TEXT = "Save it as plain text."
@@ -26,6 +31,15 @@ def why_not_text(name: str, start: bytes) -> str | None:
     """What a file with this name and these first bytes is, and what to do about it. None if it may be text."""
     reasons = (reason for mark, reason in _STARTS.items() if start.startswith(mark))
     return _ENDINGS.get(inner_ending(name)) or next(reasons, None) or why_packed(start)
+
+
+def doubt_of_text(start: bytes, encoding: str | None) -> str | None:
+    """Why a file of an unknown kind may not be the text that it is read as, and what to do. None if nothing says so."""
+    if re.match(rb'\{ ?"[^\n]*\}\r?\n\{ ?"', start):
+        return "it looks like JSONL. Set data.format to jsonl, or to text if that is meant"
+    if b"\0" in start[:8192] and not (encoding or marked_encoding(start) or start.startswith(MAGIC_PREFIX)):
+        return "it has zero bytes, as binary files do. If it holds token ids, set data.format to their type"
+    return None
 
 
 def why_packed(start: bytes) -> str | None:

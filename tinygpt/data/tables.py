@@ -24,6 +24,7 @@ LARGEST_JSON_VALUE = 2**28
 """A line of JSONL, or the array of a JSON file, is held in memory whole."""
 
 _BATCH_BYTES = 2**23
+_FLAT = 'Save one document a row, as pandas does with orient="records".'
 _NO_HEADER = re.compile(r"_duplicated_\d+|.{40,}", re.DOTALL)
 """Columns' names that show the first row to be a title or a document."""
 _NOT_DOCUMENTS = re.compile(rf"(.*[_ -])?(id|uuid|url)|{_NO_HEADER.pattern}", re.IGNORECASE | re.DOTALL)
@@ -41,6 +42,8 @@ class Table:
     column: str | None
     """The one that was asked for, and then the one that is read."""
     documents: int = 0
+    size: int = 0
+    """Of the documents, in bytes."""
     empty: int = 0
     """Rows without a document."""
 
@@ -62,18 +65,22 @@ class Table:
         wanted = self.column or "text"
         found = [name for name in sample.columns if name == wanted]
         found = found or [name for name in sample.columns if name.strip().lower() == wanted.strip().lower()]
-        if not found and not self.column and len(filled) == 1 and not _NOT_DOCUMENTS.fullmatch(filled[0]):
+        # Beside a nested column, which may well hold the documents, the only one of text is often a mere label.
+        nested = [it.name for it in sample if it.dtype.is_nested()]
+        if not (found or self.column or nested) and len(filled) == 1 and not _NOT_DOCUMENTS.fullmatch(filled[0]):
             found = filled
         if len(found) != 1:
             names = ", ".join(map(reprlib.repr, sample.columns[:20])) + (", …" if sample.width > 20 else "")
             fix = "Name the one with the documents, as in --set data.column=NAME."
+            if nested:
+                fix += f" Nested columns, such as {reprlib.repr(nested[0])}, are not read. {_FLAT}"
             if any(map(_NO_HEADER.fullmatch, sample.columns)):
                 fix = "Make the first row name the columns, with nothing above it."
             raise self.error(f"has no column {wanted!r}. Its columns are {names}. {fix}")
         if f"{found[0]}_duplicated_0" in sample.columns:  # as Polars renames the second
             raise self.error(f"has two columns called {found[0]!r}. Rename one.")
         if found[0] not in texts and (dtype := sample[found[0]].dtype) not in (pl.Null, pl.Binary):
-            raise self.error(f"has {dtype} in its column {found[0]!r}, not text. Set data.column, or make it text.")
+            raise self.error(f"has {dtype.base_type()} in its column {found[0]!r}, not text. {_FLAT}")
         self.column = found[0]
         return self.column
 
@@ -85,12 +92,13 @@ def table_chunks(table: Table, read: Reader, label: str) -> Iterator[bytes]:
     """Yield a table's documents as clean text, a batch at a time. Newlines stand between a batch's documents."""
     import polars as pl
 
-    with _library_errors(table, f"is not readable as {label}", "Check that it is whole, and that its name fits."):
+    with _library_errors(table, f"is not readable as {label}", "Check the file, and that its name's ending fits."):
         for batch in read(table):
             cells = batch.cast(pl.String).str.replace_all("\ufeff", "", literal=True).str.replace_all("\r\n?", "\n")
             documents = cells.filter(cells != "")
             table.documents += len(documents)
             table.empty += len(cells) - len(documents)
+            table.size += int(documents.str.len_bytes().cast(pl.Int64).sum())
             if len(documents):
                 yield documents.str.join("\n").cast(pl.Binary).item()
 
@@ -187,16 +195,22 @@ def read_json(table: Table) -> Iterator["pl.Series"]:
 
 
 def _json_lines(table: Table, chunks: Iterable[bytes]) -> Iterator["pl.Series"]:
+    """Polars finds the columns. pyarrow reads the documents, since Polars would turn a list among them into text."""
     import polars as pl
+    import pyarrow
+    from pyarrow.json import ParseOptions, ReadOptions, read_json
 
     column, first_line = None, 1
     for lines in _whole_lines(table, chunks):
         try:
             if lines.strip():
                 column = column or table.choose_column(pl.read_ndjson(lines, infer_schema_length=1000))
-                yield pl.read_ndjson(lines, schema={column: pl.String})[column]
-        except pl.exceptions.PolarsError:
-            _name_wrong_line(table, lines, first_line)
+                only = ParseOptions(pyarrow.schema({column: pyarrow.string()}), unexpected_field_behavior="ignore")
+                yield pl.Series(
+                    read_json(pyarrow.BufferReader(lines), ReadOptions(False, len(lines) + 1), only)[column]
+                )
+        except (pl.exceptions.PolarsError, pyarrow.ArrowException):
+            _name_wrong_line(table, lines, first_line, column)
             raise
         first_line += lines.count(b"\n")
 
@@ -220,16 +234,20 @@ def _check_json_size(table: Table, value: bytearray) -> None:
         )
 
 
-def _name_wrong_line(table: Table, lines: bytes, first_line: int) -> None:
+def _name_wrong_line(table: Table, lines: bytes, first_line: int, column: str | None) -> None:
     for number, line in enumerate(lines.decode().split("\n"), first_line):
         fault = _json_fault(line, number) if line.strip() else None
         if fault or line.strip()[:1] not in "{":
             fault = fault or f"has no JSON object on line {number}"
             raise table.error(f'{fault}. Each line should be one whole object, such as {{"text": "…"}}.') from None
+        cell = json.loads(line.strip() or "{}").get(column)
+        if cell is not None and (not isinstance(cell, str) or re.search("[\ud800-\udfff]", cell)):
+            what = "half of a surrogate pair" if isinstance(cell, str) else reprlib.repr(cell)
+            raise table.error(f"has {what} in {column!r} on line {number}, which is not text. Mend that row.") from None
 
 
 def _json_fault(text: str, first_line: int) -> str | None:
-    """Polars does not say where a mistake is, so Python's parser is asked."""
+    """The libraries do not say where a mistake is, so Python's parser is asked."""
     constants: list[str] = []
     try:
         json.loads(text, parse_constant=constants.append)

@@ -15,6 +15,7 @@ from tinygpt.system.errors import InputError
 
 NPY_MAGIC = b"\x93NUMPY"
 
+_SAVE_AS_NPY = "Save the ids with numpy.save, which records their type."
 _LLMC_HEADER = 1024
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 """By the first of the 256 integers in the header of an llm.c shard. The third is the number of ids."""
@@ -36,7 +37,8 @@ def map_ids(path: Path, name: str) -> NDArray[Any]:
         raise InputError(f"corpus {name} is not a readable .npy array: {error}") from None
     if ids.dtype.kind not in "iu" or ids.size == 0 or ids.size != max(ids.shape, default=0):
         raise InputError(
-            f"corpus {name} holds {ids.dtype} of shape {list(ids.shape)}, but token ids are one row of integers"
+            f"corpus {name} holds {ids.dtype} of shape {list(ids.shape)}, but token ids are one row of integers. "
+            "If these are rows of ids, save them with .reshape(-1)."
         )
     return np.asarray(ids).reshape(-1)
 
@@ -48,7 +50,10 @@ def map_raw(path: Path, name: str, dtype: str) -> NDArray[Any]:
             f"corpus {name} has {path.stat().st_size:,} bytes, which is no whole number of {np.dtype(dtype).name} "
             "token ids. Check that it is whole. If it is text, set data.format=text."
         )
-    return map_array(path, dtype)
+    ids = map_array(path, dtype)
+    if ids.itemsize == 4 and _are_halves(ids[:4096]):
+        raise InputError(f"corpus {name} seems to hold ids wider than uint32. {_SAVE_AS_NPY}")
+    return ids
 
 
 def map_bin(path: Path, name: str) -> NDArray[Any]:
@@ -58,13 +63,27 @@ def map_bin(path: Path, name: str) -> NDArray[Any]:
         if path.stat().st_size != _LLMC_HEADER + header[2] * np.dtype(dtype).itemsize:
             raise InputError(f"corpus {name} does not have the {header[2]:,} ids that its header says. Copy it again.")
         return map_array(path, dtype, offset=_LLMC_HEADER)
+    if header and header[0] // 10_000 == 2024:  # All of llm.c's files begin with a date.
+        raise InputError(f"corpus {name} is one of llm.c's models, tokenizers or tests, not a shard. Check the path.")
     if why_packed(map_array(path)[:16].tobytes()):
         raise InputError(f"corpus {name} is an archive, such as a model's weights, and not token ids. Check the path.")
     ids = map_raw(path, name, "<u2")
-    # The upper half of a wider id is nearly always 0. Read as uint16, such ids would be easy to predict.
-    if len(ids) >= 64 and ids[1:4096:2].max() < 4 <= ids[:4096:2].max():
-        raise InputError(f"corpus {name} seems to hold ids wider than uint16. Set data.format=uint32, or save as .npy.")
+    start = ids[:4096]
+    if _are_halves(start):
+        fix = _SAVE_AS_NPY if _are_halves(start[: len(start) // 2 * 2].view("<u4")) else "Set data.format=uint32."
+        raise InputError(f"corpus {name} seems to hold ids wider than uint16. {fix}")
+    # The lower bytes of ids from 256 up take all values, and so are no UTF-8.
+    if len(start) >= 256 and np.median(start) >= 256 and "\ufffd" not in start.tobytes().decode(errors="replace")[:-1]:
+        raise InputError(
+            f"corpus {name} seems to hold text or uint8 ids, not uint16 ids. For text, set data.format=text. "
+            f"{_SAVE_AS_NPY}"
+        )
     return ids
+
+
+def _are_halves(ids: NDArray[Any]) -> bool:
+    """Whether these are the halves of wider ids. The upper ones are nearly always 0, and would be easy to predict."""
+    return len(ids) >= 32 and bool(ids[1::2].max() < 4 <= ids[::2].max())
 
 
 def id_range(ids: NDArray[Any]) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The bytes of one file or URL, unpacked if its name says that it is compressed, and the files of an archive."""
 
+import gzip
 import lzma
 import re
 import tarfile
@@ -86,7 +87,7 @@ def extract(location: str, folder: Path) -> dict[str, Path]:
     with _opened(location) as archive:
         files = _zipped(archive) if last_ending(location) == ".zip" else _tarred(_decompressed(archive, location))
         for name, file in files:
-            ending = last_ending(name) if last_ending(name) in COMPRESSIONS else ""
+            ending = "-" + re.sub(r"[^\w.]", "_", name)[-40:] if last_ending(name) in COMPRESSIONS else ""
             path = write_chunks(_chunks(file), folder, location, ending=ending, used=used)
             found[PurePosixPath(name).as_posix()] = path
             used += path.stat().st_size
@@ -111,6 +112,8 @@ def _opened(location: str, *, raw: bool = False) -> Iterator[IO[bytes]]:
             yield file
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError) as error:
         reason = getattr(error, "strerror", None) or error
+        if isinstance(error, gzip.BadGzipFile):
+            reason = f"{reason}. If it is not compressed as a whole, take .gz off its name."
         raise InputError(f"cannot read corpus {redacted(location)}: {reason}") from None
 
 

@@ -13,6 +13,7 @@ MOST_UNLIKE = 0.5
 MOST_UNLIKE_IF_CHOSEN = 2.0
 """A separate validation text may well be of another kind. Two kinds of English prose differ by up to 1."""
 MOST_PASSES = 10
+LARGE_VOCABULARY = 10_000
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +44,12 @@ def warn_of_data(runs: Sequence[tuple[Settings, Dataset, float]]) -> None:
             name,
             gap,
             remedies,
+        )
+    if any(it.recipe == "leanexe" and dataset.tokenizer.vocabulary > LARGE_VOCABULARY for it, dataset, _ in runs):
+        _log.warning(
+            "corpus %s: recipe leanexe is made for 256 bytes, and with this vocabulary its evaluation and audit take "
+            "minutes. Try --recipe speedrun-2",
+            name,
         )
     part, repeats = max(corpus.repeats, key=lambda it: it[1], default=("the training text", 1.0))
     if (passes := repeats * max(passes for *_, passes in runs)) > MOST_PASSES:
