@@ -1,0 +1,20 @@
+"""A scaling study of a store's sweeps, for `tinygpt scaling` and `results.scaling`."""
+
+from collections.abc import Sequence
+
+from tinygpt.analysis.byte_counts import with_comparable_bits
+from tinygpt.analysis.scaling import Study, study
+from tinygpt.analysis.scaling_points import sweep_points
+from tinygpt.analysis.selection import select
+from tinygpt.store.store import Store
+
+Words = str | Sequence[str] | None
+
+
+def study_sweeps(store: Store, sweeps: Words, by: Words, where: Words, metric: str | None, count: str) -> Study:
+    selection = with_comparable_bits(store, select(store, _listed(sweeps)))
+    return study(*sweep_points(selection, _listed(by), _listed(where), metric, count))
+
+
+def _listed(words: Words) -> list[str]:
+    return [words] if isinstance(words, str) else list(words or ())
