@@ -23,7 +23,7 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
         {"name": name, "shape": list(shape), "parameters": parameters, "flops_per_step": per_step * flops}
         for name, shape, parameters, flops in layers(settings.model, vocabulary, settings.context)
     ]
-    length = run_length(settings, dataset.training_tokens if dataset else 10**18)
+    length = run_length(settings, dataset.training_tokens if dataset else 10**18, vocabulary)
     has_length = dataset or settings.training.steps or settings.training.tokens or settings.training.flops
     return {
         "recipe": settings.recipe,

@@ -101,7 +101,7 @@ class _Run:
         self.on_event, self.should_stop, self.on_kept = on_event, should_stop, on_kept
         self.clock = self.reported_at = time.monotonic()
         self.description = describe_run(settings, dataset.corpus.sha256, parent)
-        self.length = run_length(settings, dataset.training_tokens)
+        self.length = run_length(settings, dataset.training_tokens, dataset.tokenizer.vocabulary)
         self.parameters = parameter_count(settings.model, dataset.tokenizer.vocabulary, settings.context)
         self.history = History(environment=environment(settings))
         size = _STATE_BYTES_PER_PARAMETER * self.parameters
