@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from pydantic import ValidationError
 
+from tinygpt.analysis.best_run import resolve_best
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.inference.given_tokenizer import with_tokenizer
 from tinygpt.inference.sampling import sample_pieces, usable_prompt
@@ -91,5 +92,6 @@ def load(
     `tokenizer` is the file for a model that was trained on token ids.
     A model that is a user's own code is refused unless `trust_code` lets the code stored with it run.
     """
-    checkpoint = fetch(os.fspath(source), None if store is None else os.fspath(store), trust_code=trust_code)
+    location = None if store is None else os.fspath(store)
+    checkpoint = fetch(resolve_best(os.fspath(source), location), location, trust_code=trust_code)
     return TrainedModel(with_tokenizer(checkpoint, None if tokenizer is None else os.fspath(tokenizer)))

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tinygpt.analysis.best_run import resolve_best
 from tinygpt.cli.compare import WhereOption
 from tinygpt.cli.options import JsonOption, StoreOption, TrustCodeOption
 from tinygpt.system.errors import InputError, TinyGPTError
@@ -109,7 +110,7 @@ def _audit_checkpoint(
     from tinygpt.training.checkpoint_audit import audit_checkpoint
     from tinygpt.training.sources import fetch
 
-    checkpoint = fetch(source, store, trust_code=trust_code)
+    checkpoint = fetch(resolve_best(source, store), store, trust_code=trust_code)
     data = checkpoint.settings.data
     corpus: Corpus | None
     with tempfile.TemporaryDirectory(prefix="tinygpt-") as scratch:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tinygpt.analysis.best_run import resolve_best
 from tinygpt.cli.options import JsonOption, StoreOption
 from tinygpt.cli.sample import TokenizerOption
 
@@ -31,5 +32,5 @@ def export(
 
     folder = Path(os.path.expanduser(output))  # noqa: PTH111 - pathlib's raises for an unknown user
     check_folder(folder)
-    files = export_gpt2(with_tokenizer(fetch(checkpoint, store), tokenizer), folder)
+    files = export_gpt2(with_tokenizer(fetch(resolve_best(checkpoint, store), store), tokenizer), folder)
     print(json.dumps({"output": str(folder), "files": files}) if as_json else f"Wrote {folder}: {', '.join(files)}")

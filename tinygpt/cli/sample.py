@@ -9,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tinygpt.analysis.best_run import resolve_best
 from tinygpt.cli.options import JsonOption, StoreOption, TrustCodeOption
 from tinygpt.system.errors import InputError
 
@@ -51,7 +52,7 @@ def sample(
     from tinygpt.inference.given_tokenizer import with_tokenizer
     from tinygpt.training.sources import fetch
 
-    fetched = with_tokenizer(fetch(checkpoint, store, trust_code=trust_code), tokenizer)
+    fetched = with_tokenizer(fetch(resolve_best(checkpoint, store), store, trust_code=trust_code), tokenizer)
     fetched.allow_code()  # Any refusal comes before PyTorch is imported.
     from tinygpt.api.load import TrainedModel
 

@@ -9,7 +9,8 @@ import numpy as np
 from tinygpt.analysis.scaling import Fit, study
 from tinygpt.analysis.scaling_points import sweep_points
 from tinygpt.analysis.selection import Selection
-from tinygpt.reports.charts import _WIDTH, PALETTE, _chart, _fitted_scale, _with_data
+from tinygpt.reports.charts import _chart, _fitted_scale, _panel
+from tinygpt.reports.parts import PALETTE
 from tinygpt.reports.renderer import Chart
 from tinygpt.reports.scaling_text import checks, law_sentence, verdict_sentence
 from tinygpt.system.errors import InputError
@@ -32,21 +33,18 @@ def scaling_section(selection: Selection) -> dict[str, Any] | None:
             found = study(*sweep_points(selection, by))
         except InputError:
             continue
-        fits = [_fit_part(fit, found.metric) for fit in found.fits[:MOST_FITS]]
+        fits = [fit_part(fit, found.metric) for fit in found.fits[:MOST_FITS]]
         return {"sentences": [*map(verdict_sentence, found.verdicts), *found.notes], "fits": fits}
     return None
 
 
-def _fit_part(fit: Fit, metric: str) -> dict[str, Any]:
-    charts = {
-        "One dot for each size and budget. The line is the lowest loss that the law allows.": _frontier(fit, metric),
-        "Each budget's losses over size. The lines are the law's.": _budgets(fit, metric),
-        "How far each point lies above the law. A pattern means that the law does not fit.": _residuals(fit),
-    }
+def fit_part(fit: Fit, metric: str) -> dict[str, Any]:
     return {
         "name": fit.points.name,
         "sentences": [law_sentence(fit, metric), *checks(fit)],
-        "figures": [{"chart": chart, "caption": caption, "cut": ""} for caption, chart in charts.items() if chart],
+        "charts": list(filter(None, [_frontier(fit, metric), _budgets(fit, metric), _residuals(fit)])),
+        "caption": "One dot for each size and budget. The lines are the law's: the lowest loss that compute can buy, "
+        "and each budget's loss over size. A pattern in the last chart means that the law does not fit.",
     }
 
 
@@ -58,7 +56,7 @@ def _rows(part: str, **columns: Any) -> list[dict[str, Any]]:
 
 def _log_axis(title: str) -> alt.X:
     scale = alt.Scale(type="log", nice=False, padding=16)
-    return alt.X("x:Q", title=title, scale=scale, axis=alt.Axis(format="~s", tickCount=6))
+    return alt.X("x:Q", title=title, scale=scale, axis=alt.Axis(format="~s", tickCount=3))
 
 
 def _by_size() -> alt.Color:
@@ -70,8 +68,7 @@ def _drawn(rows: Sequence[dict[str, Any]], x: alt.X, title: str, colour: alt.Col
     base = _chart().encode(x, alt.Y("y:Q", title=title, scale=_fitted_scale()))
     lines = base.transform_filter(alt.datum.part == "line").mark_line(color="#6b7683", strokeWidth=1.5)
     dots = base.transform_filter(alt.datum.part == "dot").mark_circle(size=60, opacity=1).encode(colour)
-    layers = alt.layer(lines.encode(colour) if colours_lines else lines, dots)
-    return _with_data(layers.properties(width=_WIDTH, height=260), rows)
+    return _panel(alt.layer(lines.encode(colour) if colours_lines else lines, dots), rows)
 
 
 def _frontier(fit: Fit, metric: str) -> Chart:
