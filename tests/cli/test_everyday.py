@@ -1,4 +1,4 @@
-"""`tinygpt sweeps`, `--version`, and how messages reach a flow run's page."""
+"""`tinygpt sweeps`, `--version`, SWEEP:best, and how messages reach a flow run's page."""
 
 import json
 from importlib.metadata import version
@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.rigs.processes import wait_for
-from tests.rigs.stores import TINY, sweep_here
+from tests.rigs.stores import TINY, sweep_here, table
 from tinygpt.cli.main import app
 from tinygpt.prefect_server.page_log import with_fields
 from tinygpt.store.leases import lease
@@ -36,6 +36,14 @@ def test_sweeps_lists_each_with_its_progress_and_time_left(tmp_path):
         assert run("sweeps", "--store", tmp_path).endswith("3/5  running\n")
         store.files.write(held.key, progress_note(9000.0))
         assert "running, 2:" in run("sweeps", "--store", tmp_path)
+
+
+def test_the_best_run_can_stand_for_a_run_id(tmp_path):
+    sweep_here(tmp_path, "0-2", "study", **{"grid.optimizer.learning_rate": [1e-5, 0.03]})
+    best = table(tmp_path).sort("validation_loss")["run_id"][0]
+    assert run("sample", "study:best", "--store", tmp_path) == run("sample", best, "--store", tmp_path)
+    sweep_here(tmp_path, "0", "more", start_from="study:best")
+    assert table(tmp_path).filter(sweep="more")["parent_run_id"].to_list() == [best]
 
 
 def test_a_message_names_the_forms_fields():

@@ -149,7 +149,6 @@ def test_fill_in_the_form_and_see_the_results(service, page):
 
     page.get_by_role("tab", name="Artifacts").click()
     expect(page.get_by_text("8 planned: 8 trained, 0 reused")).to_be_visible()
-    screenshot(page, "artifacts")
     for key, shown in [
         ("comparison", page.get_by_role("columnheader", name="context").first),
         ("loss-curves", page.locator("img[src^='data:image/svg']")),

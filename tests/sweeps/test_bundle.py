@@ -59,6 +59,7 @@ SWEEPS = {
         grid.data.tokenizer = ["bytes", "characters"]
     """,
     "a tokenizer file": 'corpora = ["crlf.txt", "ids.npy"]\ndata.tokenizer_file = "tokenizer.json"',
+    "a budget of FLOPs": 'corpora = ["crlf.txt"]\nrecipe = "speedrun"\ngrid.training.flops = [1e10, 2e10]',
     "token ids": 'corpora = ["ids.npy"]\nvalidation = "ids.npy"',
     "code": """
         corpora = ["crlf.txt"]
@@ -129,6 +130,7 @@ def test_the_same_runs_are_planned_elsewhere(home, tmp_path, name):
     assert str(home) not in file.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -149,6 +151,7 @@ def test_the_runs_that_a_strategy_chose_come_again(home, tmp_path, options):
     assert sorted(trained(file, tmp_path / "other").run_ids()) == sorted(plan.run_ids())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_one_run", [True, False])
 def test_trained_weights_to_start_from_come_along(home, tmp_path, is_one_run):
     store = home / "store"
@@ -158,7 +161,7 @@ def test_trained_weights_to_start_from_come_along(home, tmp_path, is_one_run):
         if is_one_run
         else {"start_from": "sweep", "where": "learning_rate>0.01"}
     )
-    summary = sweep_here(store, corpora=None, **start, **{"grid.optimizer.warmup_steps": [0, 2]})
+    summary = sweep_here(store, name="child", corpora=None, **start, **{"grid.optimizer.warmup_steps": [0, 2]})
     plan = stored_plan(store, summary)
     files = moved_bundle(store, plan.sweep_id, tmp_path)
     assert len(files) == 2 - is_one_run

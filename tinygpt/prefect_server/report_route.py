@@ -23,7 +23,7 @@ async def _report(request: Request) -> Response:
         return PlainTextResponse("Give the UI's password.", 401, {"WWW-Authenticate": 'Basic realm="tinygpt"'})
     flow_run_id: UUID = request.path_params["flow_run"]
     async with provide_database_interface().session_context() as session:
-        flow_run = await read_flow_run(session, flow_run_id)
+        flow_run = await read_flow_run(session, flow_run_id)  # type: ignore[attr-defined]
     labels = (flow_run and flow_run.labels) or {}
     headers = {"Content-Security-Policy": POLICY, "Cache-Control": "no-store"}
     if content := await run_in_threadpool(_read, str(labels.get(STORE_LABEL, "")), str(labels.get(KEY_LABEL, ""))):

@@ -18,6 +18,7 @@ from tinygpt.settings.identity import is_tuning_seed
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings
+from tinygpt.settings.own_code import OwnCodeSection
 from tinygpt.settings.resolve import LENGTHS, is_setting, recipe_names, resolve
 from tinygpt.settings.run import Settings
 from tinygpt.settings.toml_text import as_toml, toml_key
@@ -35,6 +36,7 @@ Values = dict[str, Any]
 # What a corpus's entry says, or what is filled in from files.
 _IMPLIED = {"seed", "model.code", "optimizer.code"}
 _IMPLIED |= {f"data.{name}" for name in ("format", "column", "validation", "validation_sha256", "tokenizer_sha256")}
+_SECTIONS: dict[str, type[OwnCodeSection]] = {"model": ModelSettings, "optimizer": OptimizerSettings}
 _OF_THE_SPLIT = ("data.split", "data.training_share", "data.stripes")
 _AUTOMATIC = ("engine", "device", "precision")
 _NOT_INHERITED = {"training.max_steps": None, "data.encoding": None, "data.tokenizer_file": None, "engine": "auto"}
@@ -69,7 +71,7 @@ class _Group:
 
 def _is_written(key: str, values: Values) -> bool:
     table, _, name = key.partition(".")
-    if section := {"model": ModelSettings, "optimizer": OptimizerSettings}.get(table):
+    if section := _SECTIONS.get(table):
         return key not in _IMPLIED and not section.is_ignored(name, is_own=bool(values.get(f"{table}.code")))
     return not (
         key in _IMPLIED
@@ -237,11 +239,11 @@ class ResolvedSweep:
         shapes = {tuple(key for key in grid if key in group.axes) for group in groups}
         for group in groups:
             place = [
-                corpora and group.configuration.corpus,
+                group.configuration.corpus if corpora else "",
                 [(key, group.axes[key]) for key in grid if key in group.axes],
             ]
             seeds[repr(place)].update(group.seeds)
-        for corpus, *values in product(corpora or [[]], *grid.values()):
+        for corpus, *values in product(corpora or [""], *grid.values()):
             point = dict(zip(grid, values, strict=True))
             had = set().union(*(seeds[repr([corpus, [(key, point[key]) for key in keys]])] for keys in shapes))
             if lacking := [seed for seed in self._seeds if seed not in had]:

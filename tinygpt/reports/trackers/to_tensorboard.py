@@ -1,5 +1,6 @@
 """Writing runs as TensorBoard's event files: a folder for each sweep, and in it one for each run."""
 
+# mypy: disable-error-code=import-untyped
 import io
 from collections.abc import Sequence
 from pathlib import Path
