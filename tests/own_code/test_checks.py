@@ -33,6 +33,8 @@ ZERO = "self.out = nn.Linear(6, 6, bias=False); nn.init.zeros_(self.out.weight)"
         ("self.rnn = nn.GRU(6, 6)", "x = self.rnn(x)[0]", "Is batch_first=True missing"),
         ("self.last = 0", "x = x + self.last; self.last = x.mean().item()", "remembers earlier calls"),
         ("open(__file__.replace('idea.py', 'sizes.json'))", "pass", "reads sizes.json, but only Python files are kept"),
+        ("self.rest = [nn.Linear(6, 6)]", "x = self.rest[0](x)", "would never be trained.*ModuleList"),
+        ("self.lazy = nn.LazyLinear(6)", "x = self.lazy(x)", "lazy layers"),
         ("raise SystemExit", "pass", f"line {INIT_LINE}: it exits"),
         ("print('hello'); input()", "pass", f"line {INIT_LINE}: EOFError"),
     ],
@@ -55,7 +57,10 @@ def test_a_leak_is_put_down_to_the_block_that_has_it(write, settings_of):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ("model.options.depth=2", r"idea\.py, line 6: TypeError: .*unexpected keyword argument 'depth'"),
+        (
+            "model.options.depth=2",
+            r"idea\.py, line 6: TypeError: .*'depth'. It is called as Net\(voc.*with depth=2",
+        ),
         ("model.kind=idea.py:Nett", r"idea\.py has no Nett\. Did you mean 'Net'"),
         ("optimizer.kind=torch.optim:SGD optimizer.options.alpha=1", r"torch\.optim:SGD: TypeError.*'alpha'"),
         ("optimizer.kind=rules.py:Wrong", r"rules\.py, line 4: ZeroDivisionError"),
@@ -86,7 +91,9 @@ def test_other_mistakes_get_their_cause(write, settings_of, changes, message):
 @pytest.mark.parametrize(
     ("init", "body", "warning"),
     [
-        ("pass", "x = x + " + ATTENTION.format(", dropout_p=0.5, is_causal=True"), None),
+        ("pass", "x = x + " + ATTENTION.format(", dropout_p=0.5 * self.training, is_causal=True"), None),
+        ("pass", "x = F.dropout(x, 0.3)", "Does F.dropout lack training=self.training"),
+        ("self.b = nn.Linear(6, 6)", "x = x if self.training and torch.rand(()) < 0.6 else self.b(x)", None),
         ("pass", "x = torch.fft.irfft(torch.fft.rfft(x, 16, 1) * torch.fft.rfft(x, 16, 1), 16, 1)[:, :8]", None),
         ("self.spare = nn.Linear(2, 2)", "pass", "no gradient reaches spare.weight"),
         (
@@ -103,6 +110,15 @@ def test_a_causal_model_passes_and_a_doubtful_one_gets_a_warning(write, settings
     write(init=init, body=body)
     check_own_code(settings_of(), 11)
     assert warning in caplog.text if warning else not caplog.text
+
+
+def test_an_optimizer_that_ignores_the_schedule_gets_a_warning(write, settings_of, caplog):
+    step = "    def step(self):\n        self.param_groups[0]['lr'] = 0.01\n        super().step()"
+    write(), write("rules.py", f"import torch\nclass Fixed(torch.optim.SGD):\n{step}")
+    check_own_code(settings_of("optimizer.kind=torch.optim:AdamW"), 11)
+    assert not caplog.text
+    check_own_code(settings_of("optimizer.kind=rules.py:Fixed"), 11)
+    assert "cannot follow the schedule" in caplog.text
 
 
 @pytest.mark.slow

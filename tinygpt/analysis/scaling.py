@@ -90,6 +90,11 @@ class Fit:
         """Of log L: about each point's relative distance above the law."""
         return np.log(self.points.losses / self.laws.first().loss(self.points.parameters, self.points.tokens))
 
+    @property
+    def scatter(self) -> Floats:
+        """The sizes of the residuals, less as many as the law has unknowns: it all but passes through that many."""
+        return np.sort(np.abs(self.residuals))[UNKNOWNS:]
+
     def coefficient(self, name: str) -> Estimate:
         return Estimate.of(getattr(self.laws, name))
 
@@ -104,9 +109,7 @@ class Fit:
 
     def predict(self, parameters: float, tokens: float) -> Estimate:
         """The interval covers both the doubt about the law and the scatter of points around it."""
-        losses, count = self.laws.loss(parameters, tokens), len(self.residuals)
-        # The fit all but passes through as many points as it has unknowns, so theirs are no sample of the scatter.
-        scatter = np.sort(np.abs(self.residuals))[min(UNKNOWNS, count - 1) :]
+        losses, scatter = self.laws.loss(parameters, tokens), self.scatter
         drawn = np.random.default_rng(0).choice(np.concatenate([scatter, -scatter]), len(losses) - 1)
         return Estimate.of(losses * np.exp(np.append(0, drawn)))
 
@@ -177,14 +180,14 @@ def fit(points: Points, seed: int = 0) -> Fit:
 
 
 def _flat_side(found: Fit) -> str | None:
-    """A term that changes the loss by less than the points' scatter has no exponent to speak of."""
+    """A term that changes the loss by little more than the points' scatter has no exponent to speak of."""
     points, law = found.points, found.laws.first()
-    noise = max(1e-4, float(np.median(np.abs(found.residuals)))) * float(np.median(points.losses))
+    noise = max(1e-4, float(np.median(found.scatter))) * float(np.median(points.losses))
     for term, what, remedy in (
         (law.A / points.parameters**law.alpha, "size", "Add smaller sizes or longer runs, and tune each size"),
         (law.B / points.tokens**law.beta, "more tokens", "Add shorter runs, or use more text"),
     ):
-        if np.ptp(term) < 2 * noise:
+        if np.ptp(term) < 4 * noise:
             return f"the loss does not measurably fall with {what}. {remedy}"
     return None
 

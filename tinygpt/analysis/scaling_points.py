@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygpt.analysis.conditions import Conditions
-from tinygpt.analysis.groups import METRICS, Group, group_runs
+from tinygpt.analysis.groups import BLOWN_UP, METRICS, Group, group_runs
 from tinygpt.analysis.scaling import MOST_PASSES, Points
 from tinygpt.analysis.selection import Selection
 from tinygpt.store.run_sizes import run_size
@@ -60,7 +60,8 @@ def sweep_points(
 
 def _of_group(group: Group, label: str, stored: dict[str, dict[str, Any]], metric: str, count: str) -> Points:
     experiments: dict[str, _Row] = {}
-    passes, sound = 0.0, [run for run in group.scored(metric) if not run.metrics["blew_up"] and run.metrics[metric] > 0]
+    scored, passes = group.scored(metric), 0.0
+    sound = [run for run in scored if (run.metrics["growth"] or 0) <= BLOWN_UP and run.metrics[metric] > 0]
     for run in sound:
         if (name := run.configuration.experiment) not in experiments:
             size = run_size(row := stored[run.run_id])

@@ -70,7 +70,7 @@ def _print(facts: dict[str, Any], *, with_recipes: bool) -> None:
     print_table(["setting (all others are at their default)", "value"], changed)
     print()
     sizes = [
-        [size["name"], str(size["shape"]), f"{size['parameters']:,}", f"{size['flops_per_step']:,}"]
+        [size["name"], str(size["shape"] or ""), f"{size['parameters']:,}", f"{size['flops_per_step']:,}"]
         for size in [*facts["layers"], facts | {"name": "total", "shape": ""}]
     ]
     print_table(["layer", "shape", "parameters", "FLOPs per step"], sizes, right=["parameters", "FLOPs per step"])

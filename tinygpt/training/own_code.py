@@ -10,7 +10,9 @@ from tinygpt.checkpoints.arrays import pack, unpack
 from tinygpt.checkpoints.checkpoint import Arrays
 from tinygpt.engines.registry import make_engine
 from tinygpt.models.own.spec import essentials
+from tinygpt.models.registry import model_spec
 from tinygpt.settings.optimizer import OptimizerSettings
+from tinygpt.settings.own_code import OwnCodeSection
 from tinygpt.settings.run import Settings, TrainingSettings
 from tinygpt.system.errors import InputError
 from tinygpt.system.trial_process import ask
@@ -28,7 +30,7 @@ def check_own_code(settings: Settings, vocabulary: int) -> None:
         return
     facts = essentials(model), vocabulary, settings.context
     if model.is_own and (error := _check(model.kind, (model.code,), "tinygpt.models.own.checks:check", *facts)):
-        raise InputError(error)
+        raise InputError(error + _options_note(model))
     trial = Settings(
         engine="torch",
         context=settings.context,
@@ -41,7 +43,13 @@ def check_own_code(settings: Settings, vocabulary: int) -> None:
     if error := _check(subject, codes, f"{__name__}:try_updates", trial.model_dump_json(), vocabulary):
         is_about_types = trial.precision != "float32" and "type" in error.partition("RuntimeError")[2]
         advice = f". The run is in {trial.precision}; try precision=float32." if is_about_types else ""
-        raise InputError(error + advice)
+        raise InputError(error + advice + _options_note(optimizer if optimizer.is_own else model))
+
+
+def _options_note(table: OwnCodeSection) -> str:
+    """In a sweep, only some options may have the mistake."""
+    options = ", ".join(f"{name}={value!r}" for name, value in table.options.items())
+    return f" ({table.kind} with {options})" if options else ""
 
 
 @cache
@@ -91,6 +99,14 @@ def _try_updates(settings: Settings, vocabulary: int) -> Iterator[str]:
     if not _same(engine.weights(), resumed.weights()):
         names = " or ".join(it.kind for it in (model, optimizer) if it.is_own)
         yield f"{names} keeps state outside its state_dict, so a resumed run will differ from an unbroken one"
+    if optimizer.is_own:
+        before = model_spec(model).parameters_among(engine.weights(), model, vocabulary, settings.context)
+        engine.advance(tokens, rates * 1e-9)
+        if any(np.abs(it - before[name]).max() > 1e-7 for name, it in engine.weights().items() if name in before):
+            yield (
+                f"{optimizer.kind} moves the weights even at a rate of almost 0, so it cannot follow the schedule. "
+                'Read the rate from each group["lr"] in step'
+            )
 
 
 def _same(first: Arrays, second: Arrays) -> bool:

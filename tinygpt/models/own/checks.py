@@ -16,6 +16,8 @@ from tinygpt.system.user_code import definition, located_errors
 
 TOLERANCE = 1e-5
 """A smaller change, relative to the largest value, is taken for rounding."""
+PASSES = 12
+"""The most backward passes before a parameter is said to get no gradient. A model may skip layers at random."""
 CUTS = 12
 """The number of places at which a window is cut, to change the tokens from there on."""
 
@@ -66,16 +68,42 @@ def _wake_constant_weights(model: OwnModel) -> None:
 
 
 def _check_gradients(model: OwnModel, tokens: Tensor, where: str) -> Iterator[str]:
-    logits = model.train()(tokens)
-    if logits.requires_grad:
-        torch.autograd.backward(F.cross_entropy(logits.flatten(0, 1), logits.argmax(-1).roll(1, 1).flatten()))
-    trained = {name: it.grad for name, it in model.plain.named_parameters() if it.requires_grad}
+    for seed in range(PASSES):
+        with seeded(seed):
+            logits = model.train()(tokens)
+        if set(_leaves(logits)) - set(model.parameters()):
+            raise InputError(
+                f"{where}: the logits depend on weights that are not among the model's parameters, and would never be "
+                "trained. Keep lists of layers in an nn.ModuleList, and single tensors in an nn.Parameter."
+            )
+        if logits.requires_grad:
+            torch.autograd.backward(F.cross_entropy(logits.flatten(0, 1), logits.argmax(-1).roll(1, 1).flatten()))
+        trained = {name: it.grad for name, it in model.plain.named_parameters() if it.requires_grad}
+        if all(gradient is not None for gradient in trained.values()):
+            break
     if not any(gradient is not None and gradient.to_dense().any() for gradient in trained.values()):
         raise InputError(f"{where}: no gradient reaches the parameters. Look for detach, no_grad or argmax.")
     if unused := [name for name, gradient in trained.items() if gradient is None]:
         yield f"{where}: no gradient reaches {', '.join(unused[:3])}{' and others' if unused[3:] else ''}"
     if (logits >= 0).all() and torch.allclose(logits.sum(-1), torch.ones(())):
         yield f"{where}: forward seems to return probabilities. The loss takes the softmax itself, so return logits"
+    with torch.no_grad():
+        if _differ(model.eval().plain(tokens), model.plain(tokens)):
+            yield (
+                f"{where}: two calls in evaluation mode give different logits, which worsens its scores. "
+                "Does F.dropout lack training=self.training?"
+            )
+
+
+def _leaves(output: Tensor) -> Iterator[Tensor]:
+    """The `nn.Parameter`s that a backward pass from this output would reach."""
+    waiting, seen = [output.grad_fn], set[object]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+                yield leaf
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from tinygpt.models.interface import LanguageModel, Probe, Reader
 from tinygpt.models.own.seeding import seeded
@@ -33,9 +34,17 @@ class OwnModel(LanguageModel):
             make = load(kind, self.settings.code)
         where = definition(make) or kind
         with seeded(stream_seed(generator.initial_seed(), "own weights")), located_errors(where):
-            made = make(vocabulary=self.vocabulary, context=self.context, **copy.deepcopy(self.settings.options))
+            try:
+                made = make(vocabulary=self.vocabulary, context=self.context, **copy.deepcopy(self.settings.options))
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:  # It was raised inside, not by the call.
+                    raise
+                call = f"{kind.rpartition(':')[2]}(vocabulary=…, context=…, **options)"
+                raise TypeError(f"{error}. It is called as {call}.") from None
         if not isinstance(made, nn.Module):
             raise InputError(f"{where}: it should make a torch.nn.Module, and makes a {type(made).__name__}")
+        if any(map(is_lazy, made.parameters())):
+            raise InputError(f"{where}: lazy layers, such as LazyLinear, cannot be used. Give each layer its sizes.")
         self.inner = made
 
     def draw(self, dtype: torch.dtype, generator: torch.Generator) -> None:

@@ -1,0 +1,134 @@
+"""Scaling fits: against published figures, on simulated laws, from tables as people save them, and from a sweep."""
+
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.scaling import TRUTH, coverage, grid, simulated
+from tests.rigs.stores import sweep_here, table
+from tinygpt.analysis.scaling import Questions, as_json, fit, study
+from tinygpt.analysis.scaling_law import Cost
+from tinygpt.analysis.scaling_points import sweep_points, table_points
+from tinygpt.analysis.selection import select
+from tinygpt.reports.renderer import Renderer
+from tinygpt.reports.scaling_charts import fit_part
+from tinygpt.reports.scaling_text import as_terminal
+from tinygpt.store.run_sizes import run_size
+from tinygpt.store.store import Store
+from tinygpt.system.errors import InputError
+
+
+def test_chinchillas_runs_give_the_published_law(tinygpt, shared):
+    """Besiroglu et al. (2024) give standard errors of 0.015 and 0.02 for the exponents."""
+    found = json.loads(tinygpt("scaling", "--table", shared / "scaling" / "chinchilla.csv", "--json").stdout)
+    wanted = {"E": 1.817, "A": 478, "B": 2143, "alpha": 0.3473, "beta": 0.3672}
+    assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-3)
+    for name, error in {"alpha": 0.015, "beta": 0.02}.items():
+        assert found[f"{name}_high"] - found[f"{name}_low"] == pytest.approx(2 * 1.96 * error, rel=0.15)
+
+
+@pytest.mark.slow
+def test_intervals_cover_a_known_law_about_95_times_in_100():
+    shares = coverage(8, 5, 0.01, trials=80)
+    assert min(shares.values()) >= 0.875 and 0.92 <= np.mean(list(shares.values())) <= 0.99
+
+
+def test_the_best_size_is_the_least_of_its_budgets_curve_and_a_bent_law_misses_the_largest_budget():
+    points = simulated(*grid(6, 4), noise=0, seed=0)
+    exact, sizes = fit(points), np.geomspace(1e8, 1e11, 10**4)
+    best = sizes[TRUTH.loss(sizes, 1e21 / (6 * sizes)).argmin()]
+    assert exact.best(1e21)["parameters"].value == pytest.approx(best, rel=1e-2)
+    assert abs(exact.held_out.largest_miss) < 1e-4
+    cost = Cost(40, 0.8)
+    assert TRUTH.frontier(1e19, cost) == pytest.approx(TRUTH.loss(sizes, cost.tokens(sizes, 1e19)).min())
+    bent = fit(replace(points, losses=points.losses + 0.05 * (points.flops > 9e19)))
+    assert (bent.held_out.points, bent.held_out.mean_miss) == (6, pytest.approx(-0.05, abs=1e-3))
+    assert re.search(
+        r"At 1e\+18 FLOPs .* edge .* Add a smaller", " ".join(fit(points.only(points.parameters > 1e8)).warnings())
+    )
+
+
+@pytest.mark.parametrize(
+    ("points", "message"),
+    [
+        (simulated(*grid(2, 6), 0, 0), "3 or more sizes, and they have 2. Add values of model.width"),
+        (simulated(*grid(9, 1), 0, 0), "cannot be told apart. Add budgets"),
+        (simulated(sizes := np.geomspace(1e7, 1e9, 9), 20 * sizes, 0, 0), "cannot be told apart"),
+        (simulated(sizes, np.full(9, 1e9), 0, 0), "3 or more numbers of tokens"),
+        (simulated(*grid(5, 3), 0.001, 0, replace(TRUTH, A=np.zeros(1))), "does not measurably fall with size"),
+    ],
+)
+def test_runs_that_cannot_determine_the_law_are_refused_with_what_to_add(points, message):
+    with pytest.raises(InputError, match=message):
+        fit(points)
+
+
+@pytest.mark.parametrize(
+    ("changes", "noise", "expected"),
+    [
+        ({"B": TRUTH.B / 2**0.37}, 1e-4, ("better", "holds", 2)),  # Each token is worth two.
+        ({"B": TRUTH.B * 2**0.37}, 1e-4, ("worse", "holds", 0.5)),
+        ({"E": TRUTH.E - 0.15}, 1e-4, ("better", "grows", None)),
+        ({"E": TRUTH.E + 0.2, "B": TRUTH.B / 4}, 1e-4, ("better", "shrinks", None)),
+        ({}, 0.01, ("undecided", "undecided", None)),
+    ],
+)
+def test_a_verdict_across_scale(changes, noise, expected):
+    groups = [simulated(*grid(6, 4), noise, seed, law) for seed, law in enumerate([TRUTH, replace(TRUTH, **changes)])]
+    [verdict] = as_json(found := study(groups, "loss"), Questions())["verdicts"]
+    assert (verdict["verdict"], verdict["trend"]) == expected[:2]
+    assert expected[2] is None or verdict["saving"] == pytest.approx(expected[2], rel=0.01)
+    assert f"seed 1 against seed 0: {expected[0]}." in as_terminal(found, Questions())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'\xef\xbb\xbfNote,Loss , Tokens,Parameters\r\n\xe9,2.5,"1,000,000",1.5E+03\r\n,,,\r\nb,3,2000,"4,000"\r\n',
+        b"sep=;\nparameters;tokens;loss\n4.000;2 000;3\n1,5E+03;1.000.000;2,5\n",
+        "parameters\ttokens\tloss\r\n1500\t1e6\t2.5\r\n4000\t2000\t3\r\n".encode("utf-16"),
+    ],
+)
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
+    (tmp_path / "runs.csv").write_bytes(content)
+    [it] = table_points(tmp_path / "runs.csv")
+    np.testing.assert_allclose([it.parameters, it.tokens, it.losses], [[1500, 4000], [1e6, 2000], [2.5, 3]])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("1,2,#N/A", "line 3: loss is '#N/A'"), ("0,2,3", "line 3: parameters is '0'"), ("1,2,3,5", "line 3: it has 4")],
+)
+def test_a_bad_row_is_named(tmp_path, row, message):
+    (tmp_path / "runs.csv").write_text(f"parameters,tokens,loss\n1,2,3\n{row}\n")
+    with pytest.raises(InputError, match=message):
+        table_points(tmp_path / "runs.csv")
+
+
+def test_budgets_set_the_length_and_each_size_and_budget_is_a_point(tmp_path):
+    axes = {
+        "grid.training.flops": [2e7, 8e7],
+        "grid.model.width": [8, 16],
+        "grid.optimizer.learning_rate": [0.01, 1e-6],
+    }
+    sweep_here(store := str(tmp_path / "store"), "0", recipe="speedrun-2", context=8, **axes)
+    for row in table(store).iter_rows(named=True):
+        size, settings = run_size(row), json.loads(row["settings"])
+        assert size.flops * (1 - 1 / row["steps"]) < settings["training"]["flops"] <= size.flops
+        assert row["parameters"] - size.non_embedding_parameters == 2 * 103 * settings["model"]["width"]
+        assert run_size(row | {"extra": "{}"}) == size  # As for a run of an earlier release.
+    selection = select(Store(store), [])
+    [pooled], _ = sweep_points(selection)
+    apart, _ = sweep_points(selection, ["optimizer.learning_rate"])
+    assert len(pooled.losses) == 4 and "the best of them is fitted" in pooled.notes[0]
+    np.testing.assert_equal(pooled.losses, np.minimum(*(it.losses for it in apart)))
+
+
+def test_the_report_draws_the_frontier_the_budgets_and_the_residuals():
+    with Renderer() as renderer:
+        drawn = [renderer.draw(it) for it in fit_part(fit(simulated(*grid(5, 3), 0.003, 0)), "loss")["charts"]]
+    for svg, words in zip(drawn, ["training FLOPs", "1e+18 FLOPs", "% above the law"], strict=True):
+        assert words in svg
