@@ -20,6 +20,7 @@ from tinygpt.cli.prune import prune
 from tinygpt.cli.report import report
 from tinygpt.cli.runs import runs
 from tinygpt.cli.sample import sample
+from tinygpt.cli.scaling import scaling
 from tinygpt.cli.schedule import schedule
 from tinygpt.cli.serve import serve
 from tinygpt.cli.sweep import sweep
@@ -47,6 +48,7 @@ for command in (
     sweeps,
     runs,
     compare,
+    scaling,
     evaluate,
     report,
     sample,
