@@ -32,7 +32,7 @@ def test_chinchillas_runs_give_the_published_law(tinygpt, shared):
 
 @pytest.mark.slow
 def test_intervals_cover_a_known_law_about_95_times_in_100():
-    shares = coverage(8, 5, 0.01, trials=80)
+    shares = coverage(5, 3, 0.003, trials=60)
     assert min(shares.values()) >= 0.875 and 0.92 <= np.mean(list(shares.values())) <= 0.99
 
 

@@ -1,12 +1,13 @@
 """What training, audits and sampling can ask of any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tinygpt.models.spec import Weights
 from tinygpt.settings.model import ModelSettings
 
 Probe = Callable[[str, Tensor], None]
@@ -43,7 +44,7 @@ class LanguageModel(nn.Module, ABC):
     def draw(self, dtype: torch.dtype, generator: torch.Generator) -> None:
         self.to(dtype).initialise(generator)
 
-    def load(self, dtype: torch.dtype, weights: Weights) -> None:
+    def load(self, dtype: torch.dtype, weights: Mapping[str, NDArray[Any]]) -> None:
         tensors = {name: torch.tensor(array, dtype=dtype) for name, array in weights.items()}
         self.to(dtype).load_state_dict(tensors, assign=True)
 
