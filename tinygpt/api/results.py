@@ -3,13 +3,16 @@
 import logging
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import polars as pl
 
 from tinygpt.analysis.byte_counts import with_comparable_bits
 from tinygpt.analysis.frame import run_frame
+from tinygpt.analysis.scaling import Questions, as_json
 from tinygpt.analysis.selection import select_plans
 from tinygpt.analysis.stored_sweeps import select_and_compare
+from tinygpt.api.scaling import study_sweeps
 from tinygpt.store.evaluations import read_evaluations
 from tinygpt.store.plans import find_plans, read_plans
 from tinygpt.store.records import Plan
@@ -73,6 +76,22 @@ class Results:
             if note in (*selection.notes, *selection.bits_notes):  # No column shows these.
                 _log.warning("%s", note)
         return comparison.table
+
+    def scaling(
+        self,
+        sweep: str | Sequence[str] | None = None,
+        *,
+        by: str | Sequence[str] = (),
+        where: str | Sequence[str] = (),
+        metric: str | None = None,
+        count: str = "all",
+        budget: float | Sequence[float] = (),
+        parameters: float | Sequence[float] = (),
+        tokens: float | Sequence[float] = (),
+    ) -> dict[str, Any]:
+        """Scaling laws, their checks and predictions, as `tinygpt scaling --json` gives them."""
+        questions = Questions.checked(budget, parameters, tokens)
+        return as_json(study_sweeps(self._store, sweep, by, where, metric, count), questions)
 
     def _plans(self, sweep: str | None) -> list[Plan]:
         if sweep is None:

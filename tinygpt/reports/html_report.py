@@ -21,6 +21,7 @@ from tinygpt.reports.envelope_text import findings, times
 from tinygpt.reports.parts import PALETTE, Part, is_baseline, parts_of
 from tinygpt.reports.renderer import Renderer
 from tinygpt.reports.result_tables import results_table, tuning_tables, verdicts_table
+from tinygpt.reports.scaling_charts import scaling_section
 from tinygpt.reports.tables import Table
 from tinygpt.reports.text import visible
 from tinygpt.reports.tuning_text import importance_sentence
@@ -75,6 +76,7 @@ def render_report(
             (it.name, importance_sentence(it.search), charts.trial_charts(it, colours[it.group]))
             for it in comparison.tunings[: _MOST["searches"]]
         ],
+        scaling=scaling_section(selection),
         **_figures(selection, drawn),
         ranges=ranges,
         range_findings=findings(ranges)
