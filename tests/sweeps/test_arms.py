@@ -78,10 +78,10 @@ def test_an_arm_that_repeats_another_is_named(tmp_path, caplog):
         ('baseline = "arm=c"\n[arms.a]\n[arms.b]\nmodel.layers = 1\n', "a, b"),
     ],
 )
-def test_mistakes(tmp_path, text, words):
+def test_mistakes(tmp_path, caplog, text, words):
     with pytest.raises(InputError) as refusal:
         plan_of(HEAD + text, tmp_path)
-    assert words in str(refusal.value)
+    assert words in str(refusal.value) and "same runs" not in caplog.text
 
 
 def test_the_first_arm_is_the_baseline(tmp_path):

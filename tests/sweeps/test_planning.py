@@ -107,7 +107,7 @@ def test_a_file_as_people_save_it_gives_the_same_runs(folder, saved):
 def test_repeats_make_one_run_and_a_warning(caplog):
     made = plan(seeds="1,1", contexts=[4, "4"], corpora=["builtin:code", "builtin:code"])
     assert len(made.run_ids()) == 1
-    assert all(words in caplog.text for words in ("given twice", "repeat another's settings", "the same bytes"))
+    assert all(words in caplog.text for words in ("given twice", "repeats its own settings", "the same bytes"))
 
 
 def test_a_runs_id_ignores_names_places_and_what_follows_training(folder):

@@ -18,6 +18,7 @@ from tinygpt.store.pruning import prune
 from tinygpt.store.records import Attempt, Range, Trial
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
+from tinygpt.sweeps.progress import Progress
 from tinygpt.sweeps.state import SweepState
 from tinygpt.sweeps.tuning.rungs import shortened
 from tinygpt.sweeps.tuning.samplers import grid_of, next_trials
@@ -163,7 +164,10 @@ optimizer.muon_learning_rate = { low = "1e-3", high = 0.1 }
         (f'space."{RATE}" = []', "is empty"),
         (f'space."{RATE}" = 0.1', "Give a range"),
         (f'space."{RATE}" = {{ low = 0.1 }}', "has no high"),
-        (f'space."{RATE}" = {{ min = 0.1, max = 0.2 }}', "takes low, high and log, but not 'min'"),
+        (
+            f'space."{RATE}" = {{ min = 0.1, max = 0.2 }}',
+            "line 3: the range of optimizer.learning_rate takes low, high",
+        ),
         (f'space."{RATE}" = {{ low = 0.1, high = 2 }}', "line 3: optimizer.learning_rate is 2.0, but should be less"),
         (f'space."{RATE}" = {{ low = 0.1, high = inf }}', "should be a number"),
         (f'space."{RATE}" = [0.1]\n[grid]\n"{RATE}" = [0.1, 0.2]', "both an axis and tuned"),
@@ -175,6 +179,8 @@ optimizer.muon_learning_rate = { low = "1e-3", high = 0.1 }
         ('space."optimizer.lr" = [0.1]', "Did you mean 'optimizer.learning_rate'?"),
         ("space.recipe = ['leanexe']", "cannot be tuned"),
         ('space.context = [4, 8]\n[data]\ntokenizer = "wordpiece"', "which their tokenizer cannot give"),
+        ('space."data.training_share" = [0.8, 0.9]', "decides what is scored"),
+        ("\nspace.seed = [1, 2]", "line 4: seed cannot be tuned"),
         ("trials = 4", "nothing to search"),
         ("trails = 4", "Did you mean 'trials'?"),
         ("trials = 0", "tune.trials is 0"),
@@ -248,3 +254,20 @@ def test_a_short_run_has_the_whole_schedule(schedule):
 def test_by_default_a_search_costs_sixteen_runs(tmp_path, text, trials, rungs):
     [search] = plan_of(f'[tune]\nspace."{RATE}" = {{ low = 0.01, high = 0.1 }}\n{text}', tmp_path).searches
     assert (search.budget, search.rungs) == (trials, rungs)
+
+
+def test_an_arm_that_is_left_untuned_gets_a_warning(tmp_path, caplog):
+    plan_of(f'[arms.base]\n[arms.idea]\ntune.space."{RATE}" = [0.01, 0.1]', tmp_path)
+    assert "arm base is not tuned" in caplog.text and "arm idea" not in caplog.text
+
+
+def test_progress_counts_later_rounds_and_names_each_trial(tmp_path):
+    rounds, start_round = [], Progress.start_round
+
+    def noted(progress, requests, stored):
+        start_round(progress, requests, stored)
+        rounds.append((progress.total, requests[-1].label))
+
+    with mock.patch.object(Progress, "start_round", noted):
+        sweep_here(tmp_path, "0", context=4, **{f"tune.space.{RATE}": [0.01, 0.1]})
+    assert rounds == [(3, "prose context=4 trial=1 learning_rate=0.1"), (3, "prose context=4 seed=0")]

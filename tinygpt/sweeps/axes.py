@@ -1,5 +1,6 @@
 """The part of a sweep that decides its runs' settings: plain values, the grid's axes, and the space to tune."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,6 +29,8 @@ class Axes:
     """Each layer's plain settings."""
     grid: dict[str, Axis] = field(default_factory=dict)
     space: dict[str, Axis] = field(default_factory=dict)
+    fixed: set[str] = field(default_factory=set)
+    """The keys that were in the space until a later layer set them."""
     warnings: list[str] = field(default_factory=list)
 
     def add(self, layer: Layer, problems: Problems) -> None:
@@ -41,13 +44,15 @@ class Axes:
             for other in LENGTHS if key in LENGTHS else [key]:
                 self.grid.pop(other, None)
                 if self.space.pop(other, None):
+                    self.fixed.add(other)
                     self.warnings.append(f"{layer.where(key)}{key} is set, so it is not tuned")
         self.layers.append(replace(layer, values=settings))
         for key, value in layer.values.items():
-            with problems.gather(layer.where(key.removeprefix("grid.").removeprefix(SPACE))):
-                if key.startswith("grid."):
+            if key.startswith("grid."):
+                with problems.gather(layer.where(key.removeprefix("grid."))):
                     self._add_axis(key.removeprefix("grid."), value, layer)
-                elif key.startswith(SPACE):
+            elif key.startswith(SPACE):
+                with problems.gather(where_in_space(layer, key.removeprefix(SPACE))):
                     self._add_to_space(key.removeprefix(SPACE), value)
 
     def _add_axis(self, key: str, values: Any, layer: Layer) -> None:
@@ -64,7 +69,7 @@ class Axes:
         if part in RANGE_PARTS:  # A later layer may move one end of a range.
             earlier = self.space[key].values if key in self.space else {}
             value = (earlier if isinstance(earlier, dict) else {}) | {part: value}
-        elif is_setting(key) and not is_setting(written):
+        elif part in ("min", "max") or (is_setting(key) and not is_setting(written)):
             raise InputError(f"the range of {key} takes low, high and log, but not {part!r}")
         else:
             key = written
@@ -80,6 +85,16 @@ class Axes:
             if own := {key: value for key, value in values.items() if axes[key].layer == index}:
                 layers.append(replace(layer, values=own))
         return layers
+
+
+def where_in_space(layer: Layer, key: str) -> str:
+    """Like `Layer.where`, for a key of `tune.space`, with or without a part of its range."""
+    start = re.search(r"^[^#\n]*\bspace\b", layer.text, re.MULTILINE)
+    for name in (key, key.rpartition(".")[0]):
+        entry = re.compile(rf"""^[^#\n]*(?<![\w-]){re.escape(name)}["']?[ \t]*[=\]]""", re.MULTILINE)
+        if name and start and (found := entry.search(layer.text, start.start())):
+            return f"{layer.origin}, line {len(layer.text[: found.end()].splitlines())}: "
+    return replace(layer, text="").where(key)
 
 
 def is_about_settings(key: str) -> bool:

@@ -16,7 +16,7 @@ _FIRST_KEYS = ("corpus", "arm", "recipe", "context")
 _log = logging.getLogger(__name__)
 
 
-def distinct_points(points: Sequence[Point]) -> list[Point]:
+def distinct_points(points: Sequence[Point], *, warn: bool) -> list[Point]:
     """Points that come to the same runs count once. In `varied`, each keeps the keys that have more than one value."""
     first: dict[str, Point] = {}
     repeats, same_arms = 0, dict[tuple[str, str], Point]()
@@ -28,12 +28,12 @@ def distinct_points(points: Sequence[Point]) -> list[Point]:
             same_arms.setdefault((same.varied["arm"], point.varied["arm"]), point)
         elif same is not point:
             repeats += 1
-    for (kept, _), point in same_arms.items():
+    for (kept, _), point in same_arms.items() if warn else ():
         _log.warning(
             "%s would train the same runs as arm %s, so it is left out", label_of(point.corpus, point.varied), kept
         )
-    if repeats:
-        _log.warning("%d points of the grid repeat another's settings, and make no runs", repeats)
+    if repeats and warn:
+        _log.warning("the grid repeats its own settings at %d of its points, which make no runs", repeats)
 
     distinct = list(first.values())
     rows = [

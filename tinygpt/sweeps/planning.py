@@ -83,7 +83,7 @@ def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Sub
                 memory = memory.covering(configurer.check(point, settings))
     with problems.gather():
         machines.check_runs([point.settings for point in points])
-    every_point, points = points, distinct_points(points)
+    every_point, points = points, distinct_points(points, warn=not problems.found)
     check_rule(spec.rule, [_facts(point) for point in (*points, *every_point)], problems)
     with problems.gather():
         points = _with_seeds(points, spec, max_seeds, request.night)
@@ -98,6 +98,10 @@ def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Sub
     if spec.tune and any(point.space for point in points):
         from tinygpt.sweeps.tuning.strategy import begin_tuning  # Optuna takes a moment to import.
 
+        # An arm that fixes a tuned setting has had its warning.
+        untuned = (it.varied.get("arm") for it in points if not it.space)
+        for arm in dict.fromkeys(arm for arm in untuned if arm and not spec.arms[arm].fixed):
+            _log.warning("arm %s is not tuned, which flatters those that are. Move a space up into [tune].", arm)
         strategy, plan = begin_tuning(plan, points, spec.tune, configurer, store, strategy)
     cuda = any(point.settings.device == "cuda" for point in points)
     pool_spec = PoolSpec(secrets.token_hex(8), workers, memory, cuda, spec.stall_seconds)

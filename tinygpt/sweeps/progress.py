@@ -13,11 +13,18 @@ class Progress:
 
     def __init__(self) -> None:
         self.total = self.done = 0
+        self._later = (0, 0.0)
         self._weights: dict[str, float] = {}
         """Of one run, by config_id."""
         self._total_weight = self._finished_weight = 0.0
         self._in_progress: dict[str, float] = {}
         self._started: float | None = None
+
+    def expect(self, runs: int, seconds: float) -> None:
+        """Count this much more for the rounds after the next, in place of what was expected before."""
+        self.total += runs - self._later[0]
+        self._total_weight += seconds - self._later[1]
+        self._later = runs, seconds
 
     def start_round(self, requests: Sequence[RunRequest], stored: int) -> None:
         """These runs are about to be trained. Another `stored` runs of the plan need no training."""

@@ -1,7 +1,7 @@
 """Turning a plan's runs into requests for trainers, and starting the trainers ahead of them."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 
@@ -9,26 +9,36 @@ from tinygpt.execution.messages import RunRequest
 from tinygpt.execution.pool import pool_for, stop_pool
 from tinygpt.execution.trainer_handle import WarmUp
 from tinygpt.settings.identity import is_tuning_seed, run_id
-from tinygpt.store.records import Configuration, Plan
+from tinygpt.store.records import Configuration, Plan, Search
 from tinygpt.sweeps.configurations import label_of
 from tinygpt.sweeps.submission import Submission
 from tinygpt.system.store_paths import plan_key
+from tinygpt.system.urls import redacted_values
 
 
-def label(configuration: Configuration, seed: int | None = None) -> str:
-    """Such as `prose context=4 learning_rate=0.003 seed=7`."""
+def label(configuration: Configuration, seed: int | None = None, searches: Sequence[Search] = ()) -> str:
+    """Such as `prose context=4 learning_rate=0.003 seed=7`. A tuning run has its trial in place of a seed."""
     is_named = configuration.varied.get("arm") and "context" not in configuration.varied
     values = {"context": None if is_named else configuration.settings["context"], **configuration.varied, "seed": seed}
     if seed is not None and is_tuning_seed(seed):
-        values |= {"seed": None, "trial": configuration.config_id[:6]}
+        trials = (
+            {"trial": number, "rung": rung if len(search.rungs) > 1 else None, **redacted_values(trial.values)}
+            for search in searches
+            for number, trial in enumerate(search.trials)
+            for rung, attempt in enumerate(trial.attempts)
+            if attempt.config_id == configuration.config_id
+        )
+        values |= {"seed": None, **next(trials, {"trial": "of an earlier search"})}
     return label_of(configuration.corpus, values)
 
 
-def run_request(submission: Submission, configuration: Configuration, seed: int) -> RunRequest:
+def run_request(
+    submission: Submission, configuration: Configuration, seed: int, searches: Sequence[Search] = ()
+) -> RunRequest:
     return RunRequest(
         run_id=run_id(configuration.config_id, seed),
         config_id=configuration.config_id,
-        label=label(configuration, seed),
+        label=label(configuration, seed, searches),
         settings=json.dumps(configuration.settings | {"seed": seed}),
         numerics_version=configuration.numerics_version,
         corpus=configuration.corpus,
@@ -45,7 +55,11 @@ def run_request(submission: Submission, configuration: Configuration, seed: int)
 def run_requests(submission: Submission, plan: Plan, wanted: Collection[str]) -> list[RunRequest]:
     """Requests for these run ids. Each configuration gets a seed before any gets its next, so early results compare."""
     columns = [
-        [run_request(submission, each, seed) for seed in each.seeds if run_id(each.config_id, seed) in wanted]
+        [
+            run_request(submission, each, seed, plan.searches)
+            for seed in each.seeds
+            if run_id(each.config_id, seed) in wanted
+        ]
         for each in plan.configurations
     ]
     return [request for row in zip_longest(*columns) for request in row if request]

@@ -16,6 +16,7 @@ from tinygpt.store.refresh import finish_interrupted_work, refresh_related, rela
 from tinygpt.store.sweep_tables import SweepTables
 from tinygpt.store.table_reader import SweepRows
 from tinygpt.sweeps.early_failure import stop_if_all_fail
+from tinygpt.sweeps.forecast import forecast
 from tinygpt.sweeps.listing import progress_note
 from tinygpt.sweeps.progress import Progress
 from tinygpt.sweeps.run_requests import run_requests, warm_up_trainers
@@ -150,6 +151,9 @@ class SweepState:
 
     def missing_runs(self) -> list[RunRequest]:
         """The planned runs that are not stored, and that this submission has not tried."""
+        if self.plan.searches:
+            later = forecast(self.submission, self.plan, missing=())
+            self.progress.expect(later.later_runs, later.core_seconds)
         return run_requests(self.submission, self.plan, self._waiting())
 
     def handle(self, event: SweepEvent) -> None:

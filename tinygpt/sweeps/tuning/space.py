@@ -1,5 +1,6 @@
 """Reading and checking the space that a group's search may try."""
 
+import logging
 import math
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
@@ -9,26 +10,33 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from tinygpt.settings.identity import is_identifying
-from tinygpt.settings.resolve import fields
+from tinygpt.settings.resolve import LENGTHS, fields
 from tinygpt.settings.run import Settings
 from tinygpt.settings.section import alternatives
 from tinygpt.store.records import Range, Space
-from tinygpt.sweeps.axes import Axes
+from tinygpt.sweeps.axes import Axes, where_in_space
 from tinygpt.system.errors import InputError, Problems
 
 _FORMS = "Give a range, such as { low = 1e-3, high = 0.1, log = true }, or a list of choices."
 _MOST_COMBINATIONS = 32
+_OF_SCORING = ("evaluation.", "audit.", "data.split", "data.training_share", "data.stripes", "data.validation")
+
+_log = logging.getLogger(__name__)
 
 
 def read_space(axes: Axes, problems: Problems) -> Space:
     """The space of a sweep or an arm. An entry with a mistake is noted and left out."""
     space: Space = {}
     for key, entry in axes.space.items():
-        with problems.gather(axes.layers[entry.layer].where(key)):
+        with problems.gather(where_in_space(axes.layers[entry.layer], key)):
             if key in axes.grid:
                 raise InputError(f"{key} is both an axis and tuned. Keep it in [grid] or in tune.space.")
             if not is_identifying(key) or key in ("seed", "engine", "device"):
                 raise InputError(f"{key} cannot be tuned. Remove it from tune.space.")
+            if key.startswith(_OF_SCORING):
+                raise InputError(f"{key} decides what is scored, so tuning it would find the easiest test. Remove it.")
+            if key in LENGTHS:
+                _log.warning("%s is tuned, so groups may end up unequally long, and longer runs tend to win", key)
             space[key] = _range(key, entry.values) if isinstance(entry.values, dict) else _choices(key, entry.values)
     return space
 
