@@ -4,6 +4,7 @@ import json
 import logging
 from unittest import mock
 
+import numpy as np
 import polars as pl
 import pytest
 from typer.testing import CliRunner
@@ -113,6 +114,15 @@ def test_a_model_that_lacks_much_of_the_text_is_named_and_not_compared(evaluate,
     shown, _ = evaluate("sweep", corpus="other.txt", as_json=False)
     means = [f"{sum(it['bits_per_byte'] for it in its) / 2:.4f}" for its in (rows[:2], rows[2:])]
     assert means[0] in shown and means[1] not in shown
+
+
+def test_a_model_of_text_is_scored_on_ids_only_with_a_warning(evaluate, tmp_path, caplog):
+    np.save(tmp_path / "ids.npy", np.arange(50, dtype=np.uint16))
+    sweep_here("tinygpt-store", "0")
+    for source in ("sweep", table("tinygpt-store")["checkpoint"][0]):
+        caplog.clear()
+        evaluate(source, corpus="ids.npy")
+        assert "holds token ids, but the model was trained on text (tokenizer bytes)" in caplog.text
 
 
 def test_pruning_takes_the_scores_of_the_runs_that_go(evaluate):

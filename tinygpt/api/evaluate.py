@@ -4,7 +4,7 @@ import json
 import logging
 import reprlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
@@ -40,8 +40,19 @@ def _row(model: dict[str, Any], text: Corpus, score: Score) -> dict[str, Any]:
     return model | {"corpus": text.name, "corpus_sha256": text.sha256, "extra": extra} | fields
 
 
+def _warn_of_foreign_ids(text: Corpus, tokenizers: Iterable[str]) -> None:
+    """Nothing tells which tokenizer made ids, and a model that fitted its own to a text is unlikely to share it."""
+    if text.holds_ids and (kinds := sorted(set(tokenizers) - {"ids", "file"})):
+        _log.warning(
+            "%s holds token ids, but the model was trained on text (tokenizer %s). The score means nothing unless the "
+            "ids are that tokenizer's own. If in doubt, give the text.",
+            *(text.name, ", ".join(kinds)),
+        )
+
+
 def evaluate_checkpoint(checkpoint: Checkpoint, text: Corpus, threads: int) -> pl.DataFrame:
     """One row like those of the table `evaluations`, which is not stored."""
+    _warn_of_foreign_ids(text, [checkpoint.tokenizer.kind])
     model = {"run_id": checkpoint.run_id, "sweep_id": None, "weights_sha256": weights_sha256(checkpoint.weights)}
     return pl.DataFrame([_row(model, text, score_checkpoint(checkpoint, text, threads))], schema=SCHEMA)
 
@@ -78,6 +89,7 @@ def evaluate_runs(
 
     `on_progress` is told how many runs have been scored, and how many needed it.
     """
+    _warn_of_foreign_ids(text, runs["tokenizer"])
     models = models_of(runs)
     known = read_scores(store, models, text.sha256)
     missing = {it["run_id"]: it for it in models.join(known, on="run_id", how="anti").iter_rows(named=True)}
