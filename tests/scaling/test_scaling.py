@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from tinygpt.analysis.scaling import Questions, as_json, fit, study
 from tinygpt.analysis.scaling_law import Cost
 from tinygpt.analysis.scaling_points import sweep_points, table_points
 from tinygpt.analysis.selection import select
+from tinygpt.api.results import results
+from tinygpt.reports.html_report import render_report
 from tinygpt.reports.renderer import Renderer
 from tinygpt.reports.scaling_charts import fit_part
 from tinygpt.reports.scaling_text import as_terminal
@@ -125,6 +128,19 @@ def test_budgets_set_the_length_and_each_size_and_budget_is_a_point(tmp_path):
     apart, _ = sweep_points(selection, ["optimizer.learning_rate"])
     assert len(pooled.losses) == 4 and "the best of them is fitted" in pooled.notes[0]
     np.testing.assert_equal(pooled.losses, np.minimum(*(it.losses for it in apart)))
+
+
+def test_a_sweep_with_a_law_gets_a_section_in_its_report_and_a_fit_from_python(tmp_path, monkeypatch):
+    """Runs this short follow no law, so their points are replaced."""
+    axes = {"grid.training.steps": [1, 2, 3], "grid.model.width": [4, 8, 12]}
+    sweep_here(store := str(tmp_path / "store"), "0", recipe="speedrun-2", context=8, **axes)
+    for module in ("api.scaling", "reports.scaling_charts"):
+        monkeypatch.setattr(f"tinygpt.{module}.sweep_points", lambda *_: ([simulated(*grid(5, 3), 0, 0)], "loss"))
+    [predicted] = results(store).scaling(parameters=2e9, tokens=1e11)["predictions"]
+    assert predicted["loss"] == pytest.approx(TRUTH.loss(2e9, 1e11)[0], rel=1e-4)
+    page = render_report(select(Store(store), []), SimpleNamespace(draw=lambda chart: "<svg></svg>"))
+    section = page.partition('id="scaling"')[2].partition("</section>")[0]
+    assert section.count("<svg>") == 3 and "Fitted without the largest budget" in section
 
 
 def test_the_report_draws_the_frontier_the_budgets_and_the_residuals():
