@@ -59,3 +59,17 @@ def test_the_second_is_intact_and_reused_and_keeps_its_rule(second, tinygpt):
     assert results.compare("fused").select("metric", "completed").rows() == [("bits_per_byte", 3)] * 2
     for run_id in results.runs().collect()["run_id"]:
         assert package.load(run_id, store=second).generate("the", tokens=4, temperature=0)
+
+
+def test_the_third_keeps_its_search_its_parents_its_code_and_its_scores(tmp_path, tinygpt):
+    store = shutil.copytree(HERE / "store-v1c", tmp_path / "tinygpt-store")
+    assert json.loads(tinygpt("verify", "--json").stdout) == {"runs": 10, "sweeps": 3, "faults": []}
+    continued = ("--from", "tuned", "--where", "arm=muon", "--seeds", "0", "--name", "more")
+    for arguments, runs in {(HERE / "store-v1c.toml",): 8, continued: 1}.items():
+        summary = json.loads(tinygpt("sweep", *arguments, "--dry-run", "--json").stdout)
+        assert summary["planned"] == summary["reused"] == runs and (store / "sweeps" / summary["sweep_id"]).is_dir()
+
+    results = package.results(store)
+    assert (results.trials("tuned").collect().height, results.evaluations().collect().height) == (4, 4)
+    [own] = results.runs("own").collect()["run_id"]
+    assert package.load(own, store=str(store), trust_code=True).generate("the", tokens=4, temperature=0)
