@@ -20,6 +20,7 @@ from tinygpt.sweeps.request import SweepRequest
 from tinygpt.system.store_paths import report_key
 
 QUICK = ("--steps", 20, "--set", "audit.windows=8", "--corpus", "builtin:prose")
+VEGA_CHART = 'class="marks"'
 NAME = 'é "x"/<b>[bold]'
 
 
@@ -93,7 +94,7 @@ def test_a_finished_sweep_starts_no_server_and_only_renews_an_old_report(tinygpt
 
     os.utime(report, (0, 0))
     assert str(report) in tinygpt("sweep", *QUICK, "--seeds", "0-1", env=home).stdout
-    assert "<svg" in report.read_text() and not list(tmp_path.rglob("prefect.db"))
+    assert VEGA_CHART in report.read_text() and not list(tmp_path.rglob("prefect.db"))
 
 
 @pytest.mark.slow
@@ -176,4 +177,4 @@ def test_where_charts_cannot_be_drawn_the_results_and_a_report_still_come(api, t
     assert done.returncode == 0 and "4 trained" in done.stdout, done.stderr
     assert done.stderr.count("the charts could not be drawn") == 1
     [report] = tmp_path.rglob("report.html")
-    assert "context=5" in report.read_text() and "<svg" not in report.read_text()
+    assert "context=5" in report.read_text() and VEGA_CHART not in report.read_text()
