@@ -15,8 +15,11 @@ from filelock import FileLock
 
 from tests.rigs.processes import COMMAND, background, free_port, wait_for
 from tests.rigs.stores import bits, fill, table
+from tinygpt.prefect_server.discovery import may_have_server
+from tinygpt.store.store import Store
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
+from tinygpt.sweeps.stored_report import has_current_report
 from tinygpt.system.store_paths import report_key
 
 QUICK = ("--steps", 20, "--set", "audit.windows=8", "--corpus", "builtin:prose")
@@ -85,16 +88,29 @@ def test_with_no_server_it_trains_while_its_own_boots_and_that_still_shows_every
     assert tasks.keys() >= {"publish results", "write report", *(f"prose context=4 seed={it}" for it in range(3))}
 
 
-def test_a_finished_sweep_starts_no_server_and_only_renews_an_old_report(tinygpt, tmp_path):
+def test_a_finished_sweep_starts_no_server(tinygpt, tmp_path):
     store, home = tmp_path / "tinygpt-store", {"PREFECT_API_URL": "", "PREFECT_HOME": str(tmp_path / "prefect")}
-    report = store / report_key(fill(store).sweep_id)
-    report.write_text("current")
+    sweep_id = fill(store).sweep_id
+    assert not has_current_report(Store(store), sweep_id)
+    (report := store / report_key(sweep_id)).write_text("current")
     assert "2 planned, 0 trained, 2 reused" in tinygpt("sweep", *QUICK, "--seeds", "0-1", env=home).stdout
-    assert report.read_text() == "current"
+    assert report.read_text() == "current" and not (tmp_path / "prefect").exists()
 
     os.utime(report, (0, 0))
-    assert str(report) in tinygpt("sweep", *QUICK, "--seeds", "0-1", env=home).stdout
-    assert VEGA_CHART in report.read_text() and not list(tmp_path.rglob("prefect.db"))
+    assert not has_current_report(Store(store), sweep_id)
+
+
+@pytest.mark.parametrize(
+    "place", [".env", "prefect.toml", "pyproject.toml", "home/profiles.toml", "home/tinygpt-server"]
+)
+def test_no_place_that_may_name_a_server_is_overlooked(tmp_path, monkeypatch, place):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PREFECT_HOME", "home")
+    (tmp_path / "home").mkdir()
+    (tmp_path / "pyproject.toml").write_text("[project]")
+    assert not may_have_server()
+    (tmp_path / place).write_text("[tool.prefect]")
+    assert may_have_server()
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
-"""What planning learns from a Dask cluster. `test_hosts.py` trains on one."""
+"""A Dask cluster on loopback. `test_hosts.py` has whole sweeps, on hosts of their own."""
 
 import socket
 import sys
 
 import pytest
 
-from tests.rigs.processes import BIN, background, free_port
+from tests.rigs.processes import BIN, COMMAND, background, free_port, wait_for
 from tests.rigs.servers import dask_cluster
 from tinygpt.sweeps.planning import prepare
 from tinygpt.sweeps.request import SweepRequest
@@ -42,6 +42,15 @@ def test_auto_is_settled_by_the_least_able_worker(tmp_path, caplog):
             plain.until(lambda: "Registered to" in plain.err)
             assert choice(address)[1] == "cpu"
     assert "has no GPU, so `auto` leaves the other workers' GPUs unused" in caplog.text
+
+
+def test_a_killed_sweep_leaves_no_trainer_on_a_worker(tmp_path):
+    with dask_cluster(1) as (address, [worker]):
+        endless = ("--corpus", "builtin:prose", "--steps", 10**7, "--set", "checkpoint.save_seconds=0.1")
+        with background(COMMAND, "sweep", *endless, "--dask", address, "--store", tmp_path) as sweep:
+            sweep.until(lambda: list(tmp_path.glob("runs/*/resume-*")))
+            assert worker.trainers()
+        wait_for(lambda: not worker.trainers(), seconds=40)
 
 
 def test_an_unfit_cluster_is_refused_before_training(tinygpt, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import threading
 from dataclasses import asdict
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated
@@ -160,22 +161,34 @@ def _has_working_server() -> bool:
 
 def _train(head_start: "HeadStart", *, has_server: bool) -> None:
     """Train while Prefect starts, and then let the flow take over. A finished sweep is not worth starting a server."""
-    state = head_start.state
     head_start.work(until=head_start.is_training)
-    if head_start.is_training() or has_server:
-        from tinygpt.prefect_server.connection import booting_server
-
-        with booting_server() as is_ready:
-            from tinygpt import flows
-
-            for module in _NEEDED_LAST:  # Importing them after the last run would leave every other core idle.
-                import_module(module)
-            head_start.work(until=is_ready)
-            try:
-                flows.sweep.bind(state.plan.sweep_id, started=head_start)(**state.submission.request.flow_parameters())
-            except TinyGPTError as error:
-                if head_start.is_taken_over:
-                    raise
-                _log.warning("going on without Prefect, so its UI will not show this sweep: %s", error)
+    if has_server or not head_start.was_finished():
+        _run_flow(head_start)
     if not head_start.is_taken_over:
         head_start.finish()
+
+
+def _run_flow(head_start: "HeadStart") -> None:
+    state = head_start.state
+    _import_while_training("tinygpt.flows", head_start)
+    from tinygpt import flows
+    from tinygpt.prefect_server.connection import booting_server
+
+    with booting_server() as is_ready:
+        for module in _NEEDED_LAST:  # Importing them after the last run would leave every other core idle.
+            import_module(module)
+        head_start.work(until=is_ready)
+        try:
+            flows.sweep.bind(state.plan.sweep_id, started=head_start)(**state.submission.request.flow_parameters())
+        except TinyGPTError as error:
+            if head_start.is_taken_over:
+                raise
+            _log.warning("going on without Prefect, so its UI will not show this sweep: %s", error)
+
+
+def _import_while_training(module: str, head_start: "HeadStart") -> None:
+    """In a thread, so that this one goes on reporting runs as they end."""
+    importing = threading.Thread(target=import_module, args=[module], daemon=True)
+    importing.start()
+    head_start.work(until=lambda: not (importing.is_alive() and head_start.is_training()))
+    importing.join()

@@ -187,9 +187,12 @@ def _train_on_worker(request: RunRequest, pool_spec: PoolSpec) -> RunResult:
     from distributed import get_worker, secede
 
     worker, reported_at = get_worker(), -math.inf
+    task = worker.state.tasks[worker.get_current_task()]
 
     def report(event: SweepEvent) -> None:
         nonlocal reported_at
+        if task.state == "cancelled":  # Its sweep was killed, or has lost the scheduler.
+            stop_pool(pool_spec)
         match event:
             case RunWarned(_, text):
                 worker.log_event(_DASK_TOPIC, (pool_spec.pool_id, request.run_id, text))

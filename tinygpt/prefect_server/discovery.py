@@ -8,8 +8,10 @@ ADDRESS_FILE = "tinygpt-server"
 
 
 def may_have_server() -> bool:
-    """Whether the environment, a Prefect profile or `tinygpt serve` may name one."""
-    home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
-    return bool(os.environ.get("PREFECT_API_URL")) or any(
-        (home / it).exists() for it in ("profiles.toml", ADDRESS_FILE)
+    """Whether `tinygpt serve`, or any of the places that Prefect takes its settings from, may name one."""
+    home, project = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser(), Path("pyproject.toml")
+    return (
+        any(map(os.environ.get, ("PREFECT_API_URL", "PREFECT_PROFILES_PATH")))
+        or any(map(os.path.exists, (home / ADDRESS_FILE, home / "profiles.toml", ".env", "prefect.toml")))
+        or (os.access(project, os.R_OK) and b"tool.prefect" in project.read_bytes())
     )

@@ -34,6 +34,10 @@ class HeadStart:
     def is_training(self) -> bool:
         return bool(self.queue)
 
+    def was_finished(self) -> bool:
+        """Whether an earlier submission left nothing to do. One that was interrupted has not written its report."""
+        return self._final is not None and has_current_report(self.state.store, self.state.plan.sweep_id)
+
     def work(self, until: Callable[[], bool]) -> None:
         """Train and compare, round after round, `until` that holds or nothing is left."""
         state = self.state
