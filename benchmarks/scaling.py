@@ -10,8 +10,10 @@ from itertools import product
 
 import numpy as np
 
-from tinygpt.analysis.scaling import COEFFICIENTS, Points, Questions, as_json, fit, study
-from tinygpt.analysis.scaling_law import Cost, Laws
+from tinygpt.analysis.scaling.fit import COEFFICIENTS, fit
+from tinygpt.analysis.scaling.law import Cost, Laws
+from tinygpt.analysis.scaling.points import Points
+from tinygpt.analysis.scaling.study import Questions, as_json, study
 from tinygpt.system.hardware import processor
 
 TRUTH = Laws(*(np.array([value]) for value in (1.8, 480.0, 2100.0, 0.35, 0.37)))

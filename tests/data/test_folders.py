@@ -85,7 +85,30 @@ def test_bytes_ignores_splits_and_a_validation_text_replaces_only_the_validation
     write(SPLITS | {"other.txt": "o"})
     assert texts(load("d", format="bytes")) == (b"card\nt\nv\na\r\nb", None)
     assert texts(load("d", validation="other.txt")) == (b"a\nb", b"o")
-    assert CorpusReader(tmp_path, []).read_validation(CorpusSource(str(tmp_path / "d"))).path.read_bytes() == b"v"
+
+
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_a_dataset_to_score_on_gives_the_split_that_is_wanted_or_else_the_other(split, write, tmp_path):
+    def read():
+        corpus = CorpusReader(tmp_path, []).read_held_out(CorpusSource(str(tmp_path / "d")), split)
+        return corpus.path.read_text(), corpus.summary.partition(",")[0]
+
+    write(SPLITS)
+    assert read() == (split[0], f"its {split} split")
+    (tmp_path / "d" / "test.txt").unlink()
+    assert read() == ("v", "its validation split")
+
+
+def test_naming_the_type_of_ids_leaves_out_the_text_beside_them(write, load):
+    wide = IDS.astype("<u4").tobytes()
+    write({"d/train.bin": wide, "d/val.bin": wide[:400], "d/input.txt": "text" * 9999})
+    corpus = load("d", format="uint32")
+    assert (corpus.array().tolist(), corpus.validation.array().tolist()) == (IDS.tolist(), IDS[:100].tolist())
+
+
+def test_a_table_that_is_named_like_its_archive(write, load, tmp_path):
+    write({"inside/a.csv.tar.gz": "text\na\nb\n"})
+    assert texts(load(shutil.make_archive(str(tmp_path / "a.csv"), "gztar", tmp_path / "inside"))) == (b"a\nb", None)
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])

@@ -46,7 +46,8 @@ def test_bad_input_raises_the_commands_message(api, tinygpt, tmp_path):
     with pytest.raises(InputError) as refusal:
         sweep(seeds="a", corpora=["builtin:code"], contexts=[0], overrides=["stepz=1"], store=tmp_path)
     command = tinygpt("sweep", "--seeds", "a", "--corpus", "builtin:code", "--context", 0, "--set", "stepz=1", status=2)
-    assert command.stderr.replace("'0'", "0") == f"error: {refusal.value}\n"
+    what_was_read, error = command.stderr.split("\n", 1)
+    assert what_was_read.startswith("corpus code: ") and error.replace("'0'", "0") == f"error: {refusal.value}\n"
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ def texts(shortest, longest):
 
 def test_the_properties_cover_every_option_of_a_trained_model():
     initialisation = {"init", "init_scale", "token_std", "position_std", "residual_init", "head_init"}
-    assert set(ModelSettings.model_fields) == {*COMMON, *GPT, *BDH, *initialisation}
+    assert set(ModelSettings.model_fields) == {*COMMON, *GPT, *BDH, *initialisation, "code", "options"}
 
 
 @settings(max_examples=200)

@@ -10,9 +10,11 @@ import pytest
 
 from benchmarks.scaling import TRUTH, coverage, grid, simulated
 from tests.rigs.stores import sweep_here, table
-from tinygpt.analysis.scaling import Questions, as_json, fit, study
-from tinygpt.analysis.scaling_law import Cost
-from tinygpt.analysis.scaling_points import sweep_points, table_points
+from tinygpt.analysis.scaling.fit import fit
+from tinygpt.analysis.scaling.from_sweeps import sweep_points
+from tinygpt.analysis.scaling.from_table import table_points
+from tinygpt.analysis.scaling.law import Cost
+from tinygpt.analysis.scaling.study import Questions, as_json, study
 from tinygpt.analysis.selection import select
 from tinygpt.api.results import results
 from tinygpt.reports.html_report import render_report
@@ -123,6 +125,8 @@ def test_budgets_set_the_length_and_each_size_and_budget_is_a_point(tmp_path):
         assert size.flops * (1 - 1 / row["steps"]) < settings["training"]["flops"] <= size.flops
         assert row["parameters"] - size.non_embedding_parameters == 2 * 103 * settings["model"]["width"]
         assert run_size(row | {"extra": "{}"}) == size  # As for a run of an earlier release.
+    labels = results(store).compare(by="flops", baseline="flops=8e7")
+    assert (labels["group"].to_list(), labels["baseline"][0]) == (["flops=2e7", "flops=8e7"], "flops=8e7")
     selection = select(Store(store), [])
     [pooled], _ = sweep_points(selection)
     apart, _ = sweep_points(selection, ["optimizer.learning_rate"])

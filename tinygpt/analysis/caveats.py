@@ -110,6 +110,7 @@ def _on_tokens(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
             yield (
                 f"The groups saw different numbers of tokens, from {fewest:,.0f} ({first}) to {most:,.0f} ({last})."
                 + ("" if is_meant else " Set training.tokens to give each the same.")
+                + " `tinygpt scaling` fits a law to sizes and budgets." * ("training.flops" in grouping.axes)
             )
             return
 

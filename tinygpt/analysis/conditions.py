@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 from typing import Any
 
 from tinygpt.system.errors import InputError, Problems, did_you_mean
@@ -30,8 +31,10 @@ def as_text(value: Any) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def shown(value: Any) -> str:
-    """A value as a label has it: as one would type it, but only the start of a hash."""
+def shown(value: Any, key: str = "") -> str:
+    """A value as a label has it: as one would type it, but only the start of a hash, and a budget as 5e10."""
+    if key.endswith("training.flops") and isinstance(value, float):
+        return f"{Decimal(repr(value)).normalize():g}".replace("+", "")
     text = as_text(value)
     return text[:_HASH_DIGITS] if _HASH.fullmatch(text) else text
 
@@ -175,6 +178,6 @@ def nothing_matches(option: str, conditions: Sequence[Condition], facts: Iterabl
     rows = list(facts)
     offers = []
     for key in dict.fromkeys(condition.key for condition in conditions):
-        values = list(dict.fromkeys(shown(row.get(key)).replace("\n", r"\n") for row in rows))
+        values = list(dict.fromkeys(shown(row.get(key), key).replace("\n", r"\n") for row in rows))
         offers.append(f"{key} is one of: {', '.join(values[:12])}{', …' if values[12:] else ''}.")
     return InputError(f"{option} {' '.join(map(str, conditions))} matches nothing. {' '.join(offers)}")

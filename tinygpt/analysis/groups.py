@@ -256,7 +256,7 @@ def _label(groups: Sequence[Group], names: Mapping[str, str], planned: Sequence[
     """Name each group by its values. `names` has the short form of each key."""
     namesakes: dict[tuple[str, str], list[Group]] = {}
     for group in groups:
-        parts = [f"{names[key]}={shown(value)}" for key, value in group.values.items() if value is not None]
+        parts = [f"{names[key]}={shown(value, key)}" for key, value in group.values.items() if value is not None]
         unset = [f"{names[key]}=none" for key in group.values]
         contexts = {configuration.facts["context"] for configuration in group.configurations}
         unnamed = f"context={min(contexts)}" if len(contexts) == 1 else "all runs"

@@ -9,7 +9,7 @@ import polars as pl
 
 from tinygpt.analysis.byte_counts import with_comparable_bits
 from tinygpt.analysis.frame import run_frame
-from tinygpt.analysis.scaling import Questions, as_json
+from tinygpt.analysis.scaling.study import Questions, as_json
 from tinygpt.analysis.selection import select_plans
 from tinygpt.analysis.stored_sweeps import select_and_compare
 from tinygpt.api.scaling import study_sweeps

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tinygpt.analysis.byte_counts import with_comparable_bits
-from tinygpt.analysis.scaling import Study, study
-from tinygpt.analysis.scaling_points import sweep_points
+from tinygpt.analysis.scaling.from_sweeps import sweep_points
+from tinygpt.analysis.scaling.study import Study, study
 from tinygpt.analysis.selection import select
 from tinygpt.store.store import Store
 

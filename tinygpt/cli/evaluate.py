@@ -136,7 +136,7 @@ def _read_texts(corpora: Sequence[str], assignments: Sequence[str], scratch: Pat
     reader, problems, texts = CorpusReader(scratch, [layer]), Problems(), []
     for corpus in dict.fromkeys(corpora):
         with problems.gather():
-            texts.append(reader.read_validation(CorpusSource(locate(corpus, Path.cwd()))))
+            texts.append(reader.read_held_out(CorpusSource(locate(corpus, Path.cwd())), "test"))
     problems.check()
     return texts
 

@@ -41,7 +41,7 @@ def runs(
 
 
 def _print_runs(rows: list[dict[str, Any]]) -> None:
-    from tinygpt.analysis.conditions import as_text
+    from tinygpt.analysis.conditions import shown
     from tinygpt.settings.identity import is_tuning_seed
 
     def figure(value: float | None, places: int) -> str:
@@ -50,7 +50,7 @@ def _print_runs(rows: list[dict[str, Any]]) -> None:
     lines = []
     for row in rows:
         varied = {key: value for key, value in json.loads(row["varied"]).items() if key not in ("corpus", "context")}
-        values = [f"{key}={as_text(value)}" for key, value in varied.items() if value is not None]
+        values = [f"{key}={shown(value, key)}" for key, value in varied.items() if value is not None]
         rest = " ".join([*values, row["error"] or ""])
         seed = "tuning" if is_tuning_seed(row["seed"]) else row["seed"]
         facts = map(str, (row["run_id"], row["corpus"], row["context"], seed, row["status"]))

@@ -48,15 +48,15 @@ def scaling(
         raise InputError(
             "--table takes the place of a sweep, so it goes with none, nor with --where, --metric or --count."
         )
-    from tinygpt.analysis import scaling
-    from tinygpt.analysis.scaling_points import table_points
+    from tinygpt.analysis.scaling import study
+    from tinygpt.analysis.scaling.from_table import table_points
     from tinygpt.api.scaling import study_sweeps
     from tinygpt.reports.scaling_text import as_terminal
     from tinygpt.store.store import Store
 
-    questions = scaling.Questions.checked(budget, parameters, tokens)
+    questions = study.Questions.checked(budget, parameters, tokens)
     if table is not None:
-        found = scaling.study(table_points(Path(os.path.expanduser(table)), by or ()), "loss")  # noqa: PTH111
+        found = study.study(table_points(Path(os.path.expanduser(table)), by or ()), "loss")  # noqa: PTH111
     else:
         found = study_sweeps(Store.existing(store), sweeps, by, where, metric, count or "all")
-    print(json.dumps(scaling.as_json(found, questions), indent=2) if as_json else as_terminal(found, questions))
+    print(json.dumps(study.as_json(found, questions), indent=2) if as_json else as_terminal(found, questions))

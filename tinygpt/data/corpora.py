@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
@@ -24,6 +24,8 @@ from tinygpt.data.token_files import NPY_MAGIC, map_array, map_ids
 from tinygpt.data.unpacking import COMPRESSIONS, write_chunks
 from tinygpt.system.errors import InputError
 from tinygpt.system.urls import redacted
+
+Split = Literal["train", "validation", "test"]
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,12 @@ def default_name(source: str) -> str:
 
 
 def read_corpus(
-    source: str, scratch: Path, name: str | None = None, reading: Reading | None = None, *, held_out: bool = False
+    source: str, scratch: Path, name: str | None = None, reading: Reading | None = None, *, split: Split = "train"
 ) -> Corpus:
     """Copy a corpus into the folder `scratch`, as one file named by its hash. `source` comes from `locate`.
 
-    Of a folder with splits that is the training split, which carries the validation split. With `held_out` it is the
-    validation split, or else the test split.
+    Of a folder with splits that is `split`. The training split carries the validation split, and the other two stand
+    in for each other.
     """
     name, reading, label = name or default_name(source), reading or Reading(), redacted(source)
 
@@ -106,11 +108,12 @@ def read_corpus(
         kind, splits = folders.select(files, reading.format, label)
         each = replace(reading, clean=reading.clean or "validation" in splits)
 
-        def copy_split(split: str) -> Corpus:
-            return copy(joiner := Joiner(label, each, work), joiner.several(kind, splits[split]))
+        def copy_split(which: str) -> Corpus:
+            return copy(joiner := Joiner(label, each, work), joiner.several(kind, splits[which]))
 
-        if held_out:
-            return copy_split(next(split for split in ("validation", "test", "train") if split in splits))
+        if split != "train":
+            corpus = copy_split(found := next(it for it in (split, "validation", "test", "train") if it in splits))
+            return replace(corpus, summary=f"its {found} split, {corpus.summary}") if len(splits) > 1 else corpus
         if "train" not in splits:
             raise InputError(f"corpus {label} has validation and test files, but none named train. Give one of them.")
         corpus = copy_split("train")

@@ -29,7 +29,10 @@ _log = logging.getLogger(__name__)
 def select(files: Sequence[DataFile], asked: Format | None, source: str) -> tuple[Kind, dict[str, list[DataFile]]]:
     """What kind of data a folder holds, and its files by split. A folder without splits is all `train`."""
     data = [file for file in files if not is_hidden(file) and not _is_note(file)]
-    kind = _kind(files, data, asked)
+    if (kind := format_of("", asked).kind) == "ids":  # Naming their type does not make ids of the text beside them.
+        data = [file for file in data if format_of(file.name, None).kind == "ids"] or data
+    else:
+        kind = _kind(files, data, asked)
     others = [file.name for file in data if format_of(file.name, asked).kind != kind]
     if kind != "text":
         data = [file for file in data if format_of(file.name, asked).kind == kind]

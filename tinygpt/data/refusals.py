@@ -38,7 +38,10 @@ def doubt_of_text(start: bytes, encoding: str | None) -> str | None:
     if re.match(rb'\{ ?"[^\n]*\}\r?\n\{ ?"', start):
         return "it looks like JSONL. Set data.format to jsonl, or to text if that is meant"
     if b"\0" in start[:8192] and not (encoding or marked_encoding(start) or start.startswith(MAGIC_PREFIX)):
-        return "it has zero bytes, as binary files do. If it holds token ids, set data.format to their type"
+        return (
+            "it has zero bytes, as binary files and UTF-16 do. If it is text, save it as UTF-8. If it holds token ids, "
+            "set data.format to their type"
+        )
     return None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tinygpt.data.corpora import Corpus, locate, read_corpus
+from tinygpt.data.corpora import Corpus, Split, locate, read_corpus
 from tinygpt.data.joining import Reading
 from tinygpt.data.mixtures import mix
 from tinygpt.settings.data import DataSettings, Format
@@ -18,6 +18,7 @@ from tinygpt.system.urls import redacted
 _log = logging.getLogger(__name__)
 
 _SPLIT_KEYS = ("split", "training_share", "stripes")
+_ROLES = {"train": "corpus", "validation": "validation text", "test": "text"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class CorpusReader:
         self._validation = CorpusSource(location) if location else None
         self.summaries: list[str] = []
         """The lines that have said what was read."""
-        self._read: dict[tuple[str, Reading, bool], Corpus | InputError] = {}
+        self._read: dict[tuple[str, Reading, Split], Corpus | InputError] = {}
 
     def read(self, source: CorpusSource) -> Corpus:
         """The corpus with its validation text: the source's own, else `data.validation`, else its validation split."""
@@ -66,7 +67,7 @@ class CorpusReader:
             with problems.gather():
                 used.append((self._files(part, clean=bool(asked or source.mix), uses_split=not asked), weight))
         with problems.gather():
-            validation = self.read_validation(asked) if asked else None
+            validation = self.read_held_out(asked, "validation") if asked else None
         problems.check()
         corpus = used[0][0]
         if len(used) > 1:
@@ -75,18 +76,18 @@ class CorpusReader:
             self._report(replace(corpus, name=str(source.name), summary=f"all of it is {corpus.name}", validation=None))
         return replace(corpus, name=source.name or corpus.name, validation=validation or corpus.validation)
 
-    def read_validation(self, source: CorpusSource) -> Corpus:
-        """Read a text to score models on. Of a folder with splits it is the validation or else the test split."""
-        return self._files(source, clean=True, held_out=True)
+    def read_held_out(self, source: CorpusSource, split: Split) -> Corpus:
+        """Read a text to score models on. Of a folder with splits it is that split."""
+        return self._files(source, clean=True, split=split)
 
-    def _files(self, source: CorpusSource, *, clean: bool, held_out: bool = False, uses_split: bool = False) -> Corpus:
+    def _files(self, source: CorpusSource, *, clean: bool, split: Split = "train", uses_split: bool = False) -> Corpus:
         reading = Reading(
             source.format or self._data.format, source.column or self._data.column, self._data.encoding, clean
         )
-        if (key := (source.location, reading, held_out)) not in self._read:
+        if (key := (source.location, reading, split)) not in self._read:
             try:
-                corpus = read_corpus(source.location, self._scratch, source.name, reading, held_out=held_out)
-                self._report(corpus if uses_split else replace(corpus, validation=None), held_out=held_out)
+                corpus = read_corpus(source.location, self._scratch, source.name, reading, split=split)
+                self._report(corpus if uses_split else replace(corpus, validation=None), _ROLES[split])
                 self._read[key] = corpus
             except InputError as error:
                 self._read[key] = error
@@ -94,9 +95,9 @@ class CorpusReader:
             raise found
         return found if uses_split else replace(found, validation=None)
 
-    def _report(self, corpus: Corpus, *, held_out: bool = False) -> None:
+    def _report(self, corpus: Corpus, role: str = "corpus") -> None:
         split = f"; its validation split is {corpus.validation.summary}" if corpus.validation else ""
-        self.summaries.append(f"{'validation text' if held_out else 'corpus'} {corpus.name}: {corpus.summary}{split}")
+        self.summaries.append(f"{role} {corpus.name}: {corpus.summary}{split}")
         _log.info("%s", self.summaries[-1])
 
     def layer(self, source: CorpusSource, corpus: Corpus, *, has_tokenizer: bool = False) -> Layer:

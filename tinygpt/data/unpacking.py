@@ -87,6 +87,8 @@ def extract(location: str, folder: Path) -> dict[str, Path]:
     with _opened(location) as archive:
         files = _zipped(archive) if last_ending(location) == ".zip" else _tarred(_decompressed(archive, location))
         for name, file in files:
+            if PurePosixPath(name).name == PurePosixPath(redacted(location)).name:  # as pandas names its table
+                name = _TAR.sub("", name)
             ending = "-" + re.sub(r"[^\w.]", "_", name)[-40:] if last_ending(name) in COMPRESSIONS else ""
             path = write_chunks(_chunks(file), folder, location, ending=ending, used=used)
             found[PurePosixPath(name).as_posix()] = path

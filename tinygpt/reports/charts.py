@@ -58,7 +58,7 @@ def _with_data(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> C
     return chart.to_dict(validate=False) | {"datasets": {"rows": list(data)}, "config": _STYLE}
 
 
-def _panel(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> Chart:
+def panel(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> Chart:
     return _with_data(chart, data) | {
         "width": _WIDTH,
         "height": _HEIGHT,
@@ -66,7 +66,7 @@ def _panel(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> Chart
     }
 
 
-def _chart() -> alt.Chart:
+def empty_chart() -> alt.Chart:
     return alt.Chart(alt.NamedData("rows"))
 
 
@@ -85,7 +85,7 @@ def _band_opacity(groups: int) -> float:
     return min(0.16, 0.36 / groups)
 
 
-def _fitted_scale() -> alt.Scale:
+def fitted_scale() -> alt.Scale:
     return alt.Scale(zero=False, padding=8, nice=False)
 
 
@@ -112,15 +112,15 @@ def axis_charts(part: Part) -> list[Chart]:
         ticks = alt.Axis(
             format=".3~s" if values[-1] >= 1e4 else ".4~g", values=alt.Undefined if values[10:] else values
         )
-        base = _chart().encode(
+        base = empty_chart().encode(
             x=alt.X("x:Q", title=_lines(name), scale=scale, axis=ticks),
-            y=alt.Y("mean:Q", title=part.comparison.metric, scale=_fitted_scale()),
+            y=alt.Y("mean:Q", title=part.comparison.metric, scale=fitted_scale()),
         )
         others = base.transform_filter("datum.line > 0").mark_line(color="#ccd2d9", strokeWidth=1)
         best = base.transform_filter("datum.line == 0").mark_line(color=_INK, strokeWidth=1.5)
         size = alt.condition(f"datum.colour == '{GREY}'", alt.value(24), alt.value(80))
         dots = base.mark_circle(opacity=1).encode(color=_colour(), size=size)
-        panels.append(_panel(alt.layer(others.encode(detail="line:N"), best, dots), data))
+        panels.append(panel(alt.layer(others.encode(detail="line:N"), best, dots), data))
     return panels
 
 
@@ -171,8 +171,8 @@ def _curve_layers(curves: pl.DataFrame, against: str, title: str, colour: alt.Co
     groups = curves["label"].n_unique()
     scale = alt.Scale(type="log" if log else "linear", nice=False, zero=False)
     ticks = alt.Axis(format=".3~s", tickMinStep=1, labelFlush=True)
-    base = _chart().encode(x=alt.X(f"{against}:Q", scale=scale, axis=ticks), color=colour)
-    y = alt.Y("low:Q", title=title, scale=_fitted_scale())
+    base = empty_chart().encode(x=alt.X(f"{against}:Q", scale=scale, axis=ticks), color=colour)
+    y = alt.Y("low:Q", title=title, scale=fitted_scale())
     band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
     line = base.mark_line(strokeWidth=2, point=curves.height <= 12 * groups).encode(y="mean:Q")
     return alt.LayerChart(layer=[band, line])
@@ -193,7 +193,7 @@ def curve_charts(selection: Selection, part: Part) -> list[Chart]:
             log = _is_wide(rows.group_by("label").agg(pl.col(against).max())[against].to_list(), 8)
             rows = rows.filter(pl.col(against) > 0) if log else rows
             layers = _curve_layers(rows, against, title, _colour(), log=log).properties(title=heading)
-            panels.append(_panel(layers, rows.select("colour", against, "mean", "low", "high").to_dicts()))
+            panels.append(panel(layers, rows.select("colour", against, "mean", "low", "high").to_dicts()))
     return panels
 
 
@@ -218,7 +218,7 @@ def loss_curves_chart(selection: Selection, comparison: Comparison | None = None
         data += curves.select("label", "step", "mean", "low", "high", part=place).to_dicts()
     if panels:
         return _with_data(alt.vconcat(*panels).resolve_scale(color="independent"), data)
-    blank = _chart().mark_text(color=_FAINT, fontSize=14).encode(text="words:N")
+    blank = empty_chart().mark_text(color=_FAINT, fontSize=14).encode(text="words:N")
     return _with_data(blank.properties(width=_WIDTH, height=40), [{"words": "No run completed, or they blew up."}])
 
 
@@ -241,11 +241,11 @@ def nights_charts(part: Part) -> list[Chart]:
     value = pl.col("value")
     nights = runs.group_by("colour", "night").agg(mean=value.mean(), low=value.min(), high=value.max()).sort("night")
     days = alt.Axis(format="%b %d", tickCount=min(5, count - 1))
-    base = _chart().encode(x=alt.X("night:T", scale=alt.Scale(type="utc", padding=8), axis=days), color=_colour())
-    y = alt.Y("low:Q", title=metric, scale=_fitted_scale())
+    base = empty_chart().encode(x=alt.X("night:T", scale=alt.Scale(type="utc", padding=8), axis=days), color=_colour())
+    y = alt.Y("low:Q", title=metric, scale=fitted_scale())
     band = base.mark_area(opacity=_band_opacity(len(rows))).encode(y=y, y2="high:Q")
     line = base.mark_line(strokeWidth=2, point=count <= 20).encode(y="mean:Q")
-    return [_panel(alt.layer(band, line), nights.to_dicts())]
+    return [panel(alt.layer(band, line), nights.to_dicts())]
 
 
 def trial_charts(tuning: Tuning, colour: str) -> list[Chart]:
@@ -267,10 +267,10 @@ def trial_charts(tuning: Tuning, colour: str) -> list[Chart]:
     marks[-1] |= {"shape": "diamond", "colour": colour if colour != GREY else _INK, "size": 170}
     length = "" if search.rungs[0] == 1 else f" at {search.rungs[0]:.0%} of the length"
     dots = (
-        _chart()
+        empty_chart()
         .mark_point(filled=True, opacity=1)
         .encode(
-            y=alt.Y("score:Q", title=_lines(search.metric + length, 32), scale=_fitted_scale()),
+            y=alt.Y("score:Q", title=_lines(search.metric + length, 32), scale=fitted_scale()),
             color=_colour(),
             shape=alt.Shape("shape:N", scale=None),
             size=alt.Size("size:Q", scale=None),
@@ -288,5 +288,5 @@ def trial_charts(tuning: Tuning, colour: str) -> list[Chart]:
             domain, values = (["\n".join(_lines(as_text(it), letters)) for it in each] for each in (space, values))
             ticks = alt.Axis(labelAngle=0, labelExpr=_ON_LINES)
             x = alt.X("x:N", title=_lines(key), scale=alt.Scale(domain=domain), axis=ticks)
-        panels.append(_panel(dots.encode(x=x), [mark | {"x": it} for mark, it in zip(marks, values, strict=True)]))
+        panels.append(panel(dots.encode(x=x), [mark | {"x": it} for mark, it in zip(marks, values, strict=True)]))
     return panels

@@ -15,7 +15,7 @@ _WORDS = ("standing", "best run", "verdict")
 def _axis_columns(comparison: Comparison, groups: Sequence[Group]) -> tuple[list[str], list[list[str]]]:
     """The headings, and each group's cells, of the columns that tell these groups apart."""
     keys = [key for key in comparison.short_names if any(it.values.get(key) is not None for it in groups)]
-    columns = {comparison.short_names[key]: [shown(it.values.get(key)) for it in groups] for key in keys}
+    columns = {comparison.short_names[key]: [shown(it.values.get(key), key) for it in groups] for key in keys}
     if any(it.suffix for it in groups) and keys:
         columns["id"] = [it.suffix for it in groups]
     columns = columns or {"group": [it.label for it in groups]}

@@ -6,10 +6,11 @@ from typing import Any
 import altair as alt
 import numpy as np
 
-from tinygpt.analysis.scaling import Fit, study
-from tinygpt.analysis.scaling_points import sweep_points
+from tinygpt.analysis.scaling.fit import Fit
+from tinygpt.analysis.scaling.from_sweeps import sweep_points
+from tinygpt.analysis.scaling.study import study
 from tinygpt.analysis.selection import Selection
-from tinygpt.reports.charts import _chart, _fitted_scale, _panel
+from tinygpt.reports.charts import empty_chart, fitted_scale, panel
 from tinygpt.reports.parts import PALETTE
 from tinygpt.reports.renderer import Chart
 from tinygpt.reports.scaling_text import checks, law_sentence, verdict_sentence
@@ -65,10 +66,10 @@ def _by_size() -> alt.Color:
 
 
 def _drawn(rows: Sequence[dict[str, Any]], x: alt.X, title: str, colour: alt.Color, *, colours_lines: bool) -> Chart:
-    base = _chart().encode(x, alt.Y("y:Q", title=title, scale=_fitted_scale()))
+    base = empty_chart().encode(x, alt.Y("y:Q", title=title, scale=fitted_scale()))
     lines = base.transform_filter(alt.datum.part == "line").mark_line(color="#6b7683", strokeWidth=1.5)
     dots = base.transform_filter(alt.datum.part == "dot").mark_circle(size=60, opacity=1).encode(colour)
-    return _panel(alt.layer(lines.encode(colour) if colours_lines else lines, dots), rows)
+    return panel(alt.layer(lines.encode(colour) if colours_lines else lines, dots), rows)
 
 
 def _frontier(fit: Fit, metric: str) -> Chart:

@@ -1,11 +1,14 @@
 """A scaling study in words and tables."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tinygpt.analysis.scaling import COEFFICIENTS, Estimate, Fit, Questions, Study, Verdict
+from tinygpt.analysis.scaling.fit import COEFFICIENTS, Estimate, Fit
+from tinygpt.analysis.scaling.study import Questions, Study
+from tinygpt.analysis.scaling.verdicts import Verdict
 from tinygpt.reports.terminal import bullet, table, wrapped
+from tinygpt.reports.text import number_text
 
 _TRENDS = {
     "grows": "The lead grows with compute",
@@ -15,8 +18,13 @@ _TRENDS = {
 }
 
 
-def _with_interval(estimate: Estimate, form: str) -> str:
-    return f"{estimate.value:{form}} ({estimate.low:{form}} to {estimate.high:{form}})"
+def _count(value: float) -> str:
+    """Three digits of a number of parameters or tokens."""
+    return f"{float(f'{value:.3g}'):,.0f}" if value < 1e9 else f"{value:.3g}"
+
+
+def _with_interval(estimate: Estimate, form: Callable[[float], str]) -> str:
+    return "{} ({} to {})".format(*map(form, estimate))
 
 
 def law_sentence(fit: Fit, metric: str) -> str:
@@ -40,7 +48,7 @@ def checks(fit: Fit) -> Iterator[str]:
 
 def verdict_sentence(verdict: Verdict) -> str:
     def saving(estimate: Estimate) -> str:
-        return _with_interval(estimate, ".3g")
+        return _with_interval(estimate, "{:.3g}".format)
 
     where = f" on {verdict.corpus}" if verdict.corpus else ""
     trend = _TRENDS[verdict.trend] if verdict.verdict != "undecided" else _TRENDS[verdict.trend].replace("lead", "gap")
@@ -59,13 +67,14 @@ def _fit_lines(fit: Fit, metric: str, questions: Questions) -> Iterator[str]:
     yield from [*table(["", "fit", "95% from", "to"], rows, right=["fit", "95% from", "to"]), ""]
     for flops in questions.budgets_for(fit):
         best = fit.best(flops)
+        size, tokens = (_with_interval(best[name], _count) for name in ("parameters", "tokens"))
+        loss = _with_interval(best["loss"], number_text)
         yield from wrapped(
-            f"{flops:.3g} FLOPs are best spent on {_with_interval(best['parameters'], '.3g')} parameters and "
-            f"{_with_interval(best['tokens'], '.3g')} tokens, for a loss of {_with_interval(best['loss'], '.4f')}."
+            f"{flops:.3g} FLOPs are best spent on {size} parameters and {tokens} tokens, for a loss of {loss}."
         )
-    for size, tokens in questions.runs_for(fit):
-        loss = _with_interval(fit.predict(size, tokens), ".4f")
-        yield from wrapped(f"{size:.3g} parameters on {tokens:.3g} tokens should reach {loss}.")
+    for run in questions.runs_for(fit):
+        loss = _with_interval(fit.predict(*run), number_text)
+        yield from wrapped("{} parameters on {} tokens should reach {}.".format(*map(_count, run), loss))
     yield ""
     for check in checks(fit):
         yield from bullet(check)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tinygpt.analysis.conditions import shown
 from tinygpt.data.corpora import Corpus
 from tinygpt.data.datasets import Dataset, dataset_key
 from tinygpt.data.tokenizers import Tokenizer
@@ -80,6 +81,9 @@ def _tokenizer(point: Point) -> Tokenizer | None:
 
 def label_of(corpus: str, values: Mapping[str, Any]) -> str:
     """Such as `prose arm=muon learning_rate=0.003`."""
-    shown = {key: value for key, value in values.items() if key != "corpus" and value is not None}
-    short = {key: key if key.startswith("parent.") else key.rpartition(".")[2] for key in shown}
-    return " ".join([corpus, *(f"{short[key]}={value}" for key, value in shown.items())])
+    words = [corpus]
+    for key, value in values.items():
+        if key != "corpus" and value is not None:
+            name = key if key.startswith("parent.") else key.rpartition(".")[2]
+            words.append(f"{name}={shown(value, key) if isinstance(value, float) else value}")
+    return " ".join(words)

@@ -44,7 +44,7 @@ def _tracked(row: dict[str, Any], curve: list[dict[str, Any]]) -> TrackedRun:
     varied = {key: value for key, value in json.loads(row["varied"]).items() if key != "corpus" and value is not None}
     is_tuning = is_tuning_seed(row["seed"])
     settings = varied | flatten(json.loads(row["settings"])) | {"corpus": row["corpus"], "tuning": is_tuning}
-    words = [f"{key.rpartition('.')[2]}={shown(value)}" for key, value in varied.items()]
+    words = [f"{key.rpartition('.')[2]}={shown(value, key)}" for key, value in varied.items()]
     scalars = [(f"loss/{it['split']}", it["step"], it["loss"]) for it in curve]
     scalars += [("learning_rate", it["step"], it["learning_rate"]) for it in curve if it["split"] == "batch"]
     scalars += [(name, row["steps"] or 0, row[name]) for name in (*_METRICS, *_SIZES)]

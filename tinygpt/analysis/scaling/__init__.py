@@ -1,0 +1,1 @@
+"""Scaling studies: how the loss falls as models and their training grow."""

@@ -1,0 +1,59 @@
+"""The points of a scaling study, from a sweep's runs."""
+
+import json
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from tinygpt.analysis.conditions import Conditions
+from tinygpt.analysis.groups import BLOWN_UP, METRICS, Group, group_runs
+from tinygpt.analysis.scaling.points import Point, Points, gathered
+from tinygpt.analysis.selection import Selection
+from tinygpt.store.run_sizes import run_size
+from tinygpt.system.errors import InputError
+
+COUNTS = ("all", "non-embedding")
+MOST_PASSES = 4
+"""Text that is read more often is worth clearly less than new text (Muennighoff et al., 2023)."""
+
+
+def sweep_points(
+    selection: Selection, by: Sequence[str] = (), where: Conditions = (), metric: str | None = None, count: str = "all"
+) -> tuple[list[Points], str]:
+    """The points of each corpus and each value of `by`, and the metric that their losses are in."""
+    if count not in COUNTS:
+        raise InputError(f"--count is {count!r}, but must be one of: {', '.join(COUNTS)}.")
+    if metric not in (None, *(losses := [it for it in METRICS if it != "seconds"])):
+        raise InputError(f"--metric is {metric!r}, but must be one of: {', '.join(losses)}.")
+    grouping = group_runs(selection, [*by, "corpus"], where)
+    metric = metric or (
+        "bits_per_byte" if grouping.tokenizers_differ or grouping.differences("context") else METRICS[0]
+    )
+    columns = selection.runs.select("run_id", "settings", "extra", "parameters", "tokens_seen")
+    stored = {row["run_id"]: row for row in columns.iter_rows(named=True)}
+    return [_of_group(it, it.label if it.values else "", stored, metric, count) for it in grouping.groups], metric
+
+
+def _of_group(group: Group, label: str, stored: dict[str, dict[str, Any]], metric: str, count: str) -> Points:
+    experiments: dict[str, Point] = {}
+    scored, passes = group.scored(metric), 0.0
+    sound = [run for run in scored if (run.metrics["growth"] or 0) <= BLOWN_UP and run.metrics[metric] > 0]
+    for run in sound:
+        if (name := run.configuration.experiment) not in experiments:
+            size = run_size(row := stored[run.run_id])
+            parameters = row["parameters"] if count == "all" else max(1, size.non_embedding_parameters)
+            experiments[name] = Point(parameters, row["tokens_seen"], size.flops, [])
+            passes = max(passes, json.loads(row["extra"]).get("passes", 0))
+        experiments[name].losses.append(run.metrics[metric])
+    worst_first = sorted(experiments.values(), key=lambda row: -geometric_mean(row.losses))
+    best, notes = {row[:2]: row for row in worst_first}, []
+    if len(best) < len(experiments):
+        notes.append(
+            "Several configurations have the same size and tokens, and the best of them is fitted. To fit and "
+            "compare alternatives, use --by."
+        )
+    if lost := len(group.runs) - len(sound):
+        notes.append(f"{lost:,} of {len(group.runs):,} runs diverged or have no result yet, and are left out.")
+    if passes > MOST_PASSES:
+        notes.append(f"Some runs read the corpus {passes:.1f} times, which bends the curve. Use more text.")
+    return gathered(group.scored_on, label, best.values(), notes)

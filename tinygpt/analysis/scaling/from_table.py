@@ -1,0 +1,86 @@
+"""The points of a scaling study, from a CSV file."""
+
+import csv
+import io
+import math
+import re
+import reprlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from tinygpt.analysis.scaling.points import Point, Points, gathered
+from tinygpt.data.decoding import marked_encoding
+from tinygpt.system.errors import InputError, Problems
+
+LARGEST_TABLE = 32 * 2**20
+
+_COLUMNS = ("parameters", "tokens", "loss")
+_MOST_NAMED = 10
+
+
+def table_points(path: Path, by: Sequence[str] = ()) -> list[Points]:
+    """The points of each value of the columns in `by`. Rows with the same size and tokens are averaged."""
+    (_, header), *rows = _read_rows(path)
+    names, by = [name.strip().lower() for name in header], [word.strip().lower() for it in by for word in it.split(",")]
+    for name in (*_COLUMNS, *by):
+        if names.count(name) != 1:
+            raise InputError(
+                f"{path} needs one column called {name}, and its first row has {reprlib.repr(', '.join(header))}. "
+                f"A table has the columns {', '.join(_COLUMNS)}."
+            )
+    columns = [[row[at].strip() if at < len(row) else "" for _, row in rows] for at in map(names.index, _COLUMNS)]
+    has_decimal_comma = any("," in cell for cell in columns[2]) and not any("." in cell for cell in columns[2])
+    problems, groups = Problems(), dict[str, dict[tuple[float, float], Point]]()
+    for (line, row), cells in zip(rows, zip(*columns, strict=True), strict=True):
+        with problems.gather(f"{path}, line {line}: "):
+            if any(cell.strip() for cell in row[len(names) :]) or any(names.index(it) >= len(row) for it in by):
+                raise InputError(f"it has {len(row)} cells, and the first row has {len(names)}")
+            size, tokens, loss = (_number(*it, has_decimal_comma) for it in zip(_COLUMNS, cells, strict=True))
+            group = groups.setdefault(", ".join(f"{it}={row[names.index(it)].strip()}" for it in by), {})
+            group.setdefault((size, tokens), Point(size, tokens, 6 * size * tokens, [])).losses.append(loss)
+        if len(problems.found) == _MOST_NAMED:
+            break
+    problems.check()
+    return [gathered(None, label, points.values()) for label, points in groups.items()]
+
+
+def _read_rows(path: Path) -> list[tuple[int, list[str]]]:
+    """The rows that are not blank, each with its line number."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_TABLE + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
+    if len(content) > LARGEST_TABLE:
+        raise InputError(f"{path} is over 32 MiB, too large for a table of runs")
+    text = content.decode(marked_encoding(content) or "utf-8", errors="replace").removeprefix("\ufeff")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file. Save the table as CSV.")
+    text = re.sub(r"\Asep=.(?=[\r\n])", "", text)  # Excel's note of the separator
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    )
+    try:
+        rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from None
+    if len(rows) < 2:
+        raise InputError(
+            f"{path} has no rows. It needs a first row of {', '.join(_COLUMNS)}, and then one for each run."
+        )
+    return rows
+
+
+def _number(column: str, cell: str, has_decimal_comma: bool) -> float:
+    """A spreadsheet may group digits. Whether a comma does that or marks the decimals, the losses tell."""
+    grouping, decimal = ".," if has_decimal_comma else ",."
+    text = cell
+    if column != "loss" and re.fullmatch(rf"\d{{1,3}}([{grouping}'’\s]\d{{3}})+([{decimal}]\d*)?", cell):
+        text = re.sub(rf"[{grouping}'’\s]", "", cell)
+    try:
+        value = float(text.replace(decimal, "."))
+    except ValueError:
+        value = math.nan
+    if not 1e-30 < value < 1e30:
+        raise InputError(f"{column} is {reprlib.repr(cell)}, but should be a positive number. Mend or remove the row.")
+    return value

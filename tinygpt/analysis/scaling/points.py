@@ -1,0 +1,58 @@
+"""What a law is fitted to: a loss for each size and number of tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygpt.analysis.scaling.law import Floats
+
+SAME_BUDGET = 1.1
+"""Runs whose compute differs by less than this factor have the same budget."""
+
+
+@dataclass(frozen=True)
+class Points:
+    """One point for each size and number of tokens in a group of runs, with the mean loss of its runs."""
+
+    corpus: str | None
+    group: str
+    parameters: Floats
+    tokens: Floats
+    flops: Floats
+    losses: Floats
+    runs: int
+    notes: Sequence[str] = ()
+
+    @property
+    def name(self) -> str:
+        return " on ".join(filter(None, [self.group, self.corpus])) or "the runs"
+
+    def only(self, kept: Any) -> "Points":
+        return replace(
+            self, **{name: getattr(self, name)[kept] for name in ("parameters", "tokens", "flops", "losses")}
+        )
+
+    def budgets(self) -> list[Any]:
+        """The indices, by rising size, of each set of three or more points that have about the same compute."""
+        order = np.argsort(self.flops)
+        sets = np.split(order, 1 + np.flatnonzero(self.flops[order][1:] > SAME_BUDGET * self.flops[order][:-1]))
+        even = [it for it in sets if len(it) >= 3 and self.flops[it[-1]] <= SAME_BUDGET * self.flops[it[0]]]
+        # Among scattered points a few agree by chance.
+        return [it[np.argsort(self.parameters[it])] for it in even] if 2 * sum(map(len, even)) > len(order) else []
+
+
+class Point(NamedTuple):
+    parameters: float
+    tokens: float
+    flops: float
+    losses: list[float]
+
+
+def gathered(corpus: str | None, group: str, rows: Iterable[Point], notes: Sequence[str] = ()) -> Points:
+    ordered = sorted(rows)  # So that the order of a table's rows moves no interval.
+    columns = np.array([(*row[:3], geometric_mean(row.losses)) for row in ordered], float).reshape(-1, 4).T
+    parameters, tokens, flops, losses = columns
+    return Points(corpus, group, parameters, tokens, flops, losses, sum(len(row.losses) for row in ordered), notes)
