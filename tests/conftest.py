@@ -21,6 +21,7 @@ _HOME = Path(tempfile.mkdtemp(prefix="tests-"))
 go_offline(_HOME)
 os.environ.update(TMPDIR=str(_HOME), OMP_NUM_THREADS="1")
 tempfile.tempdir = None
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of hundreds of commands would compile the source again.
 # A shell makes its background jobs ignore Ctrl-C, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -94,8 +94,7 @@ def test_an_escape_in_a_name_never_reaches_the_terminal(tinygpt, tmp_path):
 def test_a_sweeps_own_server_has_a_password(tmp_path):
     endless = ("sweep", "--corpus", "builtin:prose", "--steps", 10**8)
     with background(COMMAND, *endless, folder=tmp_path, env={"PREFECT_HOME": str(tmp_path)}) as sweep:
-        sweep.until(lambda: "Training" in sweep.err)
-        words = sweep.descendants("uvicorn")[0].cmdline()
+        words = sweep.until(lambda: sweep.descendants("uvicorn"))[0].cmdline()
         url = f"http://127.0.0.1:{words[words.index('--port') + 1]}/api"
-        assert responds(f"{url}/health")
+        sweep.until(lambda: responds(f"{url}/health"))
         assert httpx.post(f"{url}/logs/filter", trust_env=False).status_code == 401

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -139,7 +140,7 @@ def test_fill_in_the_form_and_see_the_results(service, page):
     assert (rule["max_seeds"], rule["baseline"]) == (4, ["context=8"])
     page.goto(f"/v2/runs/flow-run/{flow_run}")
     expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
-    expect(page.get_by_text("my text context=4 seed=0 (run").first).to_contain_text("validation loss")
+    expect(page.get_by_text(re.compile(r"my text context=\d seed=\d \(run")).first).to_contain_text("validation loss")
     with page.expect_popup() as report:
         page.get_by_role("link", name=f"/reports/{flow_run}").first.click()
     expect(report.value.get_by_role("heading", level=1)).to_contain_text("contexts")

@@ -1,5 +1,6 @@
 """The `tinygpt` command: its subcommands, and how errors end it."""
 
+import gc
 import logging
 import os
 import signal
@@ -110,6 +111,7 @@ def _run() -> int:
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # At the default, collecting takes a seventh of the time of the imports.
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainText())
     logging.getLogger("tinygpt").addHandler(handler)

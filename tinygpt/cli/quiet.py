@@ -17,6 +17,7 @@ def quiet_prefect() -> Iterator[None]:
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
     os.environ.setdefault("DO_NOT_TRACK", "1")
     os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")
+    logging.getLogger("distributed.client").addFilter(lambda _: False)  # Dask gives this one a level of its own.
     logging.raiseExceptions = False
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"(prefect|distributed)\b")

@@ -127,7 +127,7 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
     from tinygpt.system.store_paths import report_key
 
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
-    with prepare(request) as submission, early_trainers(submission), quiet_prefect():
+    with quiet_prefect(), prepare(request) as submission, early_trainers(submission):
         has_server = _has_working_server()
         state, failure, progress = None, None, terminal_progress(as_json=as_json)
         try:

@@ -34,8 +34,8 @@ R = TypeVar("R")
 
 _log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 4
-_RECORDING_SECONDS = 0.6
-"""A temporary server records tasks in batches, four times a second."""
+_RECORDING_SECONDS = 1.2
+"""The server records tasks in batches, once a second."""
 
 
 def tinygpt_flow(function: Callable[P, R]) -> "TinyGPTFlow[P, R]":
