@@ -1,5 +1,7 @@
 """Who leads, who may still be the best, and who is out."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -67,3 +69,18 @@ def test_equal_groups_are_seldom_ruled_out(sweeps):
             equal.add(random.normal(2, 0.1, 8).tolist(), {"model.width": width})
         wrong += not compare(equal.selection()).table["contender"].all()
     assert wrong <= 2
+
+
+def test_a_group_whose_runs_all_failed_is_no_contender_and_leaves_the_lead_open(sweeps):
+    sweeps.add(noisy(2, 0), {RATE: 1}).add(["failed"] * 3, {RATE: 2})
+    opening = as_terminal(compare(sweeps.selection())).partition("Its best run")[0]
+    assert "learning_rate=1 leads" in opening and "Every run failed: learning_rate=2." in opening
+    assert "Cannot yet be told" not in opening
+
+
+def test_a_group_that_loses_to_a_runner_up_is_out_though_the_leader_is_too_noisy_to_beat_it(sweeps):
+    for width, (mean, std) in enumerate([(3, 2), (1.9, 1), (2, 0.01), (2.1, 0.01)]):
+        sweeps.add([mean - std, mean + std] * 3, {"model.width": width})
+    found = compare(sweeps.selection())
+    assert [found.standings[group] for group in found.groups] == ["contender", "leader", "contender", "out"]
+    assert re.search(r"Behind a group that is out[^*]*width=0\.", as_terminal(found))

@@ -13,9 +13,10 @@ from tinygpt.analysis.baselines import check_baseline, choose_baselines, is_best
 from tinygpt.analysis.caveats import caveats, too_few_seeds
 from tinygpt.analysis.conditions import Conditions
 from tinygpt.analysis.groups import METRICS, Group, Grouping, group_runs
-from tinygpt.analysis.intervals import ERROR_RATE, Difference, Sample, radius, win_probability
+from tinygpt.analysis.intervals import ERROR_RATE, Sample, radius
+from tinygpt.analysis.judge import Judge, interval_columns
 from tinygpt.analysis.selection import Selection
-from tinygpt.analysis.standings import Standing, error_rate_of_pairs, ranking, standing
+from tinygpt.analysis.standings import Standing, error_rate_of_pairs, ranking, standings_of
 from tinygpt.analysis.tuning import Tuning, edge_warnings, tunings, unfinished_searches
 from tinygpt.system.errors import InputError, Problems, did_you_mean
 
@@ -99,7 +100,7 @@ def compare(
     values = {group: group.by_seed(chosen) for group in grouping.groups}
     rankings = {text: ranking(groups, values) for text, groups in grouping.by_text.items()}
     leaders = {text: ranked[0] for text, ranked in rankings.items() if ranked}
-    with_leader = _Judge(values, chosen, margin, grouping.pooled, error_rate_of_pairs(grouping))
+    with_leader = Judge(values, chosen, margin, grouping.pooled, error_rate_of_pairs(grouping))
     if is_best(baseline):
         baselines, judge = {text: its[0] for text, its in grouping.by_text.items()} | leaders, with_leader
     else:
@@ -109,7 +110,7 @@ def compare(
         judge = replace(with_leader, error_rate=ERROR_RATE / max(1, family))
 
     ranks = {group: place for ranked in rankings.values() for place, group in enumerate(ranked, 1)}
-    rows, undecided = {}, set()
+    rows, undecided = dict[Group, dict[str, Any]](), set()
     for group in grouping.groups:
         row = rows[group] = _summary(group, values[group], chosen) | {"rank": ranks.get(group)}
         if base := baselines.get(group.scored_on):
@@ -120,7 +121,8 @@ def compare(
                 undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
     standings: dict[Group, Standing] = {}
     for text, groups in grouping.by_text.items():
-        standings |= _standings(groups, leaders.get(text), baselines.get(text), rows, with_leader)
+        verdicts = {group: rows[group]["verdict"] for group in groups}
+        standings |= standings_of(rankings[text], baselines.get(text), verdicts, with_leader)
     for group, row in rows.items():
         row["contender"] = standings[group].may_be_best
 
@@ -130,7 +132,7 @@ def compare(
     table = pl.DataFrame(list(rows.values()), schema=COLUMNS)
     adds_seeds = any((plan.rule or {}).get("max_seeds") for plan in selection.plans[-1:])
     headlines = (
-        *unfinished_searches(selection.plans),
+        *unfinished_searches(selection),
         *too_few_seeds(grouping, baselines, judge.error_rate, adds_seeds=adds_seeds),
     )
     if not grouping.groups and not headlines:
@@ -214,74 +216,8 @@ def _summary(group: Group, values: Mapping[int, float], metric: str) -> dict[str
         row |= {"mean": fmean(values.values()), "best": best.metrics[metric], "best_run_id": best.run_id}
     if len(values) > 1 and math.isfinite((sample := Sample.of(list(values.values()))).variance):
         row |= {"std": math.sqrt(sample.variance)}
-        row |= _interval("mean", sample.mean - (reach := radius([sample])), sample.mean + reach)
+        row |= interval_columns("mean", sample.mean - (reach := radius([sample])), sample.mean + reach)
     return row
-
-
-def _interval(name: str, low: float, high: float) -> dict[str, float]:
-    return {f"{name}_low": low, f"{name}_high": high} if math.isfinite(high - low) else {}
-
-
-@dataclass(frozen=True)
-class _Judge:
-    """Compares one group with another."""
-
-    values: Mapping[Group, Mapping[int, float]]
-    metric: str
-    margin: float
-    pooled: Sequence[str]
-    error_rate: float
-
-    def columns(self, group: Group, base: Group, *, count_seeds: bool = True) -> dict[str, Any]:
-        """The difference, its interval and the verdict, and some flags for the notes."""
-        mine, theirs = self.values[group], self.values[base]
-        if not mine or not theirs:
-            return {}
-        # If the two sides average over different values of a pooled key, that could explain any difference.
-        if self.pooled and group.mix(self.pooled, self.metric) != base.mix(self.pooled, self.metric):
-            return {"confounded": True}
-        if min(len(mine), len(theirs)) == 1:
-            return {"difference": fmean(mine.values()) - fmean(theirs.values())}
-        pairable = group.shares_draws_with(base)
-        difference = Difference.between(mine, theirs, pairable=pairable, error_rate=self.error_rate)
-        verdict: str | None = difference.verdict(self.margin)
-        # A loss that blew up swamps the spread, so "undecided" would mislead. Only a verdict against that side stands.
-        if (group.blown_up and verdict != "worse") or (base.blown_up and verdict != "better"):
-            verdict = None
-        # The mean leaves out diverged runs, so a group that diverges more often is not called better.
-        withheld = verdict == "better" and group.divergence_rate > base.divergence_rate
-        return _interval("difference", *difference.interval) | {
-            "paired": difference.paired,
-            "difference": difference.estimate,
-            "win_probability": win_probability(list(mine.values()), list(theirs.values())),
-            "verdict": "undecided" if withheld else verdict,
-            "seeds_needed": difference.seeds_needed(self.margin) if count_seeds and verdict == "undecided" else None,
-            "withheld": withheld,
-            "partial": difference.paired and mine.keys() != theirs.keys(),
-        }
-
-
-def _standings(
-    groups: Sequence[Group],
-    leader: Group | None,
-    base: Group | None,
-    rows: Mapping[Group, Mapping[str, Any]],
-    judge: _Judge,
-) -> dict[Group, Standing]:
-    """Judge each group against the leader. What has lost to another in the baseline's verdicts is out too."""
-    found = {}
-    for group in groups:
-        against_leader, against_base = None, rows[group]["verdict"]
-        if group is base:
-            against_base = "worse" if any(rows[other]["verdict"] == "better" for other in groups) else None
-        if leader and leader is base:
-            against_leader = against_base
-        elif leader and group is base and rows[leader]["verdict"] == "equivalent":
-            against_leader = "equivalent"
-        elif leader and group is not leader:
-            against_leader = judge.columns(group, leader, count_seeds=False).get("verdict")
-        found[group] = standing(group, judge.metric, leads=group is leader, verdicts=[against_leader, against_base])
-    return found
 
 
 def _seeds_would_help(row: Mapping[str, Any], group: Group, base: Group, metric: str) -> bool:

@@ -7,12 +7,15 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from tinygpt.analysis.caveats import counted, names_in_sentences
 from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.groups import Group
+from tinygpt.analysis.selection import Selection
+from tinygpt.outcomes import STORED
 from tinygpt.settings.resolve import fields
-from tinygpt.store.records import Plan, Range, Search, Trial
+from tinygpt.store.records import Range, Search, Trial
 
 _EDGE = 0.1
 """A value lies at the edge if it is within this share of the range, on the range's own scale, from one end."""
@@ -61,9 +64,9 @@ def tunings(groups: Sequence[Group], *, is_rescored: bool) -> list[Tuning]:
     return found
 
 
-def unfinished_searches(plans: Sequence[Plan]) -> Iterator[str]:
+def unfinished_searches(selection: Selection) -> Iterator[str]:
     """Say which groups have no winner, and so no row, in the newest sweep of each name."""
-    newest = {plan.sweep: plan for plan in plans}.values()
+    newest = {plan.sweep: plan for plan in selection.plans}.values()
     searching = []
     for search in (it for plan in newest for it in plan.searches if it.chosen is None):
         last = [trial.attempts[-1] for trial in search.trials]
@@ -74,7 +77,11 @@ def unfinished_searches(plans: Sequence[Plan]) -> Iterator[str]:
         else:
             searching.append(search)
     if searching:
-        done, budget = sum(len(scored_trials(it)) for it in searching), sum(it.budget for it in searching)
+        # A plan gets a round's scores only once the round has ended.
+        ended = selection.members.group_by("config_id").agg(pl.col("status").is_in(STORED).all()).filter("status")
+        stored, first = set(ended["config_id"]), [trial.attempts[0] for it in searching for trial in it.trials]
+        done = sum(it.config_id in stored or _is_over(it.config_id, it.scores) for it in first)
+        budget = sum(it.budget for it in searching)
         yield (
             f"Still tuning {counted(len(searching), 'group')}: {done:,} of {counted(budget, 'trial')} have a score. "
             "If the sweep has stopped, submit it again."

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from tinygpt.analysis.caveats import counted, listed
 from tinygpt.analysis.groups import BLOWN_UP
@@ -22,7 +23,7 @@ def who_leads(part: Part) -> tuple[str, list[str]] | None:
     names: dict[Standing, list[str]] = {}
     for row in others:
         names.setdefault(row["standing"], []).append(row["group"])
-    is_open = Standing.CONTENDER in names
+    is_open = Standing.CONTENDER in names or Standing.FAILED in names
     verb = "leads" if is_open else "is among the best" if Standing.EQUIVALENT in names else "is the best"
     openings = {
         Standing.CONTENDER: "Cannot yet be told from it",
@@ -30,6 +31,7 @@ def who_leads(part: Part) -> tuple[str, list[str]] | None:
         Standing.OUT: "Out",
         Standing.BLEW_UP: "Blew up",
         Standing.NO_SCORE: "No score",
+        Standing.FAILED: "Every run failed",
     }
     details = []
     for standing, words in openings.items():
@@ -41,6 +43,11 @@ def who_leads(part: Part) -> tuple[str, list[str]] | None:
                 details.append(f"{words}{f' ({len(its):,} groups)' * (len(its) > 2)}: {text}.")
     if lower := [row["group"] for row in others if row["contender"] and row["rank"] and row["mean"] < first["mean"]]:
         details.append(f"Lower when they finish, but diverged more often: {listed(lower)}.")
+    behind = dropwhile(lambda row: row["standing"] != Standing.OUT, others)
+    if unsure := [row["group"] for row in behind if row["standing"] == Standing.CONTENDER and row["rank"]]:
+        details.append(
+            f"Behind a group that is out, but with too few seeds for their spread to be sure: {listed(unsure)}."
+        )
     score = f"a mean {first['metric']} of {number_text(first['mean'])}"
     return f"{first['group']} {verb} on {part.text}, with {score}.", [
         *details,
