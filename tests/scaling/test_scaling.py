@@ -52,7 +52,7 @@ def test_the_best_size_is_the_least_of_its_budgets_curve_and_a_bent_law_misses_t
     bent = fit(replace(points, losses=points.losses + 0.05 * (points.flops > 9e19)))
     assert (bent.held_out.points, bent.held_out.mean_miss) == (6, pytest.approx(-0.05, abs=1e-3))
     assert re.search(
-        r"At 1e\+18 FLOPs .* edge .* Add a smaller", " ".join(fit(points.only(points.parameters > 1e8)).warnings())
+        r"At 1e18 FLOPs .* edge .* Add a smaller", " ".join(fit(points.only(points.parameters > 1e8)).warnings())
     )
 
 
@@ -86,7 +86,36 @@ def test_a_verdict_across_scale(changes, noise, expected):
     [verdict] = as_json(found := study(groups, "loss"), Questions())["verdicts"]
     assert (verdict["verdict"], verdict["trend"]) == expected[:2]
     assert expected[2] is None or verdict["saving"] == pytest.approx(expected[2], rel=0.01)
-    assert f"seed 1 against seed 0: {expected[0]}." in as_terminal(found, Questions())
+    shown = " ".join(as_terminal(found, Questions()).split())
+    assert shown.startswith(f"seed 1 against seed 0: {expected[0]}.")
+    assert expected[2] is None or f"seed {int(expected[2] < 1)} needs 2 (" in shown
+
+
+def test_a_point_far_from_the_law_is_named_and_widens_no_interval():
+    clean = simulated(*grid(5, 3), 0.003, 0)
+    losses = clean.losses.copy()
+    losses[7] = 45
+    found = fit(replace(clean, losses=losses))
+    assert "(loss 45)" in next(found.warnings()) and len(found.residuals) == 14
+    assert found.predict(1e9, 1e10) == pytest.approx(fit(clean).predict(1e9, 1e10), rel=0.02)
+
+
+def test_a_prediction_far_beyond_the_runs_gets_a_warning():
+    found = fit(simulated(*grid(5, 3), 0.003, 0))
+    for questions, is_far in [
+        (Questions([1e21]), False),
+        (Questions([1e23]), True),
+        (Questions((), [1e11], [1e12]), True),
+    ]:
+        assert ("may not hold that far" in " ".join(questions.warnings_for(found))) == is_far
+
+
+def test_a_tables_alternatives_are_not_averaged_silently(tmp_path):
+    rows = [f"{size},1e6,{loss},{name},{loss}" for size in (1, 2, 3) for name, loss in (("a", 2), ("b", 3))]
+    (tmp_path / "runs.csv").write_text("\n".join(["parameters,tokens,loss,opt,seed", *rows]))
+    [pooled] = table_points(tmp_path / "runs.csv")
+    assert "whatever their opt. " in pooled.notes[0]
+    assert not any(it.notes for it in table_points(tmp_path / "runs.csv", ["opt"]))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +134,12 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [("1,2,#N/A", "line 3: loss is '#N/A'"), ("0,2,3", "line 3: parameters is '0'"), ("1,2,3,5", "line 3: it has 4")],
+    [
+        ("1,2,#N/A", "line 3: loss is '#N/A'"),
+        ("0,2,3", "line 3: parameters is '0'"),
+        ("1,2,3,5", "line 3: it has 4"),
+        ("0.0125,2,3", "Write millions out"),
+    ],
 )
 def test_a_bad_row_is_named(tmp_path, row, message):
     (tmp_path / "runs.csv").write_text(f"parameters,tokens,loss\n1,2,3\n{row}\n")
@@ -150,5 +184,5 @@ def test_a_sweep_with_a_law_gets_a_section_in_its_report_and_a_fit_from_python(t
 def test_the_report_draws_the_frontier_the_budgets_and_the_residuals():
     with Renderer() as renderer:
         drawn = [renderer.draw(it) for it in fit_part(fit(simulated(*grid(5, 3), 0.003, 0)), "loss")["charts"]]
-    for svg, words in zip(drawn, ["training FLOPs", "1e+18 FLOPs", "% above the law"], strict=True):
+    for svg, words in zip(drawn, ["training FLOPs", "1e18 FLOPs", "% above the law"], strict=True):
         assert words in svg

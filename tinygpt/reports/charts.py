@@ -163,8 +163,9 @@ def _curves(selection: Selection, part: Part) -> tuple[str, pl.DataFrame]:
     curves = curves.filter(split=split)
     # A spike that a run recovered from is cut off, or it would flatten every curve.
     ends = pl.max_horizontal(pl.col("mean").first(), pl.col("mean").last()).over("label").max()
+    unit = "spikes cut off" if curves.select((pl.col("mean") > 1.5 * ends).any()).item() else "nats per token"
     curves = curves.with_columns(pl.col("mean", "low", "high").clip(upper_bound=1.5 * ends))
-    return f"{'training-batch' if split == 'batch' else split} loss (nats per token)", curves.drop("split", "stretch")
+    return f"{'training-batch' if split == 'batch' else split} loss ({unit})", curves.drop("split", "stretch")
 
 
 def _curve_layers(curves: pl.DataFrame, against: str, title: str, colour: alt.Color, *, log: bool) -> alt.LayerChart:

@@ -1,13 +1,14 @@
 """The report: one HTML file with nothing to fetch and no scripts. report.html lays it out."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any
 
 import polars as pl
 from jinja2 import Environment, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from tinygpt.analysis.caveats import counted, names_in_sentences
 from tinygpt.analysis.comparison import Comparison, compare
@@ -60,6 +61,7 @@ def render_report(
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"visible": visible, "counted": counted}
+    environment.filters["with_code"] = lambda text: Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
     environment.filters["breakable"] = lambda text: Markup("_<wbr>").join(text.split("_"))
     environment.filters["svg"] = lambda chart: Markup(renderer.draw(chart) or "")
     sweeps = selection.members["sweep_id"].n_unique()

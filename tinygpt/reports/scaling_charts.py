@@ -8,18 +8,19 @@ import numpy as np
 
 from tinygpt.analysis.scaling.fit import Fit
 from tinygpt.analysis.scaling.from_sweeps import sweep_points
-from tinygpt.analysis.scaling.study import study
+from tinygpt.analysis.scaling.points import flops_text
+from tinygpt.analysis.scaling.study import Questions, study
 from tinygpt.analysis.selection import Selection
 from tinygpt.reports.charts import empty_chart, fitted_scale, panel
-from tinygpt.reports.parts import PALETTE
 from tinygpt.reports.renderer import Chart
-from tinygpt.reports.scaling_text import checks, law_sentence, verdict_sentence
+from tinygpt.reports.scaling_text import answers, checks, coefficients_sentence, law_sentence, verdict_sentence
 from tinygpt.system.errors import InputError
 
 MOST_FITS = 4
 
 _LINE_POINTS = 40
 _MOST_DOTS = 1000
+_MOST_BUDGETS = 8
 
 
 def scaling_section(selection: Selection) -> dict[str, Any] | None:
@@ -42,7 +43,11 @@ def scaling_section(selection: Selection) -> dict[str, Any] | None:
 def fit_part(fit: Fit, metric: str) -> dict[str, Any]:
     return {
         "name": fit.points.name,
-        "sentences": [law_sentence(fit, metric), *checks(fit)],
+        "sentences": [
+            *answers(fit, Questions()),
+            f"{law_sentence(fit, metric)} {coefficients_sentence(fit)}",
+            *checks(fit, Questions()),
+        ],
         "charts": list(filter(None, [_frontier(fit, metric), _budgets(fit, metric), _residuals(fit)])),
         "caption": "One dot for each size and budget. The lines are the law's: the lowest loss that compute can buy, "
         "and each budget's loss over size. A pattern in the last chart means that the law does not fit.",
@@ -82,14 +87,15 @@ def _frontier(fit: Fit, metric: str) -> Chart:
 
 def _budgets(fit: Fit, metric: str) -> Chart | None:
     points, rows, names = fit.points, [], []
-    for indices in points.budgets()[-len(PALETTE) :]:
+    for indices in points.budgets()[-_MOST_BUDGETS:]:
         its = points.only(indices)
-        names.append(name := f"{its.flops.min():.2g} FLOPs")
+        names.append(name := f"{flops_text(its.flops.min())} FLOPs")
         sizes = np.geomspace(its.parameters[0], its.parameters[-1], _LINE_POINTS)
         tokens = np.exp(np.interp(np.log(sizes), np.log(its.parameters), np.log(its.tokens)))
         rows += _rows("dot", x=its.parameters, y=its.losses, budget=name)
         rows += _rows("line", x=sizes, y=fit.laws.first().loss(sizes, tokens), budget=name)
-    colour = alt.Color("budget:N", title=None, scale=alt.Scale(domain=names, range=list(PALETTE)))
+    shades = alt.SchemeParams("purples", extent=[0.45, 1])  # No group has these colours.
+    colour = alt.Color("budget:O", title=None, scale=alt.Scale(domain=names, scheme=shades))
     return _drawn(rows, _log_axis("parameters"), metric, colour, colours_lines=True) if rows else None
 
 

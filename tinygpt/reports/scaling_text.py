@@ -1,10 +1,12 @@
 """A scaling study in words and tables."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tinygpt.analysis.scaling.fit import COEFFICIENTS, Estimate, Fit
+from tinygpt.analysis.scaling.points import flops_text
 from tinygpt.analysis.scaling.study import Questions, Study
 from tinygpt.analysis.scaling.verdicts import Verdict
 from tinygpt.reports.terminal import bullet, table, wrapped
@@ -35,28 +37,52 @@ def law_sentence(fit: Fit, metric: str) -> str:
     )
 
 
-def checks(fit: Fit) -> Iterator[str]:
+def checks(fit: Fit, questions: Questions) -> Iterator[str]:
     """The miss on the largest budget, and the warnings."""
     if held := fit.held_out:
         yield (
-            f"Fitted without the largest budget (up to {held.flops:.2g} FLOPs), the law predicts its {held.points:,} "
-            f"points {abs(held.mean_miss):.4f} too {'high' if held.mean_miss > 0 else 'low'} on average, and misses "
-            f"one by {abs(held.largest_miss):.4f}."
+            f"Fitted without the largest budget, the law misses its {held.points:,} points (at up to "
+            f"{flops_text(held.flops)} FLOPs) by {held.mean_distance:.4f} on average. The worst prediction is "
+            f"{abs(held.largest_miss):.4f} too {'high' if held.largest_miss > 0 else 'low'}."
         )
-    yield from fit.warnings()
+    yield from questions.warnings_for(fit)
 
 
 def verdict_sentence(verdict: Verdict) -> str:
-    def saving(estimate: Estimate) -> str:
-        return _with_interval(estimate, "{:.3g}".format)
+    """The factors are the compute of the one that is behind over that of the one ahead."""
+    is_ahead = verdict.at_middle.value >= 1
+    ahead, behind = (verdict.group, verdict.baseline) if is_ahead else (verdict.baseline, verdict.group)
+
+    def factor(saving: Estimate) -> str:
+        inverse = Estimate(*(1 / it if it else math.inf for it in (saving.value, saving.high, saving.low)))
+        return _with_interval(saving if is_ahead else inverse, "{:.3g}".format)
 
     where = f" on {verdict.corpus}" if verdict.corpus else ""
     trend = _TRENDS[verdict.trend] if verdict.verdict != "undecided" else _TRENDS[verdict.trend].replace("lead", "gap")
+    smallest, largest = map(flops_text, verdict.flops)
     return (
-        f"{verdict.group} against {verdict.baseline}{where}: {verdict.verdict}. For the same loss, {verdict.baseline} "
-        f"needs {saving(verdict.at_middle)} times its compute. {trend}: that factor is {saving(verdict.at_smallest)} "
-        f"at {verdict.flops[0]:.2g} FLOPs, and {saving(verdict.at_largest)} at {verdict.flops[1]:.2g}."
+        f"{verdict.group} against {verdict.baseline}{where}: {verdict.verdict}. For the same loss, {behind} needs "
+        f"{factor(verdict.at_middle)} times the compute of {ahead}. {trend}: that factor is "
+        f"{factor(verdict.at_smallest)} at {smallest} FLOPs, and {factor(verdict.at_largest)} at {largest}."
     )
+
+
+def answers(fit: Fit, questions: Questions) -> Iterator[str]:
+    """The best size for each budget, and the predictions."""
+    for flops in questions.budgets_for(fit):
+        best = fit.best(flops)
+        size, tokens = (_with_interval(best[name], _count) for name in ("parameters", "tokens"))
+        loss = _with_interval(best["loss"], number_text)
+        budget = flops_text(flops, 3)
+        yield f"{budget} FLOPs are best spent on {size} parameters and {tokens} tokens, for a loss of {loss}."
+    for run in questions.runs_for(fit):
+        loss = _with_interval(fit.predict(*run), number_text)
+        yield "{} parameters on {} tokens should reach {}.".format(*map(_count, run), loss)
+
+
+def coefficients_sentence(fit: Fit) -> str:
+    ranges = (f"{name} {fit.coefficient(name).low:.3g} to {fit.coefficient(name).high:.3g}" for name in COEFFICIENTS)
+    return f"The 95% intervals: {', '.join(ranges)}."
 
 
 def _fit_lines(fit: Fit, metric: str, questions: Questions) -> Iterator[str]:
@@ -65,24 +91,16 @@ def _fit_lines(fit: Fit, metric: str, questions: Questions) -> Iterator[str]:
     yield from [*wrapped(law_sentence(fit, metric)), ""]
     rows = [[name, *(f"{it:.4g}" for it in fit.coefficient(name))] for name in COEFFICIENTS]
     yield from [*table(["", "fit", "95% from", "to"], rows, right=["fit", "95% from", "to"]), ""]
-    for flops in questions.budgets_for(fit):
-        best = fit.best(flops)
-        size, tokens = (_with_interval(best[name], _count) for name in ("parameters", "tokens"))
-        loss = _with_interval(best["loss"], number_text)
-        yield from wrapped(
-            f"{flops:.3g} FLOPs are best spent on {size} parameters and {tokens} tokens, for a loss of {loss}."
-        )
-    for run in questions.runs_for(fit):
-        loss = _with_interval(fit.predict(*run), number_text)
-        yield from wrapped("{} parameters on {} tokens should reach {}.".format(*map(_count, run), loss))
+    for answer in answers(fit, questions):
+        yield from wrapped(answer)
     yield ""
-    for check in checks(fit):
+    for check in checks(fit, questions):
         yield from bullet(check)
     yield ""
 
 
 def as_terminal(study: Study, questions: Questions) -> str:
-    lines = [line for fit in study.fits for line in _fit_lines(fit, study.metric, questions)]
-    lines += [line for verdict in study.verdicts for line in (*wrapped(verdict_sentence(verdict)), "")]
+    lines = [line for verdict in study.verdicts for line in (*wrapped(verdict_sentence(verdict)), "")]
+    lines += [line for fit in study.fits for line in _fit_lines(fit, study.metric, questions)]
     lines += [line for note in study.notes for line in bullet(note)]
     return "\n".join(lines).rstrip()

@@ -1,14 +1,15 @@
 """The law of one group of runs, what it predicts, and the checks of that fit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from tinygpt.analysis.caveats import listed
 from tinygpt.analysis.scaling.law import UNKNOWNS, Cost, Floats, Laws, fit_laws
-from tinygpt.analysis.scaling.points import SAME_BUDGET, Points
+from tinygpt.analysis.scaling.points import SAME_BUDGET, Points, flops_text
 from tinygpt.system.errors import InputError
 
 LEAST_POINTS = 8
@@ -41,6 +42,8 @@ class HeldOut(NamedTuple):
     mean_miss: float
     """Predicted less actual loss."""
     largest_miss: float
+    mean_distance: float
+    """The mean size of the misses, whatever their signs."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,9 @@ class Fit:
         law = fit_laws(rest.parameters, rest.tokens, rest.losses, resamples=0)
         misses = law.loss(largest.parameters, largest.tokens) - largest.losses
         worst = float(misses[np.abs(misses).argmax()])
-        return HeldOut(float(largest.flops.max()), len(misses), float(misses.mean()), worst)
+        return HeldOut(
+            float(largest.flops.max()), len(misses), float(misses.mean()), worst, float(np.abs(misses).mean())
+        )
 
     def warnings(self) -> Iterator[str]:
         points = self.points
@@ -100,7 +105,7 @@ class Fit:
             if (place := int(points.losses[indices].argmin())) in (0, len(indices) - 1):
                 size = points.parameters[indices[place]]
                 yield (
-                    f"At {points.flops[indices].min():.2g} FLOPs the best size is at the edge of those tried "
+                    f"At {flops_text(points.flops[indices].min())} FLOPs the best size is at the edge of those tried "
                     f"({size:,.0f} parameters). Add a {'larger' if place else 'smaller'} one."
                 )
         if self.held_out is None:
@@ -136,11 +141,35 @@ def _lack(points: Points) -> str | None:
 def fit(points: Points, seed: int = 0) -> Fit:
     """Raises InputError, with what to add, if the points cannot determine the law."""
     if not (lack := _lack(points)):
-        laws = fit_laws(points.parameters, points.tokens, points.losses, seed)
-        found = Fit(points, laws, Cost.fitted(points.parameters, points.flops / points.tokens))
+        found = _fitted(points, seed)
+        if (rest := _without_outliers(found)) and not _lack(rest):
+            found = _fitted(rest, seed)
         if not (lack := _flat_side(found)):
             return found
     raise InputError(f"cannot fit a scaling law to {points.name}: {lack}.")
+
+
+def _fitted(points: Points, seed: int) -> Fit:
+    laws = fit_laws(points.parameters, points.tokens, points.losses, seed)
+    return Fit(points, laws, Cost.fitted(points.parameters, points.flops / points.tokens))
+
+
+def _without_outliers(found: Fit) -> Points | None:
+    """The fit itself shrugs off a mistyped loss or a run gone wrong, but the intervals would not.
+
+    None if there is no such point, or so many that it is the law that is wrong.
+    """
+    points = found.points
+    is_far = np.abs(found.residuals) > max(0.1, 20 * float(np.median(found.scatter)))
+    if not 0 < is_far.sum() <= max(1, len(is_far) // 10):
+        return None
+    far = points.only(is_far)
+    names = listed(
+        f"{size:,.0f} parameters on {tokens:,.0f} tokens (loss {loss:.4g})"
+        for size, tokens, loss in zip(far.parameters, far.tokens, far.losses, strict=True)
+    )
+    note = f"Left out for lying far from the law: {names}. Check for a mistyped loss or a run that went wrong."
+    return replace(points.only(~is_far), notes=[*points.notes, note])
 
 
 def _flat_side(found: Fit) -> str | None:

@@ -5,7 +5,7 @@ import io
 import math
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tinygpt.analysis.scaling.points import Point, Points, gathered
@@ -41,7 +41,20 @@ def table_points(path: Path, by: Sequence[str] = ()) -> list[Points]:
         if len(problems.found) == _MOST_NAMED:
             break
     problems.check()
-    return [gathered(None, label, points.values()) for label, points in groups.items()]
+    others = {name: at for at, name in enumerate(names) if name and name not in (*_COLUMNS, *by)}
+    notes = [*_pooled_columns([row for _, row in rows], others, sum(map(len, groups.values())))]
+    return [gathered(None, label, points.values(), notes) for label, points in groups.items()]
+
+
+def _pooled_columns(rows: Sequence[Sequence[str]], others: Mapping[str, int], points: int) -> Iterator[str]:
+    """Rows that share a point count as its seeds, which is wrong if another column makes them alternatives."""
+    counts = {name: len({cell.strip() for row in rows for cell in row[at : at + 1]}) for name, at in others.items()}
+    names = [name for name, count in counts.items() if 1 < count < points and not name.endswith("seed")]
+    if names and points < len(rows):
+        yield (
+            f"Rows with the same size and tokens are averaged, whatever their {', '.join(names[:3])}. To fit and "
+            f"compare alternatives, use --by {names[0]}."
+        )
 
 
 def _read_rows(path: Path) -> list[tuple[int, list[str]]]:
@@ -83,4 +96,6 @@ def _number(column: str, cell: str, has_decimal_comma: bool) -> float:
         value = math.nan
     if not 1e-30 < value < 1e30:
         raise InputError(f"{column} is {reprlib.repr(cell)}, but should be a positive number. Mend or remove the row.")
+    if column != "loss" and value < 100 and not value.is_integer():
+        raise InputError(f"{column} is {cell}, but should be a count. Write millions out, as in {cell}e6.")
     return value

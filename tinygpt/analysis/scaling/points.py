@@ -56,3 +56,8 @@ def gathered(corpus: str | None, group: str, rows: Iterable[Point], notes: Seque
     columns = np.array([(*row[:3], geometric_mean(row.losses)) for row in ordered], float).reshape(-1, 4).T
     parameters, tokens, flops, losses = columns
     return Points(corpus, group, parameters, tokens, flops, losses, sum(len(row.losses) for row in ordered), notes)
+
+
+def flops_text(flops: float, digits: int = 2) -> str:
+    """A budget as one types it, such as 8e11."""
+    return f"{flops:.{digits}g}".replace("e+0", "e").replace("e+", "e")

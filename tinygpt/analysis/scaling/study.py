@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from tinygpt.analysis.scaling.fit import COEFFICIENTS, Estimate, Fit, fit
-from tinygpt.analysis.scaling.points import Points
+from tinygpt.analysis.scaling.points import Points, flops_text
 from tinygpt.analysis.scaling.verdicts import Verdict, judge
 from tinygpt.system.errors import InputError
+
+FARTHEST_REACH = 100
+"""A prediction for more than this many times the largest budget gets a warning."""
 
 
 @dataclass
@@ -37,6 +40,8 @@ def study(groups: Sequence[Points], metric: str) -> Study:
         else:
             found.notes.append(f"{points.name} shares no range of compute with {baseline.points.group}.")
     if not found.fits:
+        if len(groups) > 1 and all(it.group and len(set(it.parameters)) == 1 for it in groups):
+            raise InputError("--by fits each of its values apart, and each has only one size. Leave it out.")
         raise InputError(*found.notes or ["there are no runs to fit a scaling law to"])
     return found
 
@@ -77,6 +82,13 @@ class Questions:
             for tokens in self.tokens or [float(found.cost.tokens(size, it)) for it in self.budgets_for(found)]
         ]
 
+    def warnings_for(self, found: Fit) -> list[str]:
+        """The fit's own warnings, and one if a question reaches far beyond its runs."""
+        asked = [*self.budgets, *(tokens / float(found.cost.tokens(size, 1)) for size, tokens in self.runs_for(found))]
+        reach = max(asked, default=0) / found.points.flops.max()
+        far = f"A prediction is for {flops_text(reach, 3)} times the largest budget. The law may not hold that far."
+        return [*found.warnings(), *[far] * bool(reach > FARTHEST_REACH)]
+
 
 def as_json(found: Study, questions: Questions) -> dict[str, Any]:
     """The study as JSON values. Where there is one fit, its keys are also at the top."""
@@ -95,7 +107,7 @@ def as_json(found: Study, questions: Questions) -> dict[str, Any]:
                 {"parameters": size, "tokens": tokens} | it.predict(size, tokens).as_json("loss")
                 for size, tokens in questions.runs_for(it)
             ],
-            "warnings": list(it.warnings()),
+            "warnings": questions.warnings_for(it),
         }
         for it in found.fits
     ]

@@ -9,6 +9,7 @@ from tinygpt.analysis.conditions import as_text, shown
 from tinygpt.analysis.selection import Selection
 from tinygpt.settings.identity import is_tuning_seed
 from tinygpt.settings.layers import flatten
+from tinygpt.store.run_sizes import run_size
 
 _METRICS = ("validation_loss", "best_validation_loss", "training_loss", "bits_per_byte")
 _SIZES = ("parameters", "tokens_seen", "seconds")
@@ -48,6 +49,7 @@ def _tracked(row: dict[str, Any], curve: list[dict[str, Any]]) -> TrackedRun:
     scalars = [(f"loss/{it['split']}", it["step"], it["loss"]) for it in curve]
     scalars += [("learning_rate", it["step"], it["learning_rate"]) for it in curve if it["split"] == "batch"]
     scalars += [(name, row["steps"] or 0, row[name]) for name in (*_METRICS, *_SIZES)]
+    scalars.append(("flops", row["steps"] or 0, run_size(row).flops))
     return TrackedRun(
         row["run_id"],
         " ".join([row["corpus"], *words, "tuning" if is_tuning else f"seed={row['seed']}"]),
