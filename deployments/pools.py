@@ -56,16 +56,18 @@ def check_store(pool: WorkPool | None, store: str, job_variables: dict[str, Any]
     if not any(PurePosixPath(store).is_relative_to(mount) for mount in _mounts(pool, job_variables)):
         raise InputError(
             f"the store {store} would vanish with each container of pool {pool.name}. "
-            "Give --store s3://BUCKET/PREFIX, or a folder on a volume that the pool mounts."
+            "Give --store s3://BUCKET/PREFIX, or a folder on a writable volume that the pool mounts."
         )
 
 
 def _mounts(pool: WorkPool, job_variables: dict[str, Any]) -> list[str]:
-    """Where a container of this pool has volumes that outlive it: Docker's, and those of a Kubernetes job."""
+    """Where a container of this pool has writable volumes that outlive it: Docker's, and those of a Kubernetes job."""
     docker = [str(volume).split(":") for volume in (_variables(pool) | job_variables).get("volumes") or []]
-    mounts = [parts[1] for parts in docker if len(parts) > 1 and parts[1].startswith("/")]
+    writable = [parts for parts in docker if len(parts) > 1 and "ro" not in ",".join(parts[2:]).split(",")]
+    mounts = [parts[1] for parts in writable if parts[1].startswith("/")]
     with suppress(KeyError, TypeError):
         pod = pool.base_job_template["job_configuration"]["job_manifest"]["spec"]["template"]["spec"]
         lasting = {volume["name"] for volume in pod["volumes"] if _LASTING_VOLUMES & set(volume)}
-        mounts += [it["mountPath"] for it in pod["containers"][0]["volumeMounts"] if it["name"] in lasting]
+        mounted = [it for it in pod["containers"][0]["volumeMounts"] if not it.get("readOnly")]
+        mounts += [it["mountPath"] for it in mounted if it["name"] in lasting]
     return mounts

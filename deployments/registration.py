@@ -1,5 +1,6 @@
 """The deployments, and registering them without undoing what a user changed in the UI."""
 
+import logging
 import tomllib
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -24,6 +25,7 @@ from tinygpt.store.store import locate_store
 from tinygpt.system.errors import Problems
 from tinygpt.system.paths import starting_folder
 
+_log = logging.getLogger(__name__)
 _FIRST_SWEEP = files("tinygpt.deployments") / "sweeps" / "first.toml"
 DEFAULT_POOL = "tinygpt"
 DEFAULT_CRON = "0 2 * * *"
@@ -94,6 +96,10 @@ def register_all(pool: str, store: str | None, image: str | None = None) -> list
         prepare_server(client, pool)
         for it in nightly:
             changes = _placement(it, pool, image_of(it)) if it in moving else {}
+            if changes.get("work_pool_name") and takes_image(work_pool) and (file := it.parameters.get("sweep_file")):
+                _log.warning(
+                    "schedule %s now starts containers, which need %s and its files at those paths", it.name, file
+                )
             if store and it in sharing:
                 changes["parameters"] = it.parameters | {"store": store_of(it)}
             if changes:

@@ -36,7 +36,7 @@ def plan_sweep(request: SweepRequest, state: SweepState | None, cleanup: ExitSta
         state = cleanup.enter_context(start_sweep(submission))
     summary, logger = state.summary(), get_run_logger()
     logger.info("Sweep %s has %d runs, of which %d are stored", summary.sweep_id, summary.planned, summary.reused)
-    log_report_link("When it has ended, its report opens from")
+    log_report_link("Once it has finished, its report opens from")
     logger.info("%s", state.plan.command)
     for line in state.submission.corpora.summaries:
         logger.info("%s", line)

@@ -6,15 +6,20 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from uuid import UUID
 
 import httpx
-from prefect import get_run_logger
+from prefect import get_client, get_run_logger
 from prefect.artifacts import (
     create_markdown_artifact,
     create_progress_artifact,
     update_progress_artifact,
 )
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.runtime import flow_run
 
+from tinygpt.prefect_server.page_log import in_form_words, is_deployed
 from tinygpt.prefect_server.report_link import label_report, log_report_link
 from tinygpt.reports.comparison_text import as_markdown
 from tinygpt.reports.renderer import Renderer
@@ -35,7 +40,7 @@ def progress_artifact(state: SweepState) -> Iterator[None]:
     done = threading.Event()
 
     def follow() -> None:
-        artifact, last = create_progress_artifact(0, description="Runs"), False
+        artifact, last = _earlier_progress() or create_progress_artifact(0, description="Runs"), False
         while not last:
             last = done.wait(_PROGRESS_SECONDS)
             with suppress(httpx.HTTPError, RuntimeError):  # The sweep may change its counts while they are read.
@@ -56,13 +61,23 @@ def progress_artifact(state: SweepState) -> Iterator[None]:
         get_run_logger().info("%s", " ".join(_counts(state)))
 
 
+def _earlier_progress() -> UUID | None:
+    """The progress bar from before a pause."""
+    if not is_deployed():
+        return None
+    wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [flow_run.id]}, "type": {"any_": ["progress"]}})
+    with get_client(sync_client=True) as client:
+        return next((it.id for it in client.read_artifacts(artifact_filter=wanted)), None)
+
+
 def _counts(state: SweepState) -> list[str]:
     """In short phrases, since an artifact's card cuts a long line."""
     counts = state.summary()
+    left = counts.planned - counts.trained - counts.reused - counts.failed
     return [
         *([f"Night of {state.plan.night}:"] if state.plan.night else []),
         f"{counts.planned} planned: {counts.trained} trained, {counts.reused} reused,",
-        f"{counts.diverged} diverged, {counts.failed} failed",
+        f"{counts.diverged} diverged, {counts.failed} failed" + f", {left} unfinished" * bool(left),
     ]
 
 
@@ -80,7 +95,8 @@ def publish_results(findings: Findings, renderer: Renderer, store: str, report: 
     from tinygpt.reports.charts import loss_curves_chart
 
     key = slug(findings.selection.title).lower().replace("_", "-")
-    verdicts = "\n\n".join([as_markdown(findings.comparison), *remarks])
+    worded = replace(findings.comparison, headlines=tuple(map(in_form_words, findings.comparison.headlines)))
+    verdicts = "\n\n".join([as_markdown(worded), *remarks])
     places = f"Tables:\n\n    {store}/tables\n\nReport:\n\n    {store}/{report}\n"
     try:
         create_markdown_artifact(verdicts, f"{key}-comparison", "Comparison")

@@ -18,7 +18,15 @@ TEMPLATES = files("prefect") / "server/api/collections_data/views/aggregate-work
 S3 = "s3://lab/tinygpt"
 JOB = {
     "volumes": [{"name": "kept", "persistentVolumeClaim": {}}, {"name": "lost", "emptyDir": {}}],
-    "containers": [{"volumeMounts": [{"name": "kept", "mountPath": "/data"}, {"name": "lost", "mountPath": "/lost"}]}],
+    "containers": [
+        {
+            "volumeMounts": [
+                {"name": "kept", "mountPath": "/data"},
+                {"name": "lost", "mountPath": "/lost"},
+                {"name": "kept", "mountPath": "/read", "readOnly": True},
+            ]
+        }
+    ],
 }
 
 
@@ -72,12 +80,13 @@ def test_a_container_pool_needs_an_image_and_a_lasting_store(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [("docker", {"volumes": ["/srv:/data:rw", "/lost"]}), ("kubernetes", {"job": JOB})]
+    ("kind", "options"),
+    [("docker", {"volumes": ["/srv:/data:rw", "/lost", "/srv:/read:ro,z"]}), ("kubernetes", {"job": JOB})],
 )
 @pytest.mark.slow
 def test_a_pools_own_image_and_volumes_count(server, kind, options):
     container_pool(server, kind, image="lab:2", **options)
-    for store in ("/lost/store", "/database"):
+    for store in ("/lost/store", "/database", "/read/store"):
         with pytest.raises(InputError, match="would vanish"):
             register_all(kind, store)
     register_all(kind, "/data/store")

@@ -19,7 +19,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.conftest import ROOT, need
-from tests.rigs.processes import COMMAND, background, free_port, is_alive, wait_for
+from tests.rigs.processes import COMMAND, background, free_port, frozen, is_alive, wait_for
 from tests.rigs.servers import Api
 from tests.rigs.stores import bits, table
 from tinygpt.store.plans import read_plans
@@ -90,15 +90,6 @@ def midway(service, name, **parameters):
     tasks = lambda: service.api.of_flow_run("task_runs", flow_run)  # noqa: E731
     wait_for(lambda: {it["state_type"] for it in tasks() if "seed=" in it["name"]} == {"COMPLETED", "RUNNING"}, pause=1)
     return flow_run
-
-
-@contextmanager
-def frozen(processes):
-    for process in processes:
-        process.suspend()
-    yield
-    for process in processes:
-        process.resume()
 
 
 def test_it_says_where_it_is_and_what_runs_next(service):
@@ -209,6 +200,8 @@ def test_pause_frees_the_cores_and_resume_ends_with_the_same_bits(service, page,
     choose(page, flow_run, "Resume")
     click(page, "Resume", "**/resume")
     assert api.final_state(flow_run)["type"] == "COMPLETED"
+    assert [it["type"] for it in api.of_flow_run("artifacts", flow_run)].count("progress") == 1
+    assert "Paused. Training has stopped" in api.log(flow_run)
     tinygpt("sweep", "--seeds", "0", "--context", len("pause"), "--set", steps, "--set", "audit.windows=8")
     unpaused = bits(tmp_path / "tinygpt-store")
     assert len(unpaused) == 2 and unpaused.items() <= bits(service.store).items()
@@ -223,6 +216,7 @@ def test_forms_work_untouched_and_bad_input_fails_in_the_forms_words(service, ti
     refusal = tinygpt("sweep", "--seeds", "5-1", "--set", "widht=3", status=2, env={"PREFECT_API_URL": ""}).stderr
     assert (state["type"], f"error: {state['message']}\n") == ("FAILED", refusal.replace("--set", "overrides"))
     assert "overrides: unknown key" in (log := api.log(bad)) and "--set" not in log and "Traceback" not in log
+    assert "NoneType" not in log
 
 
 def test_the_server_gives_out_nothing_but_reports(service, tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rigs.processes import COMMAND, background, is_alive, wait_for
+from tests.rigs.processes import COMMAND, background, frozen, is_alive, wait_for
 from tests.rigs.stores import bits, fill, table
 from tinygpt.store.store import Store
 
@@ -108,11 +108,17 @@ def test_a_sweep_whose_server_never_starts_ends_without_it(tmp_path, undisturbed
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_sweep_still_writes_its_tables(api, tmp_path, undisturbed, how):
-    with midway(tmp_path) as sweep:
+    def flow_runs():
+        return api.call("POST", "/flow_runs/filter", flow_runs={"name": {"like_": f"{how.name}-"}})
+
+    with midway(tmp_path, "--name", how.name) as sweep:
         trainers = sweep.trainers()
+        with frozen(trainers):  # However late the flow takes over, runs must be left.
+            sweep.until(lambda: any(api.of_flow_run("task_runs", it["id"]) for it in flow_runs()))
         os.killpg(sweep.pid, how)
         assert sweep.wait(120) == 130, sweep.err
         assert "Traceback" not in sweep.err and not any(map(is_alive, trainers))
+    assert [it["state_type"] for it in flow_runs()] == ["CANCELLED"]
     statuses = table(tmp_path, "members")["status"].to_list()
     assert set(statuses) == {"completed", "cancelled"} and table(tmp_path).height == statuses.count("completed")
 

@@ -116,3 +116,12 @@ def background(*command, folder=None, env=None, terminal=None):
         yield process
     finally:
         process.kill_all()
+
+
+@contextmanager
+def frozen(processes):
+    for process in processes:
+        process.suspend()
+    yield
+    for process in processes:
+        process.resume()

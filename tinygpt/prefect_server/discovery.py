@@ -10,8 +10,9 @@ ADDRESS_FILE = "tinygpt-server"
 def may_have_server() -> bool:
     """Whether `tinygpt serve`, or any of the places that Prefect takes its settings from, may name one."""
     home, project = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser(), Path("pyproject.toml")
+    places = home / ADDRESS_FILE, home / "profiles.toml", Path(".env"), Path("prefect.toml")
     return (
         any(map(os.environ.get, ("PREFECT_API_URL", "PREFECT_PROFILES_PATH")))
-        or any(map(os.path.exists, (home / ADDRESS_FILE, home / "profiles.toml", ".env", "prefect.toml")))
+        or any(os.access(it, os.F_OK) for it in places)
         or (os.access(project, os.R_OK) and b"tool.prefect" in project.read_bytes())
     )

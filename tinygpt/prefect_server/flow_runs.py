@@ -7,6 +7,7 @@ with a message instead of a traceback when the input is wrong or the work fails.
 import inspect
 import logging
 import pkgutil
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -74,9 +75,13 @@ class TinyGPTFlow(Flow[P, R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ending = Future[Any]()  # How the body ended, whatever Prefect then makes of it.
+        # The commands take SIGTERM for Ctrl-C. Prefect replaces that handler with one that reports a crash.
+        is_interrupt = signal.getsignal(signal.SIGTERM) is signal.default_int_handler
 
         @wraps(self.body)
         def remembered(*args: Any, **kwargs: Any) -> Any:
+            if is_interrupt and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, signal.default_int_handler)
             try:
                 ending.set_result(self.body(*args, **kwargs))
             except BaseException as error:

@@ -38,7 +38,15 @@ def with_fields(message: str, fields: Collection[str]) -> str:
         name = (found[1] or "").replace("-", "_")
         return next((it for it in (name, _FIELDS.get(name)) if it in fields and it), found[0])
 
-    return re.sub(r"`[^`]*`|(?<!\w)'[^']*'|(?<![^\s(])--([a-z][a-z-]*)", field, message)
+    worded = re.sub(r"`[^`]*`|(?<!\w)'[^']*'|(?<![^\s(])--([a-z][a-z-]*)", field, message)
+    return re.sub(r"\b(\w+) \(\1( N)?\)", r"\1", worded)  # A key that was followed by its flag.
+
+
+def _tidy_task_line(record: logging.LogRecord) -> bool:
+    """Prefect logs a failed task's message twice, once with an empty traceback, and a stopped task as an error."""
+    if str(record.msg).startswith("Finished in state Cancelled"):
+        record.levelno, record.levelname = logging.INFO, "INFO"
+    return not str(record.msg).startswith("Task run failed with state")
 
 
 @contextmanager
@@ -56,6 +64,7 @@ def page_log() -> Iterator[None]:
     for record in kept_warnings():
         get_run_logger().warning("%s", without_secrets(record.getMessage()))
     logging.getLogger("tinygpt").addHandler(handler)
+    logging.getLogger("prefect.task_runs").addFilter(_tidy_task_line)
     try:
         yield
     except TerminationSignal:
@@ -65,3 +74,4 @@ def page_log() -> Iterator[None]:
         raise
     finally:
         logging.getLogger("tinygpt").removeHandler(handler)
+        logging.getLogger("prefect.task_runs").removeFilter(_tidy_task_line)

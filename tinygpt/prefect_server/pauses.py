@@ -9,13 +9,15 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import httpx
-from prefect import State, get_client
+from prefect import State, get_client, get_run_logger
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Suspended
 
 from tinygpt.prefect_server.heartbeats import TAG
+
+_PAUSED = "Training has stopped, and nothing is lost. Resume trains the rest."
 
 
 def raise_if_paused() -> None:
@@ -35,6 +37,7 @@ def pausable() -> Iterator[None]:
             with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
                 state = client.read_flow_run(context.flow_run.id).state
                 if state and state.is_paused():
+                    get_run_logger().info("Paused. %s", _PAUSED)
                     client.set_flow_run_state(context.flow_run.id, _without_deadline(state), force=True)
 
 
@@ -44,8 +47,7 @@ def _without_deadline(paused: State) -> State:
     So the timeout is kept as the time for `resume_due_runs` instead. A new state also tells the automation that no
     further heartbeat will come, which matters if one was sent after the click.
     """
-    message = "Training has stopped, and nothing is lost. Resume trains the rest."
-    return Suspended(message=message, state_details={"scheduled_time": paused.state_details.pause_timeout})
+    return Suspended(message=_PAUSED, state_details={"scheduled_time": paused.state_details.pause_timeout})
 
 
 def resume_due_runs() -> None:
