@@ -172,3 +172,25 @@ def test_several_processes_give_the_scores_of_the_checkpoints_files(evaluate, ti
         [alone], _ = evaluate(files[row["run_id"]])
         assert alone | {"run_id": row["run_id"]} == row
     assert f"{row['loss']:.4f}" in tinygpt("evaluate", files[row["run_id"]], "--corpus", "test.txt").stdout
+
+
+def test_ids_that_training_never_saw_are_counted_and_the_split_is_named(evaluate, tmp_path, caplog):
+    (tmp_path / "ids").mkdir()
+    for split, ids in {"train": np.arange(900) % 20, "val": np.arange(90) % 20, "test": [*range(20), 130] * 5}.items():
+        np.array(ids, "<u2").tofile(tmp_path / "ids" / f"{split}.bin")
+    sweep_here("tinygpt-store", "0", corpora=str(tmp_path / "ids"))
+    [row], _ = evaluate("sweep", corpus="ids")
+    assert (row["tokens"], row["unknown_characters"]) == (99, 5) and "lacks 5 of the ids in ids, 4.76%" in caplog.text
+    assert "on ids (test split)" in evaluate("sweep", corpus="ids", as_json=False)[0]
+
+
+def test_scoring_the_training_text_gets_a_warning(evaluate, tmp_path, caplog):
+    lines = [f"{number} squared is {number**2}" for number in range(1000)]
+    (tmp_path / "all.txt").write_text("\r\n".join(lines))
+    (tmp_path / "start.txt").write_text("\n".join(lines[:300]))
+    (tmp_path / "end.txt").write_text("\n".join(lines[-50:]))
+    sweep_here("tinygpt-store", "0", corpora=str(tmp_path / "all.txt"))
+    evaluate("sweep", corpus="end.txt")
+    assert "memorizing" not in caplog.text
+    evaluate("sweep", corpus="start.txt")
+    assert "about 100% of start also occurs in the training text of all" in caplog.text

@@ -2,6 +2,7 @@
 
 import json
 from importlib.metadata import version
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -9,10 +10,12 @@ from typer.testing import CliRunner
 from tests.rigs.processes import wait_for
 from tests.rigs.stores import TINY, sweep_here, table
 from tinygpt.cli.main import app
+from tinygpt.execution.messages import RunFinished
 from tinygpt.prefect_server.page_log import with_fields
 from tinygpt.store.leases import lease
 from tinygpt.store.store import Store
 from tinygpt.sweeps.listing import progress_note
+from tinygpt.sweeps.progress import Progress
 
 
 def run(*arguments):
@@ -51,6 +54,17 @@ def test_a_message_names_the_forms_fields():
     assert with_fields(message, ["overrides", "start_from", "trust_code"]) == (
         "overrides: '--set' is bad. Give start_from (trust_code) or --dask, a--set, or `tinygpt sweep --set X`."
     )
+    assert with_fields("Give max_seeds (--max-seeds N).", ["max_seeds"]) == "Give max_seeds."
+
+
+def test_the_time_left_leaves_out_the_wait_for_the_first_update():
+    progress = Progress()
+    requests = [mock.Mock(run_id=str(it), config_id="a", estimated_seconds=lambda: 1.0) for it in range(10)]
+    with mock.patch("time.monotonic") as clock:
+        progress.start_round(requests, 0)
+        for clock.return_value, request in zip((100, 102, 104), requests, strict=False):
+            progress.handle(RunFinished(request, mock.Mock()))
+        assert progress.seconds_left == pytest.approx(14)
 
 
 @pytest.mark.slow

@@ -75,6 +75,14 @@ def test_splits_beside_other_text_are_one_text_with_a_warning(write, load, caplo
     assert "others of no known split (book.txt), so all of them train" in caplog.text
 
 
+def test_a_datasets_splits_may_be_in_camel_case_and_an_unknown_one_gets_a_warning(write, load, caplog):
+    write({"d/trainSet.jsonl": row("a"), "d/devSet.jsonl": row("v"), "d/testSet.jsonl": row("t")})
+    assert texts(load("d")) == (b"a", b"v")
+    write({"e/train.jsonl": row("a"), "e/holdout.jsonl": row("h")})
+    assert texts(load("e")) == (b"h\na", None)
+    assert "others of no known split (holdout.jsonl), so all of them train" in caplog.text
+
+
 def test_a_dataset_never_trains_on_its_test_split(write, load):
     write(HUB | {"d/unsupervised/0.jsonl": row("u")})
     with pytest.raises(InputError, match=r"no known split \(unsupervised/0\.jsonl\)"):

@@ -29,7 +29,7 @@ def test_the_shared_share_is_found_wherever_the_copy_lies(tmp_path, offset):
     training, validation = noise(offset) + copied + noise(99), noise(6000) + copied
     settings = Settings(data={"training_share": len(training) / (len(training) + len(validation))})
     dataset = prepare_dataset(write_corpus([training, validation], tmp_path, "c"), settings, tmp_path)
-    assert shared_share(dataset) == pytest.approx(0.4, abs=0.015)
+    assert shared_share(dataset.training, dataset.validation) == pytest.approx(0.4, abs=0.015)
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "characters"])

@@ -191,5 +191,9 @@ def test_the_command_can_leave_corpora_out_and_overwrites_nothing(tinygpt, tmp_p
         f"Add corpora/prose.txt, whose SHA-256 is {table(tmp_path / 'tinygpt-store')['corpus_sha256'][0]}"
         in file.read_text()
     )
+    (tmp_path / "out" / "corpora").mkdir()
+    (tmp_path / "out" / "corpora" / "prose.txt").write_text(WORDS * 100)
+    with pytest.raises(InputError, match=r"prose\.txt is not the text that the file names"):
+        planned(file, tmp_path / "other")
     with pytest.raises(InputError, match="no empty folder"):
         write_bundle(Store(tmp_path / "tinygpt-store"), None, tmp_path / "out")

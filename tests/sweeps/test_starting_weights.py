@@ -105,3 +105,13 @@ def test_mistakes(tmp_path):
         with pytest.raises(InputError) as refusal:
             plan_of(text, tmp_path, store)
         assert words in str(refusal.value)
+
+
+def test_of_a_sweep_that_was_tuned_twice_only_the_newest_winner_goes_on(tmp_path, caplog):
+    for rates in ([0.001, 0.002], [0.01, 0.02]):
+        sweep_here(tmp_path, "0-1", "base", **SMALL, **{"tune.space.optimizer.learning_rate": rates})
+    sweep_here(tmp_path, None, "more", start_from="base")
+    results = tinygpt.results(tmp_path)
+    assert results.compare("more")["completed"].to_list() == [2] and "so not continued" in caplog.text
+    assert runs_of(tmp_path, "more")["learning_rate"].min() >= 0.01
+    assert results.frame(["base", "more"]).height == results.frame("base").height + 2

@@ -91,7 +91,7 @@ def test_token_ids_score_like_their_text(trained, text):
     score = score_checkpoint(of_ids, saved(checkpoint.tokenizer.encode(LINE)))
     assert (score.loss, score.bits_per_byte) == (score_checkpoint(checkpoint, text(LINE)).loss, None)
     with pytest.raises(InputError, match="has ids from 0 to 300"):
-        score_checkpoint(of_ids, saved([0, 300]))
+        score_checkpoint(checkpoint, saved([0, 300]))
     with pytest.raises(InputError, match="trained on token ids"):
         score_checkpoint(of_ids, text(LINE))
     with pytest.raises(InputError, match="nothing to predict"):

@@ -41,6 +41,8 @@ def too_few_seeds(
         most = max(min(len({run.seed for run in side.runs}) for side in pair) for pair in pairs)
         if most < (fewest := fewest_seeds(error_rate)):
             how = f"(--seeds 0-{_ADVISED_SEEDS - 1}), or --until-decided"
+            if any(len({it.facts["parent"] and it.config_id for it in group.configurations}) > 1 for group, _ in pairs):
+                how = "in the sweep that this one continues"  # Each seed has its own parent.
             yield (
                 f"Too few seeds for any verdict: {most} in a group, where it takes at least {fewest}, and so few show "
                 f"only a gross difference. Use {_ADVISED_SEEDS} {'or more for --max-seeds' if adds_seeds else how}."

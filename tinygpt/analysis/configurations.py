@@ -90,7 +90,8 @@ def configurations(selection: Selection) -> Known:
             settings["data.tokenizer_file"] = redacted(location)
         validation = None
         if selection.scores:
-            validation = selection.scores.text.name
+            scored = selection.scores.text
+            validation = f"{scored.name} ({scored.split} split)" if scored.split else scored.name
         elif text := settings.get("data.validation_sha256"):
             validation = validations.of(text, default_name(settings.get("data.validation") or "validation"))
         varied = json.loads(row["varied"] or "{}")

@@ -180,7 +180,7 @@ def group_runs(selection: Selection, by: str | Sequence[str] = (), where: Condit
     def place(configuration: ConfigurationFacts) -> Group:
         scored_on, values = configuration.corpus, {key: configuration.facts.get(key) for key in axes}
         if configuration.validation in shared:
-            scored_on = f"the validation text {configuration.validation}"
+            scored_on = f"the {'text' if selection.scores else 'validation text'} {configuration.validation}"
             values = values if pools_corpora else {"corpus": configuration.corpus} | values
         elif configuration.validation:
             scored_on = f"{configuration.validation}, after training on {configuration.corpus}"

@@ -34,7 +34,7 @@ def select_and_compare(
 
     An option that is left out comes from the newest sweep of each name, if those agree on it.
     """
-    plans = find_plans(store, [sweeps] if isinstance(sweeps, str) else list(sweeps or ()))
+    plans = find_plans(store, sweeps)
     rules = list({plan.sweep: Judging.of(plan.rule) for plan in plans}.values())
     rule, notes = {}, []
     for key, given in {"baseline": baseline or None, "metric": metric, "margin": margin}.items():

@@ -12,6 +12,7 @@ from typing import Any
 import polars as pl
 
 from tinygpt.analysis.groups import group_runs
+from tinygpt.analysis.overlap import warn_of_overlap
 from tinygpt.analysis.selection import Scores, Selection
 from tinygpt.checkpoints.checkpoint import Checkpoint, weights_sha256
 from tinygpt.data.corpora import Corpus
@@ -53,6 +54,8 @@ def _warn_of_foreign_ids(text: Corpus, tokenizers: Iterable[str]) -> None:
 def evaluate_checkpoint(checkpoint: Checkpoint, text: Corpus, threads: int) -> pl.DataFrame:
     """One row like those of the table `evaluations`, which is not stored."""
     _warn_of_foreign_ids(text, [checkpoint.tokenizer.kind])
+    if checkpoint.corpus_sha256 == text.sha256:
+        _log.warning("the model was trained on %s, so its score there rewards memorizing", text.name)
     model = {"run_id": checkpoint.run_id, "sweep_id": None, "weights_sha256": weights_sha256(checkpoint.weights)}
     return pl.DataFrame([_row(model, text, score_checkpoint(checkpoint, text, threads))], schema=SCHEMA)
 
@@ -90,6 +93,7 @@ def evaluate_runs(
     `on_progress` is told how many runs have been scored, and how many needed it.
     """
     _warn_of_foreign_ids(text, runs["tokenizer"])
+    warn_of_overlap(store, runs, text)
     models = models_of(runs)
     known = read_scores(store, models, text.sha256)
     missing = {it["run_id"]: it for it in models.join(known, on="run_id", how="anti").iter_rows(named=True)}
@@ -140,9 +144,9 @@ def stand_in_scores(runs: pl.DataFrame, text: Corpus) -> Scores:
     return Scores(text, runs.select("run_id", loss=1.0, bits_per_byte=1.0))
 
 
-def unknown_character_notes(rows: pl.DataFrame) -> list[str]:
+def unknown_character_notes(rows: pl.DataFrame, text: Corpus) -> list[str]:
     """A sentence for each set of characters that some of these rows' models lack."""
-    notes = []
+    notes, what = [], "ids" if text.holds_ids else "characters"
     lacking = rows.filter(pl.col("unknown_characters") > 0)
     keys = ("corpus", "unknown_characters", "unknown_share", "extra")
     for (name, count, share, extra), its in lacking.group_by(keys, maintain_order=True):
@@ -153,7 +157,7 @@ def unknown_character_notes(rows: pl.DataFrame) -> list[str]:
         if share > MOST_LOST:
             outcome = "The scores are of the rest, which is too little to compare by."
         notes.append(
-            f"{subject} {count:,} of the characters in {name}, {100 * share:.3g}% of its bytes: "
+            f"{subject} {count:,} of the {what} in {name}, {100 * share:.3g}% of its bytes: "
             f"{', '.join(examples[:8])}{', …' * (len(examples) > 8)}. {outcome}"
         )
     return notes

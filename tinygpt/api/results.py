@@ -23,40 +23,40 @@ _log = logging.getLogger(__name__)
 
 
 class Results:
-    """A `sweep` is a name or an id. A name stands for every sweep of that name, such as all nights of a schedule."""
+    """A `sweep` is a name or an id, or a list of them. A name stands for all its sweeps and nights."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def runs(self, sweep: str | None = None) -> pl.LazyFrame:
+    def runs(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
         """One row per stored run: of the whole store, or of a sweep, reused runs included."""
         return self._table("runs", sweep)
 
-    def losses(self, sweep: str | None = None) -> pl.LazyFrame:
+    def losses(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
         """One row per run, step and split."""
         return self._table("losses", sweep)
 
-    def audits(self, sweep: str | None = None) -> pl.LazyFrame:
+    def audits(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
         """One row per run and activation."""
         return self._table("audits", sweep)
 
-    def members(self, sweep: str | None = None) -> pl.LazyFrame:
+    def members(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
         """One row per planned run of a sweep, stored or not."""
         return self._table("members", sweep)
 
-    def frame(self, sweep: str | None = None) -> pl.DataFrame:
+    def frame(self, sweep: str | Sequence[str] | None = None) -> pl.DataFrame:
         """One row per planned run, with its metrics and a typed column for each setting that was varied or tuned.
 
         The default sweep is the newest. The column `tuning` marks the runs that count toward no verdict.
         """
-        plans = find_plans(self._store, [sweep] if sweep else [])
+        plans = find_plans(self._store, sweep or None)
         return run_frame(with_comparable_bits(self._store, select_plans(self._store, plans)))
 
-    def trials(self, sweep: str | None = None) -> pl.LazyFrame:
+    def trials(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
         """One row per trial of a tuned sweep, rung and tuning seed."""
         return pl.concat([pl.DataFrame(schema=SCHEMAS["trials"]), *map(trials_frame, self._plans(sweep))]).lazy()
 
-    def evaluations(self, sweep: str | None = None) -> pl.LazyFrame:
+    def evaluations(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
         """One row per run and text that `tinygpt evaluate` has scored."""
         return read_evaluations(self._store, select_plans(self._store, self._plans(sweep)).runs).lazy()
 
@@ -93,12 +93,12 @@ class Results:
         questions = Questions.checked(budget, parameters, tokens)
         return as_json(study_sweeps(self._store, sweep, by, where, metric, count), questions)
 
-    def _plans(self, sweep: str | None) -> list[Plan]:
+    def _plans(self, sweep: str | Sequence[str] | None) -> list[Plan]:
         if sweep is None:
             return [it for it in read_plans(self._store, warn=True) if not it.pruned]
-        return find_plans(self._store, [sweep])
+        return find_plans(self._store, sweep)
 
-    def _table(self, table: str, sweep: str | None) -> pl.LazyFrame:
+    def _table(self, table: str, sweep: str | Sequence[str] | None) -> pl.LazyFrame:
         selection = select_plans(self._store, self._plans(sweep))
         frame: pl.DataFrame | pl.LazyFrame = getattr(selection, table)
         if table == "runs" and not with_comparable_bits(self._store, selection).runs.equals(selection.runs):

@@ -105,7 +105,7 @@ def evaluate(
             compare(scores=api.stand_in_scores(runs, texts[0]))
         for text in texts:
             rows = score(text)
-            for note in api.unknown_character_notes(rows):
+            for note in api.unknown_character_notes(rows, text):
                 _log.warning("%s", note)
             if compare and not as_json:
                 _, comparison = compare(scores=api.comparable_scores(rows, text))

@@ -42,7 +42,7 @@ class ProgressLines(Progress):
     def start_round(self, requests: Sequence[RunRequest], stored: int) -> None:
         super().start_round(requests, stored)
         runs = "1 run" if len(requests) == 1 else f"{len(requests)} runs"
-        self.say(f"Training {runs}" + (f"; {stored} already stored" if stored else ""))
+        self.say(f"Training {runs}" + (f"; {stored - self.done} already stored" if stored > self.done else ""))
 
     def handle(self, event: SweepEvent) -> None:
         super().handle(event)
@@ -54,7 +54,7 @@ class ProgressLines(Progress):
 
     def report(self, request: RunRequest, result: RunResult) -> None:
         detail = f"failed: {result.detail}" if result.status == RunStatus.FAILED else result.detail
-        left = f" ({self.time_left()})" if self.done < self.total else ""
+        left = f" ({text})" if self.done < self.total and (text := self.time_left()) else ""
         self.say(f"[{self.done}/{self.total}] {request.label}: {detail}{left}")
 
 

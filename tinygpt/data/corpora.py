@@ -47,6 +47,8 @@ class Corpus:
     """What was read, in words."""
     repeats: tuple[tuple[str, float], ...] = ()
     """For a mixture, how many times over it holds each of its corpora."""
+    split: str | None = None
+    """For a text to score models on, which of its folder's splits it is."""
 
     @property
     def holds_ids(self) -> bool:
@@ -113,7 +115,8 @@ def read_corpus(
 
         if split != "train":
             corpus = copy_split(found := next(it for it in (split, "validation", "test", "train") if it in splits))
-            return replace(corpus, summary=f"its {found} split, {corpus.summary}") if len(splits) > 1 else corpus
+            summary = f"its {found} split, {corpus.summary}"
+            return replace(corpus, summary=summary, split=found) if len(splits) > 1 else corpus
         if "train" not in splits:
             raise InputError(f"corpus {label} has validation and test files, but none named train. Give one of them.")
         corpus = copy_split("train")

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from tinygpt.data.formats import Kind, format_of
@@ -92,9 +92,11 @@ def _plain_files(files: Sequence[DataFile], asked: Format | None, source: str) -
     return [file for file in files if last_ending(file.name) != ".zst"]
 
 
-def _split_of(file: DataFile, words: Mapping[str, str] = _SPLITS | _MORE_SPLITS) -> str | None:
+def _split_of(file: DataFile, *, is_text: bool = False) -> str | None:
     """The split that a word of the file's name stands for, or else one of its nearest folder's."""
-    for part in reversed(PurePosixPath(file.name.lower()).parts):
+    words = _SPLITS if is_text else _SPLITS | _MORE_SPLITS
+    name = file.name if is_text else re.sub("(?<=[a-z])(?=[A-Z])", " ", file.name)  # as in trainSet.csv
+    for part in reversed(PurePosixPath(name.lower()).parts):
         if len(named := {words[word] for word in re.findall("[a-z]+", part) if word in words}) == 1:
             return named.pop()
     return None
@@ -104,14 +106,15 @@ def _splits(data: Sequence[DataFile], kind: Kind, source: str) -> dict[str, list
     """The files by split. Empty unless every one is named for its split."""
     splits: dict[str, list[DataFile]] = {}
     for file in data:
-        splits.setdefault((_split_of(file, _SPLITS) if kind == "text" else _split_of(file)) or "", []).append(file)
+        splits.setdefault(_split_of(file, is_text=kind == "text") or "", []).append(file)
     if not (unnamed := splits.pop("", None)):
         return splits if "train" in splits or len(splits) > 1 else {}
-    if "train" in (named := set(map(_split_of, data))) and (held_out := named - {"train", None}):
-        kinds, names = " and ".join(sorted(map(str, held_out))), some([file.name for file in unnamed])
-        fault = f"has {kinds} files, and others of no known split ({names})"
+    named, names = set(map(_split_of, data)), some([file.name for file in unnamed])
+    held_out = sorted(map(str, named - {"train", None}))
+    if "train" in named and (held_out or kind != "text"):
+        fault = f"has {' and '.join(held_out) or 'train'} files, and others of no known split ({names})"
         fix = "Give its training files as --corpus and its validation files as --validation, each as a folder or a glob"
-        if kind != "text":
+        if held_out and kind != "text":
             raise InputError(f"corpus {source} {fault}. {fix}.")
         _log.warning("corpus %s %s, so all of them train. %s", source, fault, fix)
     return {}

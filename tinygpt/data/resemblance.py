@@ -26,12 +26,12 @@ _BLOCKS = 512
 _LEAST_BLOCKS = 6
 
 
-def shared_share(dataset: Dataset) -> float:
+def shared_share(training: NDArray[Any], validation: NDArray[Any]) -> float:
     """The share of the validation split's passages that also occur in the training split, estimated from a sample.
 
     Training is hashed only at every 16th byte, and each passage at 16 neighbouring starts, of which one meets that.
     """
-    training, validation = dataset.training.view(np.uint8), dataset.validation.view(np.uint8)
+    training, validation = training.view(np.uint8), validation.view(np.uint8)
     length = PASSAGE_BYTES + _STRIDE
     if len(validation) < length:
         return 0.0

@@ -30,6 +30,8 @@ class CorpusSource:
     name: str | None = None
     column: str | None = None
     format: Format | None = None
+    sha256: str | None = None
+    """The hash that its text must have."""
     validation: "CorpusSource | None" = None
     mix: tuple[tuple["CorpusSource", float], ...] = ()
     """A mixture's corpora, with their weights."""
@@ -93,6 +95,11 @@ class CorpusReader:
                 self._read[key] = error
         if isinstance(found := self._read[key], InputError):
             raise found
+        if source.sha256 not in (None, found.sha256):
+            raise InputError(
+                f"{redacted(source.location)} is not the text that the file names: its SHA-256 is {found.sha256}. "
+                "Use the original, with the same line ends, or remove its sha256 to train on this one."
+            )
         return found if uses_split else replace(found, validation=None)
 
     def _report(self, corpus: Corpus, role: str = "corpus") -> None:

@@ -25,7 +25,7 @@ def warn_of_data(runs: Sequence[tuple[Settings, Dataset, float]]) -> None:
     }.values()
     corpus = runs[0][1].corpus
     name = corpus.name
-    if (share := max(shared_share(dataset) for _, dataset in splits)) > MOST_SHARED:
+    if (share := max(shared_share(it.training, it.validation) for _, it in splits)) > MOST_SHARED:
         _log.warning(
             "corpus %s: about %.0f%% of the validation text also occurs in the training text, so its loss rewards "
             "memorizing. Remove duplicate files or documents, or give another text with --validation",

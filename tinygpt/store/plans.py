@@ -52,8 +52,9 @@ def read_plans(store: Store, slugs: Collection[str] | None = None, *, warn: bool
     return sorted(plans, key=lambda plan: plan.submitted_at)
 
 
-def find_plans(store: Store, sweeps: Sequence[str]) -> list[Plan]:
+def find_plans(store: Store, sweeps: str | Sequence[str] | None) -> list[Plan]:
     """The plans with these names or ids, oldest first. With none given, the newest sweep (and its earlier nights)."""
+    sweeps = [sweeps] if isinstance(sweeps, str) else list(sweeps or ())
     slugs = {*map(slug, sweeps), *map(slug_of, sweeps)} if sweeps else None
     plans = [plan for plan in read_plans(store, slugs, warn=True) if not plan.pruned]
     if plans and not sweeps:

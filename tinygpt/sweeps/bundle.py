@@ -41,6 +41,10 @@ def write_bundle(store: Store, sweep: str | None, folder: Path, *, with_corpora:
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Give --output another folder.") from None
     notes = [note for part in parts.values() for note in (*part.notes, *_changed_numerics(part.plan))]
+    if left_out := [
+        str(place / path) for place, part in parts.items() for path in part.files.texts if not with_corpora
+    ]:
+        notes.append(f"Whoever submits it must first add {', '.join(left_out)}.")
     return Bundle([folder / place / SWEEP_FILE for place in reversed(parts)], list(dict.fromkeys(notes)))
 
 

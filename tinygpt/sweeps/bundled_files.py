@@ -44,10 +44,10 @@ class BundledFiles:
         data = configuration.settings["data"]
         ending = "npy" if data["tokenizer"] == "ids" else "txt"
         path = self._text("corpora", configuration.corpus, ending, configuration.corpus_sha256)
-        entry = {"name": configuration.corpus, "path": path}
+        entry: dict[str, Any] = {"name": configuration.corpus, "path": path, "sha256": configuration.corpus_sha256}
         if held_out := data.get("validation_sha256"):
             name = default_name(data.get("validation") or "validation")
-            entry["validation"] = self._text("validation", name, ending, held_out)
+            entry["validation"] = {"path": self._text("validation", name, ending, held_out), "sha256": held_out}
         return entry
 
     def _text(self, folder: str, name: str, ending: str, digest: str) -> str:

@@ -14,7 +14,7 @@ from tinygpt.settings.data import Format
 from tinygpt.sweeps.names import checked_name
 from tinygpt.system.errors import InputError, did_you_mean
 
-_FILE_KEYS = ("path", "column", "format")
+_FILE_KEYS = ("path", "column", "format", "sha256")
 _MIXTURE = 'mix = [{ path = "a.txt", weight = 0.7 }, { path = "b.txt", weight = 0.3 }]'
 
 
@@ -30,8 +30,8 @@ def read_entry(entry: Any, folder: Path) -> list[CorpusSource]:
     if "mix" not in table:
         return [replace(_file(table, folder), name=name, validation=validation)]
 
-    if "path" in table or not isinstance(table["mix"], list | tuple) or not table["mix"]:
-        raise InputError(f"a mixture has no path, and lists its corpora, as in {_MIXTURE}")
+    if table.keys() & {"path", "sha256"} or not isinstance(table["mix"], list | tuple) or not table["mix"]:
+        raise InputError(f"a mixture has no path or sha256, and lists its corpora, as in {_MIXTURE}")
     tables = [shared | _table(it, "a mixture's corpus", [*_FILE_KEYS, "weight"]) for it in table["mix"]]
     parts, weights = [_file(it, folder) for it in tables], [it.get("weight") for it in tables]
     name = name or "+".join(default_name(part.location) for part in parts)
@@ -74,6 +74,7 @@ def _file(table: Mapping[str, Any], folder: Path) -> CorpusSource:
         locate(os.fspath(table["path"]), folder),
         column=str(table["column"]) if "column" in table else None,
         format=next((it for it in formats if it == asked), None),
+        sha256=str(table["sha256"]).strip().lower() if "sha256" in table else None,
     )
 
 

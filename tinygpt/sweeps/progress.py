@@ -18,7 +18,8 @@ class Progress:
         """Of one run, by config_id."""
         self._total_weight = self._finished_weight = 0.0
         self._in_progress: dict[str, float] = {}
-        self._started: float | None = None
+        self._first: tuple[float, float] | None = None
+        """The time and the weight done at the first update. The pace leaves out all before it, such as compiling."""
 
     def expect(self, runs: int, seconds: float) -> None:
         """Count this much more for the rounds after the next, in place of what was expected before."""
@@ -29,7 +30,6 @@ class Progress:
     def start_round(self, requests: Sequence[RunRequest], stored: int) -> None:
         """These runs are about to be trained. Another `stored` runs of the plan need no training."""
         self.total += len(requests)
-        self._started = self._started or time.monotonic()
         for request in requests:
             if request.config_id not in self._weights:
                 self._weights[request.config_id] = request.estimated_seconds()
@@ -43,6 +43,8 @@ class Progress:
                 self.done += 1
                 self._in_progress.pop(request.run_id, None)
                 self._finished_weight += self._weights[request.config_id]
+        if not self._first and self._done_weight:
+            self._first = time.monotonic(), self._done_weight
 
     def end_round(self) -> None:
         """Training has paused or ended."""
@@ -51,12 +53,20 @@ class Progress:
         """The sweep has its results. Its report is still to be drawn."""
 
     @property
+    def _done_weight(self) -> float:
+        return self._finished_weight + sum(list(self._in_progress.values()))
+
+    @property
     def share(self) -> float:
         """From 0 to 1. Another thread may read it."""
-        done = self._finished_weight + sum(list(self._in_progress.values()))
-        return min(1.0, done / self._total_weight) if self._total_weight else 1.0
+        return min(1.0, self._done_weight / self._total_weight) if self._total_weight else 1.0
 
     @property
     def seconds_left(self) -> float | None:
-        share = self.share
-        return (time.monotonic() - self._started) * (1 - share) / share if self._started and share else None
+        """None until training has gone on for long enough to tell."""
+        if not self._first:
+            return None
+        seconds, gained = time.monotonic() - self._first[0], self._done_weight - self._first[1]
+        if gained <= 0:
+            return None
+        return max(0.0, self._total_weight - self._done_weight) * seconds / gained

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tinygpt.analysis.best_run import resolve_best
+from tinygpt.analysis.caveats import listed
 from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.groups import group_runs
 from tinygpt.analysis.selection import select
@@ -121,6 +122,9 @@ def find_starts(
     selection = select(store, [source])
     hashes, starts = dict(selection.runs.select("run_id", "corpus_sha256").iter_rows()), []
     groups = group_runs(selection, where=options.where).groups
+    if earlier := [group.label for group in groups if group.superseded]:
+        _log.warning("tuned again since, so not continued: %s. Give that sweep's id to continue it", listed(earlier))
+        groups = [group for group in groups if not group.superseded]
     picked = {group: [run for run in group.runs if seeds is None or run.seed in seeds] for group in groups}
     if unfinished := sum(run.status not in STORED for runs in picked.values() for run in runs):
         raise InputError(f"{unfinished} runs of sweep {source} are not trained yet. Submit it again first.")

@@ -31,7 +31,7 @@ class Score:
     tokens: int
     """How many were predicted."""
     unknown_characters: int
-    """How many of the text's characters the model has no token for."""
+    """How many of the text's characters, or ids, the model has no token for."""
     unknown_share: float
     """Their share of the text's bytes."""
     unknown: dict[str, int]
@@ -55,7 +55,11 @@ def score_checkpoint(checkpoint: Checkpoint, text: Corpus, threads: int = 1) -> 
     if not predicted and not tokens.unknown:
         raise InputError(f"{text.name} is a single token, so there is nothing to predict. Give a longer text.")
     loss = nats / predicted if predicted and math.isfinite(nats) else None
-    unknown_bytes = sum(len(_bytes(it)) * count for it, count in tokens.unknown.items())
+    if text.holds_ids:
+        lacking, share = tokens.unknown.total(), tokens.unknown.total() / len(text.array())
+    else:
+        lacking = sum(len(it) * count for it, count in tokens.unknown.items())
+        share = (unknown_bytes := sum(len(_bytes(it)) * count for it, count in tokens.unknown.items())) / text.size
     bits = None
     if loss is not None and tokens.is_reversible:  # The first token counts as an average one.
         bits = loss * (predicted + 1) / (text.size - unknown_bytes) / LN_2
@@ -63,8 +67,8 @@ def score_checkpoint(checkpoint: Checkpoint, text: Corpus, threads: int = 1) -> 
         loss,
         bits,
         tokens=predicted,
-        unknown_characters=sum(len(it) * count for it, count in tokens.unknown.items()),
-        unknown_share=unknown_bytes / text.size,
+        unknown_characters=lacking,
+        unknown_share=share,
         unknown={_bytes(it).decode(errors="backslashreplace"): n for it, n in tokens.unknown.most_common(_MOST_NAMED)},
     )
 
@@ -101,12 +105,15 @@ class _TokenizedText:
 
     def _ids(self) -> Iterator[Tokens]:
         ids, vocabulary = self._text.array(), self._tokenizer.vocabulary
-        if ids.min() < 0 or ids.max() >= vocabulary:
+        # A vocabulary of ids ends at the greatest that training saw, so a test split may have a few more.
+        if ids.min() < 0 or (ids.max() >= vocabulary and self._tokenizer.kind != "ids"):
             raise InputError(
                 f"{self._text.name} has ids from {ids.min()} to {ids.max()}, but the model has 0 to {vocabulary - 1}. "
                 "Give ids that the model's own tokenizer made."
             )
-        return pieces(ids, [(0, len(ids))], is_text=False)
+        for piece in pieces(ids, [(0, len(ids))], is_text=False):
+            self.unknown.update(map(str, piece[piece >= vocabulary].tolist()))
+            yield piece[piece < vocabulary]
 
     def _encoded(self) -> Iterator[Tokens]:
         tokenizer, encode = self._tokenizer, Encoder(self._tokenizer)
