@@ -27,6 +27,10 @@ VEGA_CHART = 'class="marks"'
 NAME = 'é "x"/<b>[bold]'
 
 
+def newest_flow_run(api, name):
+    return api.call("POST", "/flow_runs/filter", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_DESC")[0]
+
+
 def test_a_sweep_trains_what_is_missing_and_plain_polars_reads_it(tinygpt, store, api):
     sweep = ("sweep", *QUICK, "--corpus", "builtin:code", "--context", 4, "--context", 9, "--store", store)
     first = tinygpt(*sweep, "--seeds", "0-1", "--name", NAME)
@@ -40,8 +44,8 @@ def test_a_sweep_trains_what_is_missing_and_plain_polars_reads_it(tinygpt, store
     assert (runs["validation_loss"] < runs["validation_loss_before"]).all()
     assert runs.null_count().unpivot().filter(pl.col("value") > 0)["variable"].to_list() == ["parent_run_id"]
 
-    [flow_run] = api.call("POST", "/flow_runs/filter", sort="START_TIME_DESC", limit=1)
-    assert (flow_run["name"], flow_run["state_type"]) == (runs["sweep_id"][0], "COMPLETED")
+    flow_run = newest_flow_run(api, runs["sweep_id"][0])
+    assert flow_run["state_type"] == "COMPLETED"
     assert flow_run["parameters"].items() >= {"contexts": ["4", "9"], "seeds": ["0-1"], "store": store}.items()
     expected = {"plan sweep", "compare"} | {
         f"{c} context={t} seed={s}" for c in ("prose", "code") for t in (4, 9) for s in (0, 1)
@@ -132,7 +136,7 @@ def test_a_failed_or_diverged_run_stops_no_other(tinygpt, tmp_path, api):
     assert members["status"].to_list() == ["failed", "completed", "diverged", "diverged"]
     assert "cannot write" in members["error"][0]
     assert table(store).filter(status="diverged").select("validation_loss", "checkpoint").rows() == [(None, None)] * 2
-    assert api.call("POST", "/flow_runs/filter", sort="START_TIME_DESC", limit=1)[0]["state_type"] == "FAILED"
+    assert newest_flow_run(api, members["sweep_id"][0])["state_type"] == "FAILED"
     wait_for(lambda: blocked.name in {event["payload"]["run_id"] for event in api.events("tinygpt.run.failed")})
 
     blocked.unlink()

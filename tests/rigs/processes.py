@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -56,6 +57,8 @@ class Background(subprocess.Popen):
 
     def __init__(self, command, folder, env, terminal):
         self._out, self._err = (NamedTemporaryFile() for _ in range(2))  # noqa: SIM115
+        for file in (self._out, self._err):
+            weakref.finalize(self, file.close)  # not at the command's end, since tests read its output after that
         super().__init__(
             list(map(str, command)),
             cwd=folder,
