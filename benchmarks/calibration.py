@@ -16,6 +16,7 @@ from scipy import stats
 from tinygpt.analysis.comparison import compare
 from tinygpt.analysis.intervals import ERROR_RATE, FEWEST_SEEDS, Difference
 from tinygpt.analysis.selection import select
+from tinygpt.analysis.standings import RIVALS
 from tinygpt.store.store import Store
 
 LOOKS = (5, 16, 50)
@@ -126,10 +127,11 @@ def simulate_leaders(trials):
         rounds.append(min(MOST_SEEDS, rounds[-1] + max(4, rounds[-1] // 4)))
 
     def any_is_out(groups, seeds):
-        leader, *others = sorted(groups, key=lambda group: sum(group[:seeds]))
-        by_leader = (judge(group, leader, seeds, family=math.comb(len(groups), 2)) == "worse" for group in others)
-        by_baseline = (judge(group, groups[0], seeds, family=len(others)) in CALLS for group in groups[1:])
-        return any(by_leader) or any(by_baseline)
+        ranked = sorted(groups, key=lambda group: sum(group[:seeds]))
+        pairs = ((group, rival) for place, group in enumerate(ranked) for rival in ranked[: min(place, RIVALS)])
+        by_rivals = (judge(*pair, seeds, family=math.comb(len(groups), 2)) == "worse" for pair in pairs)
+        by_baseline = (judge(group, groups[0], seeds, family=len(groups) - 1) in CALLS for group in groups[1:])
+        return any(by_rivals) or any(by_baseline)
 
     for size in (3, 12):
         random = np.random.default_rng(0)

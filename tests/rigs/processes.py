@@ -8,7 +8,7 @@ import time
 import weakref
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryFile
 
 import psutil
 
@@ -52,11 +52,16 @@ def is_alive(process):
     return False
 
 
+def _written(file):
+    """What the file holds so far. This leaves alone the position, which the writer shares."""
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode()
+
+
 class Background(subprocess.Popen):
     """A command whose output can be read while it runs."""
 
     def __init__(self, command, folder, env, terminal):
-        self._out, self._err = (NamedTemporaryFile() for _ in range(2))  # noqa: SIM115
+        self._out, self._err = (TemporaryFile() for _ in range(2))  # noqa: SIM115
         for file in (self._out, self._err):
             weakref.finalize(self, file.close)  # not at the command's end, since tests read its output after that
         super().__init__(
@@ -71,11 +76,11 @@ class Background(subprocess.Popen):
 
     @property
     def out(self):
-        return Path(self._out.name).read_text()
+        return _written(self._out)
 
     @property
     def err(self):
-        return Path(self._err.name).read_text()
+        return _written(self._err)
 
     def descendants(self, word=""):
         """Those with this word in their command line."""

@@ -186,3 +186,4 @@ def test_the_report_draws_the_frontier_the_budgets_and_the_residuals():
         drawn = [renderer.draw(it) for it in fit_part(fit(simulated(*grid(5, 3), 0.003, 0)), "loss")["charts"]]
     for svg, words in zip(drawn, ["training FLOPs", "1e18 FLOPs", "% above the law"], strict=True):
         assert words in svg
+    assert ">1e20<" in drawn[0] and "E<" not in drawn[0]

@@ -51,6 +51,8 @@ _STYLE = {
     "title": {"fontSize": 13, "fontWeight": "normal", "anchor": "start", "color": _INK},
 }
 _ON_LINES = "split(datum.label, '\\n')"
+LARGE_AS_POWERS = "datum.label && datum.value >= 1e9 ? replace(format(datum.value, '.2~e'), '+', '') : datum.label"
+"""An axis's labels: 20k and 3M, but 8e11 as the tables have it, and not 800G."""
 
 
 def _with_data(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> Chart:
@@ -110,7 +112,9 @@ def axis_charts(part: Part) -> list[Chart]:
         ][::-1]  # The best are drawn last, over the others.
         scale = alt.Scale(type="log" if _is_wide(values, 8) else "linear", zero=False, padding=14, nice=False)
         ticks = alt.Axis(
-            format=".3~s" if values[-1] >= 1e4 else ".4~g", values=alt.Undefined if values[10:] else values
+            format=".3~s" if values[-1] >= 1e4 else ".4~g",
+            labelExpr=LARGE_AS_POWERS,
+            values=alt.Undefined if values[10:] else values,
         )
         base = empty_chart().encode(
             x=alt.X("x:Q", title=_lines(name), scale=scale, axis=ticks),
@@ -171,7 +175,7 @@ def _curves(selection: Selection, part: Part) -> tuple[str, pl.DataFrame]:
 def _curve_layers(curves: pl.DataFrame, against: str, title: str, colour: alt.Color, *, log: bool) -> alt.LayerChart:
     groups = curves["label"].n_unique()
     scale = alt.Scale(type="log" if log else "linear", nice=False, zero=False)
-    ticks = alt.Axis(format=".3~s", tickMinStep=1, labelFlush=True)
+    ticks = alt.Axis(format=".3~s", labelExpr=LARGE_AS_POWERS, tickMinStep=1, labelFlush=True)
     base = empty_chart().encode(x=alt.X(f"{against}:Q", scale=scale, axis=ticks), color=colour)
     y = alt.Y("low:Q", title=title, scale=fitted_scale())
     band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")

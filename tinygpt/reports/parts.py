@@ -13,7 +13,7 @@ Row = Mapping[str, Any]
 """A row of a comparison, with its `standing`, and its Group as `runs`."""
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#333333", "#b8a900")
+PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#333333", "#7b4a12")
 GREY = "#a3acb7"
 _OFF_SCALE = 2
 

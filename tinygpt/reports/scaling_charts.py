@@ -11,7 +11,7 @@ from tinygpt.analysis.scaling.from_sweeps import sweep_points
 from tinygpt.analysis.scaling.points import flops_text
 from tinygpt.analysis.scaling.study import Questions, study
 from tinygpt.analysis.selection import Selection
-from tinygpt.reports.charts import empty_chart, fitted_scale, panel
+from tinygpt.reports.charts import LARGE_AS_POWERS, empty_chart, fitted_scale, panel
 from tinygpt.reports.renderer import Chart
 from tinygpt.reports.scaling_text import answers, checks, coefficients_sentence, law_sentence, verdict_sentence
 from tinygpt.system.errors import InputError
@@ -62,7 +62,7 @@ def _rows(part: str, **columns: Any) -> list[dict[str, Any]]:
 
 def _log_axis(title: str) -> alt.X:
     scale = alt.Scale(type="log", nice=False, padding=16)
-    return alt.X("x:Q", title=title, scale=scale, axis=alt.Axis(format="~s", tickCount=3))
+    return alt.X("x:Q", title=title, scale=scale, axis=alt.Axis(format="~s", labelExpr=LARGE_AS_POWERS, tickCount=3))
 
 
 def _by_size() -> alt.Color:
