@@ -273,6 +273,7 @@ def test_a_group_that_diverged_more_is_not_better(sweeps, baseline_lost, verdict
         ([2.0] * 3, ["pending", "failed"], None, True, "2 planned runs"),
         ([2.0] * 3, ["diverged"] * 3, None, False, "3 of 3"),
         (["diverged"] * 3, [2.0] * 3, None, False, "Choose another with --baseline"),
+        (["failed"] * 3, [2.0] * 3, None, True, "Choose another with --baseline"),
     ],
 )
 def test_little_evidence(sweeps, baseline, group, verdict, helped, note):

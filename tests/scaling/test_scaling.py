@@ -100,6 +100,23 @@ def test_a_point_far_from_the_law_is_named_and_widens_no_interval():
     assert found.predict(1e9, 1e10) == pytest.approx(fit(clean).predict(1e9, 1e10), rel=0.02)
 
 
+def test_too_many_far_points_to_leave_out_are_still_named():
+    clean = simulated(*grid(4, 4), 0.003, 0)
+    losses = clean.losses.copy()
+    losses[[5, 10]] = 45, 31
+    found = fit(replace(clean, losses=losses))
+    assert re.search(r"still in the fit.*\(loss 45\).*\(loss 31\)", next(found.warnings()))
+    assert len(found.residuals) == 16 and "Far from" not in " ".join(fit(clean).warnings())
+
+
+@pytest.mark.parametrize(("unit", "tokens", "named"), [("", "2e9", "410 parameters"), ("e6", "300", "300 tokens")])
+def test_a_table_in_whole_millions_gets_a_warning(tmp_path, unit, tokens, named):
+    rows = [f"{size}{unit},{tokens},3" for size in (70, 410, 12000)]
+    (tmp_path / "runs.csv").write_text("\n".join(["parameters,tokens,loss", *rows]))
+    [[note]] = (it.notes for it in table_points(tmp_path / "runs.csv"))
+    assert f"only {named}. If that means millions" in note
+
+
 def test_a_prediction_far_beyond_the_runs_gets_a_warning():
     found = fit(simulated(*grid(5, 3), 0.003, 0))
     for questions, is_far in [
@@ -111,7 +128,7 @@ def test_a_prediction_far_beyond_the_runs_gets_a_warning():
 
 
 def test_a_tables_alternatives_are_not_averaged_silently(tmp_path):
-    rows = [f"{size},1e6,{loss},{name},{loss}" for size in (1, 2, 3) for name, loss in (("a", 2), ("b", 3))]
+    rows = [f"{size}e6,1e6,{loss},{name},{loss}" for size in (1, 2, 3) for name, loss in (("a", 2), ("b", 3))]
     (tmp_path / "runs.csv").write_text("\n".join(["parameters,tokens,loss,opt,seed", *rows]))
     [pooled] = table_points(tmp_path / "runs.csv")
     assert "whatever their opt. " in pooled.notes[0]
@@ -138,7 +155,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
         ("1,2,#N/A", "line 3: loss is '#N/A'"),
         ("0,2,3", "line 3: parameters is '0'"),
         ("1,2,3,5", "line 3: it has 4"),
-        ("0.0125,2,3", "Write millions out"),
+        ("0.0125,2,3", "0.0125e6 for millions, 0.0125e9 for billions"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, row, message):

@@ -8,10 +8,12 @@ import pytest
 import tinygpt
 from tests.rigs.stores import TINY, harm, plan_of, stored_plan, sweep_here, table
 from tinygpt.checkpoints.reading import read_checkpoint
+from tinygpt.execution.messages import RunResult
+from tinygpt.outcomes import RunStatus
 from tinygpt.store.pruning import prune
 from tinygpt.store.store import Store
 from tinygpt.store.verification import verify
-from tinygpt.system.errors import InputError
+from tinygpt.system.errors import InputError, RunsFailed
 
 SMALL = {"recipe": "speedrun", "context": 8, "model.width": 16, "model.layers": 1, "model.heads": 2}
 RATES = {"grid.optimizer.learning_rate": [0.001, 0.01]}
@@ -105,6 +107,16 @@ def test_mistakes(tmp_path):
         with pytest.raises(InputError) as refusal:
             plan_of(text, tmp_path, store)
         assert words in str(refusal.value)
+
+
+def test_groups_whose_runs_fail_are_named_and_can_be_left_out(tmp_path, monkeypatch):
+    sweep_here(tmp_path, "0-1", "good", **SMALL, **{"optimizer.learning_rate": 0.001})
+    with monkeypatch.context() as patch, pytest.raises(RunsFailed):
+        patch.setattr("tests.rigs.stores.handle_request", lambda run, *_: RunResult(run.run_id, RunStatus.FAILED, "no"))
+        sweep_here(tmp_path, "0-1", "base", **SMALL, **RATES)
+    with pytest.raises(InputError, match=r"2 runs not trained yet.* --where .*: learning_rate=0.01\.$"):
+        sweep_here(tmp_path, None, "more", start_from="base")
+    assert sweep_here(tmp_path, None, "more", start_from="base", where="learning_rate=0.001").trained == 2
 
 
 def test_of_a_sweep_that_was_tuned_twice_only_the_newest_winner_goes_on(tmp_path, caplog):

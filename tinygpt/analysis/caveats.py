@@ -8,10 +8,12 @@ from typing import Any
 from tinygpt.analysis.conditions import shown
 from tinygpt.analysis.groups import BLOWN_UP, Group, Grouping
 from tinygpt.analysis.intervals import FEWEST_SEEDS, fewest_seeds
+from tinygpt.outcomes import RunStatus
 from tinygpt.settings.own_code import TABLES
 
 _MOST_NAMED = 4
 _ADVISED_SEEDS = 8
+_GONE_WRONG = (RunStatus.DIVERGED, RunStatus.FAILED)
 _LENGTHS = {f"training.{name}" for name in ("steps", "epochs", "tokens", "flops", "max_steps")}
 
 
@@ -142,7 +144,7 @@ def _on_missing_runs(
         base = baselines.get(text)
         if base is None:
             yield f"No group on {text} matches --baseline, so it has no verdicts."
-        elif len(its) > 1 and base.diverged and not base.completed:
+        elif len(its) > 1 and not base.completed and any(run.status in _GONE_WRONG for run in base.runs):
             yield f"No run of the baseline ({names[base]}) completed. Choose another with --baseline."
         elif len(its) > 1 and base.blown_up:
             yield f"The baseline ({names[base]}) blew up. Choose another with --baseline."

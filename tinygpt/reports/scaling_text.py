@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from tinygpt.analysis.caveats import counted
 from tinygpt.analysis.scaling.fit import COEFFICIENTS, Estimate, Fit
 from tinygpt.analysis.scaling.points import flops_text
 from tinygpt.analysis.scaling.study import Questions, Study
@@ -22,7 +23,7 @@ _TRENDS = {
 
 def _count(value: float) -> str:
     """Three digits of a number of parameters or tokens."""
-    return f"{float(f'{value:.3g}'):,.0f}" if value < 1e9 else f"{value:.3g}"
+    return f"{float(f'{value:.3g}'):,.0f}" if value < 1e9 else flops_text(value, 3)
 
 
 def _with_interval(estimate: Estimate, form: Callable[[float], str]) -> str:
@@ -41,7 +42,7 @@ def checks(fit: Fit, questions: Questions) -> Iterator[str]:
     """The miss on the largest budget, and the warnings."""
     if held := fit.held_out:
         yield (
-            f"Fitted without the largest budget, the law misses its {held.points:,} points (at up to "
+            f"Fitted without the largest budget, the law misses its {counted(held.points, 'point')} (at up to "
             f"{flops_text(held.flops)} FLOPs) by {held.mean_distance:.4f} on average. The worst prediction is "
             f"{abs(held.largest_miss):.4f} too {'high' if held.largest_miss > 0 else 'low'}."
         )

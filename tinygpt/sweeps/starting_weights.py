@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from tinygpt.analysis.best_run import resolve_best
-from tinygpt.analysis.caveats import listed
+from tinygpt.analysis.caveats import counted, listed
 from tinygpt.analysis.conditions import as_text
 from tinygpt.analysis.groups import group_runs
 from tinygpt.analysis.selection import select
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.checkpoints.writing import checkpoint_bytes
-from tinygpt.outcomes import STORED
+from tinygpt.outcomes import STORED, RunStatus
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.run import Settings
 from tinygpt.store.lookup import record_of
@@ -127,7 +127,11 @@ def find_starts(
         groups = [group for group in groups if not group.superseded]
     picked = {group: [run for run in group.runs if seeds is None or run.seed in seeds] for group in groups}
     if unfinished := sum(run.status not in STORED for runs in picked.values() for run in runs):
-        raise InputError(f"{unfinished} runs of sweep {source} are not trained yet. Submit it again first.")
+        failed = [group.label for group, runs in picked.items() if any(it.status == RunStatus.FAILED for it in runs)]
+        raise InputError(
+            f"sweep {source} has {counted(unfinished, 'run')} not trained yet. Submit it again first"
+            + (f", or use --where to leave out the groups whose runs failed: {listed(failed)}." if failed else ".")
+        )
     for group, runs in picked.items():
         completed = [run for run in runs if run in group.completed]
         if diverged := len(runs) - len(completed):

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tinygpt.analysis.caveats import listed
 from tinygpt.analysis.scaling.law import UNKNOWNS, Cost, Floats, Laws, fit_laws
@@ -62,6 +63,11 @@ class Fit:
         """The sizes of the residuals, less as many as the law has unknowns: it all but passes through that many."""
         return np.sort(np.abs(self.residuals))[UNKNOWNS:]
 
+    @property
+    def is_far(self) -> NDArray[np.bool_]:
+        """Which points are outliers."""
+        return np.abs(self.residuals) > max(0.1, 20 * float(np.median(self.scatter)))
+
     def coefficient(self, name: str) -> Estimate:
         return Estimate.of(getattr(self.laws, name))
 
@@ -101,6 +107,8 @@ class Fit:
     def warnings(self) -> Iterator[str]:
         points = self.points
         yield from points.notes
+        if self.is_far.any():
+            yield f"Far from the law, and still in the fit and its intervals: {_outliers(self)}"
         for indices in points.budgets():
             if (place := int(points.losses[indices].argmin())) in (0, len(indices) - 1):
                 size = points.parameters[indices[place]]
@@ -159,17 +167,20 @@ def _without_outliers(found: Fit) -> Points | None:
 
     None if there is no such point, or so many that it is the law that is wrong.
     """
-    points = found.points
-    is_far = np.abs(found.residuals) > max(0.1, 20 * float(np.median(found.scatter)))
+    points, is_far = found.points, found.is_far
     if not 0 < is_far.sum() <= max(1, len(is_far) // 10):
         return None
-    far = points.only(is_far)
+    note = f"Left out for lying far from the law: {_outliers(found)}"
+    return replace(points.only(~is_far), notes=[*points.notes, note])
+
+
+def _outliers(found: Fit) -> str:
+    far = found.points.only(found.is_far)
     names = listed(
         f"{size:,.0f} parameters on {tokens:,.0f} tokens (loss {loss:.4g})"
         for size, tokens, loss in zip(far.parameters, far.tokens, far.losses, strict=True)
     )
-    note = f"Left out for lying far from the law: {names}. Check for a mistyped loss or a run that went wrong."
-    return replace(points.only(~is_far), notes=[*points.notes, note])
+    return f"{names}. Check for a mistyped loss or a run that went wrong."
 
 
 def _flat_side(found: Fit) -> str | None:

@@ -7,6 +7,7 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import median_low
 
 from tinygpt.analysis.scaling.points import Point, Points, gathered
 from tinygpt.data.decoding import marked_encoding
@@ -16,6 +17,7 @@ LARGEST_TABLE = 32 * 2**20
 
 _COLUMNS = ("parameters", "tokens", "loss")
 _MOST_NAMED = 10
+_SMALL_COUNT = 10_000
 
 
 def table_points(path: Path, by: Sequence[str] = ()) -> list[Points]:
@@ -43,7 +45,18 @@ def table_points(path: Path, by: Sequence[str] = ()) -> list[Points]:
     problems.check()
     others = {name: at for at, name in enumerate(names) if name and name not in (*_COLUMNS, *by)}
     notes = [*_pooled_columns([row for _, row in rows], others, sum(map(len, groups.values())))]
+    notes += _small_counts([pair for points in groups.values() for pair in points])
     return [gathered(None, label, points.values(), notes) for label, points in groups.items()]
+
+
+def _small_counts(pairs: Sequence[tuple[float, float]]) -> Iterator[str]:
+    """A table in whole millions fits just as well, but every budget and prediction is then off by that factor."""
+    for name, counts in zip(_COLUMNS, zip(*pairs, strict=True), strict=False):
+        if (middle := median_low(counts)) < _SMALL_COUNT:
+            yield (
+                f"A typical row has only {middle:,.0f} {name}. If that means millions or billions, write them out, "
+                f"as in {middle:.0f}e6, or the budgets and predictions are wrong."
+            )
 
 
 def _pooled_columns(rows: Sequence[Sequence[str]], others: Mapping[str, int], points: int) -> Iterator[str]:
@@ -97,5 +110,5 @@ def _number(column: str, cell: str, has_decimal_comma: bool) -> float:
     if not 1e-30 < value < 1e30:
         raise InputError(f"{column} is {reprlib.repr(cell)}, but should be a positive number. Mend or remove the row.")
     if column != "loss" and value < 100 and not value.is_integer():
-        raise InputError(f"{column} is {cell}, but should be a count. Write millions out, as in {cell}e6.")
+        raise InputError(f"{column} is {cell}, but should be a count: {cell}e6 for millions, {cell}e9 for billions")
     return value
