@@ -25,6 +25,7 @@ FEWEST_SEEDS = 3
 _EFFECTS = ((0.65, 1.0), (0.25, 3.0), (0.08, 12.0), (0.02, 100.0))
 # The allowance for skew, in standard errors. It is the cheapest found that holds the simulated error rates to 5%.
 _FOR_FEW_SEEDS, _FOR_SKEW, _MOST_FOR_SKEW = 4, 15, 5
+_LOG_T_STEP, _LARGEST_LOG_T = 1e-9, 20
 _ROUND_COUNTS = [*range(FEWEST_SEEDS, 100), *(n * 10**power for power in range(1, 5) for n in range(10, 100))]
 
 
@@ -42,12 +43,13 @@ def log_evidence(t: float, seeds: float, freedom: float) -> float:
 @lru_cache(maxsize=2**16)
 def critical_t(seeds: float, freedom: float, error_rate: float) -> float:
     """The t at which the evidence reaches 1 / error_rate; infinite if so few seeds never reach it."""
-    from scipy.optimize import brentq  # Late, or it would delay a sweep's first run.
 
-    def excess(log_t: float) -> float:
-        return log_evidence(math.exp(log_t), seeds, freedom) + math.log(error_rate)
+    def suffices(place: int) -> bool:
+        return log_evidence(math.exp(place * _LOG_T_STEP), seeds, freedom) >= -math.log(error_rate)
 
-    return math.exp(brentq(excess, 0, 20, xtol=1e-9)) if excess(20) > 0 else math.inf
+    # A plain bisection, since importing SciPy's root finders takes longer than they would save.
+    places = range(round(_LARGEST_LOG_T / _LOG_T_STEP))
+    return math.exp(bisect_left(places, True, key=suffices) * _LOG_T_STEP) if suffices(places[-1]) else math.inf
 
 
 class Sample(NamedTuple):
