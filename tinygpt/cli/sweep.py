@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from tinygpt.sweeps.request import SweepRequest
 
 _log = logging.getLogger(__name__)
-_NEEDED_LAST = ("scipy.optimize", "tinygpt.reports.html_report")
 
 
 def sweep(
@@ -175,8 +174,8 @@ def _run_flow(head_start: "HeadStart") -> None:
     from tinygpt.prefect_server.connection import booting_server
 
     with booting_server() as is_ready:
-        for module in _NEEDED_LAST:  # Importing them after the last run would leave every other core idle.
-            import_module(module)
+        # Importing it after the last run would leave every other core idle.
+        import_module("tinygpt.reports.html_report")
         head_start.work(until=is_ready)
         try:
             flows.sweep.bind(state.plan.sweep_id, started=head_start)(**state.submission.request.flow_parameters())
