@@ -1,6 +1,6 @@
 """How a run ends: its status, its metrics, and the events that it reports on the way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -35,6 +35,15 @@ class LossPoint(NamedTuple):
     learning_rate: float | None
 
 
+class MetricPoint(NamedTuple):
+    """A value of `gradient_norm`, or of a metric that a user's model returns."""
+
+    step: int
+    split: Literal["batch", "validation"]
+    name: str
+    value: float
+
+
 @dataclass(frozen=True)
 class Metrics:
     """A run's numeric columns in the `runs` table. A missing value is None, never NaN or 0."""
@@ -65,3 +74,4 @@ class Outcome:
     """By name: `checkpoint.json` or `checkpoint.safetensors` (neither after divergence), and any others."""
     extra: dict[str, Any]
     """Further facts, as JSON values: `diverged_at`, `largest_weight`, `weights_sha256`, `sample`, and so on."""
+    metric_curves: list[MetricPoint] = field(default_factory=list)
