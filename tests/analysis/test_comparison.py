@@ -56,13 +56,15 @@ def test_more_comparisons_widen_each_interval(grid):
     assert three["difference_low"] < one["difference_low"] < one["difference_high"] < three["difference_high"]
 
 
-def test_only_runs_with_the_same_draws_are_paired(grid):
+def test_only_runs_with_the_same_batches_are_paired(grid):
     assert column(compare(grid), "paired") == [None, True, False, False]
 
 
-@pytest.mark.parametrize("key", ["model.width", "training.batch_size", "model.init"])
-def test_settings_that_change_the_draws_prevent_pairing(sweeps, key):
-    assert column(compare(sweeps.add(noisy(2), {key: 1}).add(noisy(3), {key: 2}).selection()), "paired")[1] is False
+def test_versions_of_code_are_paired_across_sweeps_and_releases(sweeps):
+    own = {"training.streams": "separate", "model.kind": "idea.py:Net"}
+    sweeps.add(noisy(2), fixed=own | {"model.code": "a" * 64}, sweep="a")
+    sweeps.add(noisy(3), fixed=own | {"model.code": "b" * 64, "data.fit_bytes": None, "engine": "torch"}, sweep="b")
+    assert column(compare(sweeps.selection()), "paired") == [None, True]
 
 
 @pytest.mark.parametrize(("first", "paired"), [(2, True), (9, False), (100, False)])

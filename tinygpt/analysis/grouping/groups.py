@@ -27,25 +27,16 @@ from tinygpt.analysis.grouping.conditions import (
     tested,
 )
 from tinygpt.analysis.grouping.edits import edited_keys, varied_keys
+from tinygpt.analysis.grouping.pairing import batches_of
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import WINDOW_KEYS, default_metric, differences, name_texts, shared_validations
 from tinygpt.outcomes import STORED, RunStatus
-from tinygpt.settings.data import READING_KEYS
 from tinygpt.store.records import Configuration, Search
 from tinygpt.system.errors import InputError, is_rejection
 
 METRICS = ("validation_loss", "bits_per_byte", "best_validation_loss", "training_loss", "seconds")
 BLOWN_UP = 10
 """A completed run has blown up if its validation loss has grown this many times."""
-
-# With the seed and the corpus, these fix a run's initial weights and its batches.
-_DRAWS = ("context", "device", "precision", "training.batch", "training.streams", "data.", "model.")
-_LEAVES_DRAWS_ALONE = (
-    *("model.activation", "model.alibi", "model.dropout", "model.norm_epsilon", "model.qk_norm"),
-    *("model.rotary_base", "model.threshold", "model.tile"),
-    "data.tokenizer_file",
-    *READING_KEYS,
-)
 
 
 class Run(NamedTuple):
@@ -149,15 +140,9 @@ class Group:
         return weights
 
     @cached_property
-    def draws(self) -> set[str]:
-        """Equal for groups whose runs of one seed share their initial weights and batches, and so can be paired."""
-        found = set()
-        for each in {run.configuration.config_id: run.configuration for run in self.completed}.values():
-            keys = sorted(
-                key for key in each.values if key.startswith(_DRAWS) and not key.startswith(_LEAVES_DRAWS_ALONE)
-            )
-            found.add(repr([each.corpus, *((key, each.values[key]) for key in keys)]))
-        return found
+    def batches(self) -> set[str]:
+        """Equal for groups whose runs of one seed share their batches, and so are paired."""
+        return batches_of(run.configuration for run in self.runs)
 
 
 @dataclass(frozen=True)

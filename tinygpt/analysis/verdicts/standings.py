@@ -68,7 +68,7 @@ def judge(group: Group, base: Group, margin: float, error_rate: float, *, count_
 
 
 def _difference(group: Group, base: Group, error_rate: float) -> Difference:
-    return Difference.between(group.scores, base.scores, pairable=group.draws == base.draws, error_rate=error_rate)
+    return Difference.between(group.scores, base.scores, pairable=group.batches == base.batches, error_rate=error_rate)
 
 
 def ranking(groups: Sequence[Group]) -> list[Group]:
