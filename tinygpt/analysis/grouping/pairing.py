@@ -12,15 +12,14 @@ from typing import Any
 
 from tinygpt.data.datasets import BYTE_TOKENIZERS
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
+from tinygpt.settings.identity import is_identifying
 from tinygpt.settings.layers import flatten
 from tinygpt.settings.run import Settings
 from tinygpt.store.records import Configuration
 
 _DEFAULTS = flatten(Settings().model_dump(mode="json"))
 _OF_BATCHES = ("context", "training.batch_size", "training.batches")
-_OF_TOKENS = tuple(
-    it for it in _DEFAULTS if it.startswith("data.") and it not in (*READING_KEYS, "data.tokenizer_file")
-)
+_OF_TOKENS = [key for key in _DEFAULTS if key.startswith("data.") and is_identifying(key)]
 # These decide how many random numbers the initial weights take.
 _OF_WEIGHTS = (
     *("model.kind", "model.width", "model.layers", "model.positions", "model.feedforward", "model.feedforward_ratio"),
