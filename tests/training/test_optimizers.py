@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tinygpt.engines.pytorch.optimizers import Optimizer
+from tinygpt.engines.pytorch.optimizers import Optimizer, clip_gradients
 from tinygpt.models.build import build_model
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings
@@ -45,6 +45,7 @@ def test_updates_match(changes, reference, tolerance):
         for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
             a.grad = scale * torch.randn(a.shape, dtype=a.dtype, generator=generator)
             b.grad = a.grad.clone()
+        clip_gradients(list(ours.parameters()), settings)
         optimizer.step(0.01)
         if settings.clip:
             torch.nn.utils.clip_grad_norm_(theirs.parameters(), settings.clip)

@@ -60,10 +60,10 @@ def describe(
 
 def _print(facts: dict[str, Any], *, with_recipes: bool) -> None:
     from tinygpt.settings.layers import flatten
-    from tinygpt.settings.resolve import fields
+    from tinygpt.settings.resolve import field_of
 
     settings = flatten(facts["settings"]).items()
-    changed = [[key, json.dumps(it)] for key, it in settings if key not in fields() or it != fields()[key].default]
+    changed = [[key, json.dumps(it)] for key, it in settings if not (field := field_of(key)) or it != field.default]
     print_table(["setting (all others are at their default)", "value"], changed)
     print()
     sizes = [
@@ -71,10 +71,9 @@ def _print(facts: dict[str, Any], *, with_recipes: bool) -> None:
         for size in [*facts["layers"], facts | {"name": "total", "shape": ""}]
     ]
     print_table(["layer", "shape", "parameters", "FLOPs per step"], sizes, right=["parameters", "FLOPs per step"])
-    if facts["updates"]:
-        print()
-        updates = [["" if value is None else str(value) for value in row.values()] for row in facts["updates"]]
-        print_table(["parameter", "role", "optimizer", "peak rate", "weight decay"], updates)
+    print()
+    updates = [["" if value is None else str(value) for value in row.values()] for row in facts["updates"]]
+    print_table(["parameter", "role", "optimizer", "peak rate", "weight decay"], updates)
     print("", *map(visible, _summary(facts)), sep="\n")
     if with_recipes:
         print()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,17 +18,28 @@ Heartbeat = Callable[[], None]
 """An engine calls this often while it evaluates or audits, so that the run can report progress, save or stop."""
 
 
+GRADIENT_NORM = "gradient_norm"
+
+
+class Updates(NamedTuple):
+    """What a call to `Engine.advance` measured. Each array has one value for each update."""
+
+    losses: Floats
+    """The batch's plain cross-entropy, before its update."""
+    windows: NDArray[np.int64]
+    """How many the batch had."""
+    metrics: dict[str, Floats]
+    """The L2 norm of the whole gradient before clipping, as `GRADIENT_NORM`, and the model's own metrics."""
+
+
 class Engine(Protocol):
     """One run's weights, optimizer and random streams. No result depends on how updates are divided among calls."""
 
     def use_threads(self, count: int) -> None:
         """Let later calls use up to this many threads, which changes no result. An engine starts with one."""
 
-    def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
-        """Train: one update per learning rate. Returns each batch's loss before its update, and its number of windows.
-
-        What follows a non-finite loss may be missing.
-        """
+    def advance(self, tokens: Tokens, rates: Floats) -> Updates:
+        """Train: one update per learning rate. What follows a non-finite loss may be missing."""
 
     def loss(self, tokens: Tokens, starts: Starts) -> float:
         """The mean cross-entropy over the windows of context + 1 tokens at `starts`, without dropout."""

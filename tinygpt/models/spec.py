@@ -50,6 +50,12 @@ class ModelSpec(ABC):
         layers = self.layers(settings, vocabulary, context)
         return sum(layer.parameters for layer in layers if layer.name in ("token", "position", "head"))
 
+    def roles(self, settings: ModelSettings, vocabulary: int, context: int) -> dict[str, str]:
+        """What each trained parameter is, by name: a `table`, a `head`, a hidden `matrix`, or `other`."""
+        outer = {"token": "table", "position": "table", "head": "head"}
+        shapes = self.weight_shapes(settings, vocabulary, context)
+        return {name: outer.get(name, "matrix" if len(shape) > 1 else "other") for name, shape in shapes.items()}
+
     def parameters_among(self, weights: Weights, settings: ModelSettings, vocabulary: int, context: int) -> Weights:
         """The weights that are trained. Others, such as a mask, may be infinite in a healthy model."""
         return weights

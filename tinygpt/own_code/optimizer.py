@@ -1,11 +1,11 @@
 """A user's own `torch.optim.Optimizer`: its schedule, its two modes if it has them, and its state."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tinygpt.own_code.attributes import from_tensors, to_tensors
 from tinygpt.own_code.building import built
@@ -16,10 +16,22 @@ TRAINED = "trained/"
 """How the names begin under which an optimizer with two modes saves the weights that it trains."""
 
 
+class Change(NamedTuple):
+    """What a parameter's group in the settings asks for."""
+
+    rate: float
+    """A multiple of the rate that the optimizer gave it."""
+    weight_decay: float | None
+
+
 class WrappedOptimizer:
-    def __init__(self, factory: Factory, parameters: list[Tensor], rate: float, clip: float | None, seed: int) -> None:
-        self._parameters, self._kind, self._clip = parameters, factory.kind, clip
-        with built(factory, seed, list(parameters), lr=rate) as (made, where):
+    def __init__(
+        self, factory: Factory, model: nn.Module, rate: float, changes: Mapping[Any, Change], seed: int
+    ) -> None:
+        """`changes` has an entry for each parameter to train."""
+        self._parameters: list[Tensor] = [it for it in model.parameters() if it.requires_grad]
+        self._kind = factory.kind
+        with built(factory, seed, list(self._parameters), lr=rate) as (made, where):
             self._inner: Any = made
             self._where = where
             if not isinstance(made, torch.optim.Optimizer):
@@ -29,10 +41,35 @@ class WrappedOptimizer:
                 self._inner.train()
         self.parts = list(_with_those_wrapped(made, set()))
         """The optimizer, and any that it wraps."""
+        self._split_groups(changes, rate)
         # It may have given some of its groups a rate of their own. The schedule keeps their proportions.
         self._shares = [group.get("lr", rate) / rate for group in made.param_groups]
         self._trained: list[Tensor] | None = None
         """The weights that it trains, while the model has those to score."""
+
+    def _split_groups(self, changes: Mapping[Any, Change], rate: float) -> None:
+        """Divide its groups where their parameters differ. Done afterwards, this needs nothing of its constructor."""
+        unchanged, pieces = Change(1.0, None), dict[int, list[dict[str, Any]]]()
+        if set(changes.values()) <= {unchanged}:
+            return
+        # A wrapper may share its list of groups, or only the groups, with the optimizers inside it.
+        lists = {id(it): it for part in self.parts if (it := getattr(part, "param_groups", None))}
+        for group in {id(group): group for groups in lists.values() for group in groups}.values():
+            whole, places = dict(group), dict[Change, list[int]]()
+            for place, parameter in enumerate(whole["params"]):
+                places.setdefault(changes.get(parameter, unchanged), []).append(place)
+            pieces[id(group)] = [group, *(dict(whole) for _ in range(len(places) - 1))]
+            for piece, (change, its) in zip(pieces[id(group)], places.items(), strict=False):
+                piece |= {key: [whole[key][i] for i in its] for key in ("params", "param_names") if key in whole}
+                piece["lr"] = whole.get("lr", rate) * change.rate
+                if change.weight_decay is not None:
+                    if "weight_decay" not in whole:
+                        raise InputError(
+                            f"{self._where}: its param_groups have no weight_decay for optimizer.groups to set"
+                        )
+                    piece["weight_decay"] = change.weight_decay
+        for groups in lists.values():
+            groups[:] = [piece for group in groups for piece in pieces[id(group)]]
 
     @torch.no_grad()
     def use_scored_weights(self) -> None:
@@ -53,8 +90,6 @@ class WrappedOptimizer:
             self._trained = None
 
     def step(self, rate: float) -> None:
-        if self._clip is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters, self._clip)
         for group, share in zip(self._inner.param_groups, self._shares, strict=True):
             group["lr"] = rate * share
         self._inner.step()

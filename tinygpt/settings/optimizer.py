@@ -1,11 +1,44 @@
 """The `[optimizer]` table of settings."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tinygpt.settings.own_code import OwnCodeSection
-from tinygpt.settings.section import MOST_STEPS
+from tinygpt.settings.section import MOST_STEPS, Section
+from tinygpt.system.errors import Problems, did_you_mean
+
+
+class ParameterGroup(Section):
+    """Parameters that the optimizer treats otherwise than the rest. Choose any NAME of letters, digits, `_` and `-`."""
+
+    match: tuple[str, ...] = Field((), min_length=1)
+    """Globs of parameter names, such as `["token", "blocks.*.qkv.*"]`. `tinygpt describe` lists the names."""
+    rate: float = Field(1.0, ge=0)
+    """A multiple of the rate that these would otherwise have."""
+    weight_decay: float | None = Field(None, ge=0)
+    """Their weight decay, whatever `optimizer.weight_decay` and `optimizer.decayed` say."""
+    muon: bool | None = None
+    """Under `muon`: whether they get Muon or AdamW, each at its own rate. Unset: hidden matrices get Muon."""
+
+    @field_validator("match", mode="before")
+    @classmethod
+    def _one_glob(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else value
+
+    def has(self, parameter: str) -> bool:
+        return any(fnmatchcase(parameter, glob) for glob in self.match)
+
+
+class Treatment(NamedTuple):
+    """How one parameter is updated."""
+
+    rate: float
+    """A multiple of the rate that the schedule gives. For Muon it includes the ratio of its peak rate to Adam's."""
+    weight_decay: float
+    uses_muon: bool
 
 
 class OptimizerSettings(OwnCodeSection):
@@ -21,13 +54,14 @@ class OptimizerSettings(OwnCodeSection):
         "decay_steps",
         "gamma",
         "clip",
+        "groups",
     )
     PASSED = ("lr",)
 
     kind: str = "adam"
     """`adam` adds the weight decay to the gradient, and `adamw` applies it to the weights. `muon` is Muon on the
     blocks' matrices and AdamW on the rest. [Your own](own-code.md), as `file.py:Name` or `package.module:Name`, takes
-    `options`, the rate, its schedule and `clip`."""
+    `options`, the rate, its schedule, `clip` and `groups`."""
     schedule: Literal["constant", "cosine", "linear", "exponential", "step", "noam"] = "constant"
     """How the rate changes after the warm-up."""
     learning_rate: float = Field(1e-3, gt=0)
@@ -60,10 +94,49 @@ class OptimizerSettings(OwnCodeSection):
     """Muon's peak rate. It follows the same schedule."""
     muon_momentum: float = Field(0.95, ge=0, lt=1)
     """Muon's Nesterov momentum."""
+    groups: dict[str, ParameterGroup] = Field({})
+    """Parameters with a rate, a weight decay or an update rule of their own: see below."""
 
-    def decay_for(self, axes: int) -> float:
-        """The weight decay of a parameter that has this many axes."""
-        return self.weight_decay if self.decayed == "all" or axes > 1 else 0.0
+    def group_of(self, name: str) -> ParameterGroup:
+        """The group of the parameter with this name, or one that changes nothing."""
+        return next((group for group in self.groups.values() if group.has(name)), ParameterGroup())
+
+    def treatment(self, name: str, axes: int, is_hidden_matrix: bool) -> Treatment:
+        """What a parameter with this name and number of axes gets. Every engine follows this."""
+        group = self.group_of(name)
+        uses_muon = self.kind == "muon" and (is_hidden_matrix if group.muon is None else group.muon)
+        usual_decay = self.weight_decay if self.decayed == "all" or axes > 1 else 0.0
+        return Treatment(
+            group.rate * (self.muon_learning_rate / self.learning_rate if uses_muon else 1.0),
+            usual_decay if group.weight_decay is None else group.weight_decay,
+            uses_muon,
+        )
+
+    def check_groups(self, axes: Mapping[str, int]) -> None:
+        """Raise InputError unless the groups suit a model whose trained parameters have these names and axes."""
+        problems, taken = Problems(), dict[str, str]()
+        for label, group in self.groups.items():
+            key, members = f"optimizer.groups.{label}", [name for name in axes if group.has(name)]
+            for glob in group.match:
+                if not any(fnmatchcase(name, glob) for name in axes):
+                    names = ", ".join(list(axes)[:6]) + ", …" * (len(axes) > 6)
+                    hint = did_you_mean(glob, list(axes)) or f" The model trains {names}."
+                    problems.add(f"{key}.match has {glob!r}, which is the name of no parameter.{hint}")
+            if shared := next((name for name in members if name in taken), None):
+                problems.add(f"{shared} is in both {taken[shared]} and {key}. Narrow the match of one.")
+            if group.muon and (vector := next((name for name in members if axes[name] < 2), None)):
+                problems.add(f"{key}.muon is true, but {vector} is not a matrix. Narrow the match.")
+            taken |= dict.fromkeys(members, key)
+        problems.check()
+
+    @model_validator(mode="after")
+    def _groups_fit(self) -> Self:
+        for label, group in self.groups.items():
+            if not group.match:
+                raise ValueError(f'optimizer.groups.{label} needs a match, such as match = ["token*"]')
+            if group.muon and self.kind != "muon":
+                raise ValueError(f"optimizer.groups.{label}.muon = true needs optimizer.kind = 'muon'")
+        return self
 
     @field_validator("learning_rate")
     @classmethod

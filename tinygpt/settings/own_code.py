@@ -44,12 +44,13 @@ class OwnCodeSection(Section):
 
     @classmethod
     def is_ignored(cls, name: str, *, is_own: bool) -> bool:
-        if name.partition(".")[0] in ("options", "code"):
+        name = name.partition(".")[0]
+        if name in ("options", "code"):
             return not is_own
         return is_own and name not in ("kind", *cls.ALSO_APPLY)
 
     def __hash__(self) -> int:
-        return hash(self.model_dump_json(exclude={"options"}))
+        return hash(self.model_dump_json(exclude={"options", "groups"}))
 
     @field_validator("kind", mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from tinygpt.settings.optimizer import ParameterGroup
 from tinygpt.settings.run import Settings
 from tinygpt.settings.section import Section, alternatives
 
@@ -39,6 +40,8 @@ def _section(section: type[Section], table: str) -> Iterator[str]:
         if isinstance(info.annotation, type) and issubclass(info.annotation, Section):
             inner[name] = info.annotation
             continue
+        if ParameterGroup in get_args(info.annotation):
+            inner[f"{table}.{name}.NAME"] = ParameterGroup
         default = "unset" if info.default is None else f"`{json.dumps(info.default)}`"
         meaning = " ".join(str(info.description).split())
         yield f"| `{table}{'.' if table else ''}{name}` | {_values(info)} | {default} | {meaning} |"

@@ -8,6 +8,7 @@ own code is read, and its hash becomes a setting. Last, pydantic validates what 
 import json
 import logging
 import os
+import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +24,7 @@ from tinygpt.own_code.loading import allow, is_allowed
 from tinygpt.own_code.snapshots import Reference, take_snapshot
 from tinygpt.settings.layers import Layer, read_layer
 from tinygpt.settings.model import ModelSettings
-from tinygpt.settings.optimizer import OptimizerSettings
+from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
 from tinygpt.settings.own_code import OwnCodeSection
 from tinygpt.settings.run import DEFAULT_RECIPE, Settings
 from tinygpt.settings.section import Section, alternatives
@@ -33,6 +34,7 @@ _log = logging.getLogger(__name__)
 _RECIPES = Path(__file__).with_name("recipes")
 _OTHER_NAMES = {"lr": "learning_rate", "n_layer": "layers", "n_head": "heads", "n_embd": "width"}
 SECTIONS: dict[str, type[OwnCodeSection]] = {"model": ModelSettings, "optimizer": OptimizerSettings}
+GROUPS = "optimizer.groups"
 LENGTHS = ("training.steps", "training.epochs", "training.tokens", "training.flops")
 
 
@@ -48,14 +50,26 @@ def fields(section: type[Section] = Settings) -> dict[str, FieldInfo]:
     return found
 
 
+def field_of(key: str) -> FieldInfo | None:
+    """The field of a setting, or of a key of a parameter group. A user's own option has none."""
+    if in_group := re.fullmatch(rf"{re.escape(GROUPS)}\.[\w-]+\.(\w+)", key):
+        return fields(ParameterGroup).get(in_group[1])
+    return None if key == GROUPS or key.endswith(".options") else fields().get(key)
+
+
+def kinds_of(key: str) -> list[Any]:
+    """The types that a setting takes. Those of a user's own option are not known."""
+    return alternatives(field.annotation) if (field := field_of(key)) else []
+
+
 def is_setting(key: str) -> bool:
     """Whether a dotted key names a setting, or an option of a user's own model or optimizer."""
-    return is_option(key) or (key in fields() and not key.endswith(".options"))
+    return is_option(key) or field_of(key) is not None
 
 
 def takes_list(key: str) -> bool:
     """Whether one value of this setting may be a list."""
-    return is_option(key) or any(get_origin(kind) is tuple for kind in alternatives(fields()[key].annotation))
+    return is_option(key) or any(get_origin(kind) is tuple for kind in kinds_of(key))
 
 
 def value_of(settings: Settings, key: str) -> Any:
@@ -85,6 +99,11 @@ def unknown_key(key: str, others: Sequence[str] = ()) -> str:
     known = [*others, *fields()]
     if key in fields() and key.endswith(".options"):
         return f"{key!r} is a table. Set one option at a time, such as '{key}.width'."
+    if f"{key}.".startswith(f"{GROUPS}."):
+        return (
+            f"unknown key {reprlib.repr(key) if len(key) > 80 else repr(key)}. A group's keys are {GROUPS}.NAME.match, "
+            ".rate, .weight_decay and .muon, with a NAME of letters, digits, _ and -."
+        )
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key!r} is a table of settings. Set one of them, such as {inside[0]!r}."
     last = key.rpartition(".")[2].lower().replace("-", "_")
@@ -181,7 +200,7 @@ def _typed(key: str, layer: Layer) -> Any:
         return json.loads(json.dumps(value))  # A tuple becomes the list that a trainer would get.
     if key.endswith("_file") and isinstance(value, str) and "://" not in value and value.strip().lower() != "none":
         return str(layer.folder / os.path.expanduser(value))  # noqa: PTH111
-    if isinstance(value, int | float) and str in alternatives(fields()[key].annotation):
+    if isinstance(value, int | float) and str in kinds_of(key):
         return str(value).lower()  # --set generation.prompt=42
     return value
 

@@ -9,6 +9,7 @@ from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import read_tokenizer_file
 from tinygpt.engines.registry import choose_engine, engine_spec, process_bytes
 from tinygpt.inference.sampling import usable_prompt
+from tinygpt.models.registry import trained_parameters
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.hardware import has_device, known_gpus
@@ -55,10 +56,18 @@ def check_device(settings: Settings) -> None:
         raise InputError("training.compile needs a C++ compiler on a CPU. Install g++, or set training.compile=false.")
 
 
+def check_model(settings: Settings, vocabulary: int) -> None:
+    """Raise InputError if a user's own code cannot train, or the optimizer's groups do not suit the model."""
+    check_own_code(settings, vocabulary)
+    if settings.optimizer.groups:
+        trained = trained_parameters(settings.model, vocabulary, settings.context)
+        settings.optimizer.check_groups({name: axes for name, (_, axes) in trained.items()})
+
+
 def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> None:
     """Raise InputError if a split is too short for the context, and warn of an unsuitable prompt.
 
-    A user's own code is checked here too, since it needs the vocabulary.
+    `check_model` is called here too, since it needs the vocabulary.
     """
     context = settings.context
     of_bytes = dataset.tokenizer.kind in ("bytes", "seen-bytes")
@@ -70,7 +79,7 @@ def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> Non
                 f"context {context} needs at least {context + 1}. Use a longer corpus or a shorter context."
             )
     with problems.gather():
-        check_own_code(settings, dataset.tokenizer.vocabulary)
+        check_model(settings, dataset.tokenizer.vocabulary)
     problems.check()
     prompt = settings.generation.prompt
     if settings.generation.enabled and (usable := usable_prompt(prompt, dataset.tokenizer)) != prompt:

@@ -5,11 +5,10 @@ from typing import Any
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.engines.registry import engine_spec, process_bytes
-from tinygpt.models.registry import PASSES, layers, non_embedding_parameters
-from tinygpt.own_code.sizes import Sizes, sizes_of
-from tinygpt.settings.optimizer import OptimizerSettings
+from tinygpt.models.registry import PASSES, layers, non_embedding_parameters, trained_parameters
+from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.run import Settings
-from tinygpt.training.own_code import check_own_code
+from tinygpt.training.checks import check_model
 from tinygpt.training.schedules import run_length
 
 
@@ -19,7 +18,7 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
     Without a dataset, the values that depend on the corpus are None.
     """
     vocabulary = dataset.tokenizer.vocabulary if dataset else _assumed_vocabulary(settings)
-    check_own_code(settings, vocabulary)
+    check_model(settings, vocabulary)
     own = sizes_of(settings.model.factory, vocabulary, settings.context) if settings.model.is_own else None
     per_step = PASSES * settings.training.batch_size
     sizes: list[dict[str, Any]] = [
@@ -45,19 +44,19 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
         "validation_tokens": len(dataset.validation) if dataset else None,
         "layers": sizes,
         "uncounted_work": own.uncounted_share if own else None,
-        "updates": _updates(settings.optimizer, own) if own else None,
+        "updates": _updates(settings, vocabulary),
         "settings": settings.model_dump(mode="json"),
     }
 
 
-def _updates(optimizer: OptimizerSettings, sizes: Sizes) -> list[dict[str, Any]]:
-    """For each trained parameter of a user's model: its role, and the rule, peak rate and weight decay that it gets."""
-    rows = []
-    for name, role in sizes.roles.items():
-        rule, rate = optimizer.kind, optimizer.learning_rate
-        if rule == "muon":
-            rule, rate = ("muon", optimizer.muon_learning_rate) if role == "matrix" else ("adamw", rate)
-        decay = None if optimizer.is_own else optimizer.decay_for(len(sizes.shapes.get(name, ())))
+def _updates(settings: Settings, vocabulary: int) -> list[dict[str, Any]]:
+    """For each trained parameter: its role, and the rule, peak rate and weight decay that it gets."""
+    optimizer, rows = settings.optimizer, []
+    for name, (role, axes) in trained_parameters(settings.model, vocabulary, settings.context).items():
+        given = optimizer.treatment(name, axes, role == "matrix")
+        rule = "adamw" if optimizer.kind == "muon" and not given.uses_muon else optimizer.kind
+        rate = float(f"{given.rate * optimizer.learning_rate:.12g}")
+        decay = optimizer.group_of(name).weight_decay if optimizer.is_own else given.weight_decay
         rows.append({"name": name, "role": role, "optimizer": rule, "learning_rate": rate, "weight_decay": decay})
     return rows
 

@@ -10,7 +10,7 @@ import numpy as np
 from tinygpt.checkpoints.arrays import pack, unpack
 from tinygpt.checkpoints.checkpoint import Arrays, Losses
 from tinygpt.checkpoints.validation import check_version
-from tinygpt.outcomes import LossPoint, Outcome
+from tinygpt.outcomes import LossPoint, MetricPoint, Outcome
 from tinygpt.settings.layers import flatten
 from tinygpt.system.errors import InputError
 
@@ -32,6 +32,7 @@ class History:
     tokens_seen: int = 0
     seconds: float = 0.0
     curve: list[LossPoint] = field(default_factory=list)
+    metric_curves: list[MetricPoint] = field(default_factory=list)
     epoch_losses: list[float] = field(default_factory=list)
     epoch_sum: float = 0.0
     """The sum of the batch losses in the unfinished epoch."""
@@ -82,6 +83,7 @@ def unpack_state(state: bytes, run: dict[str, Any]) -> tuple[History, Arrays]:
         raise InputError(f"the resume state is of another run: {changes}")
     history = History(**saved["history"])
     history.curve = [LossPoint(*point) for point in history.curve]
+    history.metric_curves = [MetricPoint(*point) for point in history.metric_curves]
     for name in sorted(name for name in arrays if name.startswith(_KEPT)):
         history.kept[name.removeprefix(_KEPT)] = arrays.pop(name).tobytes()
     return history, arrays

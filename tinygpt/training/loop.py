@@ -7,7 +7,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tinygpt.data.datasets import Dataset, scored_text
 from tinygpt.engines.interface import Engine, Floats
 from tinygpt.engines.registry import environment, make_engine
 from tinygpt.models.registry import flops_per_token, model_spec, non_embedding_parameters, parameter_count
-from tinygpt.outcomes import Event, LossPoint, Metrics, Outcome, RunStatus
+from tinygpt.outcomes import Event, LossPoint, MetricPoint, Metrics, Outcome, RunStatus
 from tinygpt.own_code.loading import allowed_snapshot
 from tinygpt.settings.identity import run_id, stream_seed
 from tinygpt.settings.run import Settings
@@ -164,15 +164,15 @@ class _Run:
         """Make `count` updates. Raises _Diverged at the first loss that is not finite."""
         history = self.history
         rates = learning_rates(self.settings, self.length.schedule, history.step, count)
-        losses, windows = self.engine.advance(self.dataset.training, rates)
+        losses, windows, metrics = self.engine.advance(self.dataset.training, rates)
         finite = np.isfinite(losses)
         good = count if finite.all() else int(finite.argmin())
         history.tokens_seen += int(windows[:good].sum()) * self.settings.context
-        self.record(losses[:good], rates)
+        self.record(losses[:good], rates, metrics)
         if good < count:
             raise _Diverged(history.step + 1)
 
-    def record(self, losses: Floats, rates: Floats) -> None:
+    def record(self, losses: Floats, rates: Floats, metrics: dict[str, Floats]) -> None:
         """Add these updates to the history: the curve's points (about 100 a run) and each epoch's mean loss."""
         history, last = self.history, self.length.steps
         steps = history.step + 1 + np.arange(len(losses))
@@ -180,6 +180,8 @@ class _Run:
         history.curve += [
             LossPoint(int(steps[i]), "batch", float(losses[i]), float(rates[i])) for i in np.flatnonzero(on_curve)
         ]
+        for i in np.flatnonzero(on_curve):
+            self.record_metrics(int(steps[i]), "batch", {name: float(it[i]) for name, it in metrics.items()})
         for i in np.flatnonzero((steps % BATCH_EVENT_STEPS == 0) | (steps == last)):
             self.emit("batch", step=int(steps[i]), loss=float(losses[i]), learning_rate=float(rates[i]))
         if not len(losses):
@@ -196,6 +198,10 @@ class _Run:
                 history.epoch_sum = 0.0
                 is_whole = history.step % self.length.epoch == 0
                 self.emit("epoch", epoch=len(history.epoch_losses), loss=mean, whole=is_whole)
+
+    def record_metrics(self, step: int, split: Literal["batch", "validation"], values: dict[str, float]) -> None:
+        finite = sorted(name for name, value in values.items() if math.isfinite(value))
+        self.history.metric_curves += [MetricPoint(step, split, name, values[name]) for name in finite]
 
     def evaluate(self) -> None:
         history, step = self.history, self.history.step
@@ -312,9 +318,11 @@ class _Run:
             seconds=history.seconds,
         )
         if checkpoint is None:
-            return Outcome(RunStatus.DIVERGED, metrics, history.curve, {}, history.kept, extra)
+            return Outcome(RunStatus.DIVERGED, metrics, history.curve, {}, history.kept, extra, history.metric_curves)
         files = {f"checkpoint{checkpoint_suffix(self.settings)}": checkpoint_bytes(checkpoint), **history.kept}
-        return Outcome(RunStatus.COMPLETED, metrics, history.curve, checkpoint.ranges, files, extra)
+        return Outcome(
+            RunStatus.COMPLETED, metrics, history.curve, checkpoint.ranges, files, extra, history.metric_curves
+        )
 
     def heartbeat(self) -> None:
         """Report progress, save the resume state or stop, if any is due. Called often, by the engine too."""

@@ -24,7 +24,7 @@ from tinygpt.own_code.inputs import hash_inputs, inputs_read
 from tinygpt.own_code.isolation import isolated, try_out
 from tinygpt.own_code.loading import allow, allowed_snapshot, definition, load
 from tinygpt.own_code.sizes import sizes_of
-from tinygpt.settings.optimizer import OptimizerSettings
+from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
 from tinygpt.settings.own_code import OwnCodeSection
 from tinygpt.settings.run import Settings, TrainingSettings
 from tinygpt.system.errors import InputError, Rejected
@@ -43,12 +43,18 @@ def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
     if not settings.own_code():
         return []
     optimizer = settings.optimizer
+    # A user's optimizer is tried with the groups, at values that a search over them does not change.
+    groups = {
+        name: ParameterGroup(match=it.match, rate=0.5, weight_decay=None if it.weight_decay is None else 0.1)
+        for name, it in optimizer.groups.items()
+        if optimizer.is_own
+    }
     trial = Settings(
         engine="torch",
         context=settings.context,
         precision=settings.precision if settings.device == "cpu" else "float32",
         model=settings.model,
-        optimizer=OptimizerSettings(**optimizer.model_dump(include={"kind", "options", "code"})),
+        optimizer=OptimizerSettings(**optimizer.model_dump(include={"kind", "options", "code"}), groups=groups),
         training=TrainingSettings(batch_size=2),
     )
     found = _checked(trial.model_dump_json(), vocabulary, starting_folder())

@@ -146,8 +146,9 @@ def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
 
 
 def _own_optimizer(settings: Settings) -> list[object]:
-    """What a user's optimizer must share with another to go on from its state, which includes its options."""
-    return [Reference.parse(settings.optimizer.kind).name, settings.optimizer.code, settings.optimizer.options]
+    """What a user's optimizer must share with another to go on from its state, which includes all these."""
+    optimizer = settings.optimizer
+    return [Reference.parse(optimizer.kind).name, optimizer.code, optimizer.options, optimizer.groups]
 
 
 _FUSED, _TORCH, _SEQUENTIAL = "random/twister", "random/batches", "random/next_window"

@@ -84,7 +84,9 @@ def test_the_optimizer_and_the_batches_continue_from_either_engine(before, after
 )
 def test_the_leanexe_kernel_decays_and_clips_as_the_torch_engine_does(changes, text):
     ours, theirs = (make_engine(settings_of(f"{changes} engine={name}"), 256, 5) for name in ("fused", "torch"))
-    np.testing.assert_allclose(*(engine.advance(text, np.full(10, 0.01))[0] for engine in (ours, theirs)), rtol=1e-11)
+    found, expected = (engine.advance(text, np.full(10, 0.01)) for engine in (ours, theirs))
+    np.testing.assert_allclose(found.losses, expected.losses, rtol=1e-11)
+    np.testing.assert_allclose(found.metrics["gradient_norm"], expected.metrics["gradient_norm"], rtol=1e-9)
     for name, tensor in theirs.weights().items():
         np.testing.assert_allclose(ours.weights()[name], tensor, rtol=0, atol=1e-9, err_msg=name)
     inputs = text[:66].reshape(11, 6)

@@ -14,7 +14,7 @@ from tinygpt.analysis.grouping.groups import Group, Grouping
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.caveats import listed, names_in_sentences
 from tinygpt.outcomes import STORED
-from tinygpt.settings.resolve import fields
+from tinygpt.settings.resolve import field_of
 from tinygpt.store.records import Range, Search, Trial
 from tinygpt.system.errors import counted
 
@@ -155,7 +155,7 @@ def edge_warnings(found: Sequence[Winner]) -> Iterator[str]:
 
 def _limits(key: str) -> set[float | None]:
     """The least and the greatest value that a setting allows, where it has them."""
-    rules = fields()[key].metadata if key in fields() else ()
+    rules = field.metadata if (field := field_of(key)) else ()
     return {getattr(rule, bound, None) for rule in rules for bound in ("ge", "le")}
 
 

@@ -38,7 +38,7 @@ SUPPORTED: dict[str, dict[str, tuple[str, ...] | None]] = {
     "optimizer": {
         **dict.fromkeys(("learning_rate", "schedule", "warmup_steps", "hold_share", "final_share", "decay_steps")),
         **dict.fromkeys(("gamma", "beta1", "beta2", "epsilon", "weight_decay", "clip")),
-        **dict.fromkeys(("muon_learning_rate", "muon_momentum")),
+        **dict.fromkeys(("muon_learning_rate", "muon_momentum", "groups")),
         "kind": ("adam", "adamw", "muon"),
         "decayed": ("all", "matrices"),
     },
@@ -81,6 +81,7 @@ class FusedSpec(EngineSpec):
                 "random batches": training.batches == "random",
                 "a single random stream": training.streams == "single",
                 "Adam or AdamW": settings.optimizer.kind != "muon",
+                "no optimizer.groups": not settings.optimizer.groups,
             }
             needs |= {f"{need} (or float32 precision)": met for need, met in in_float64.items()}
         else:

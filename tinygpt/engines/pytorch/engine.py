@@ -10,21 +10,20 @@ from functools import cache
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinygpt.checkpoints.checkpoint import Arrays
 from tinygpt.data.windows import Starts, adjacent_windows, gather, overlapping_windows
-from tinygpt.engines.interface import Floats, Heartbeat, Ranges, Tokens
+from tinygpt.engines.interface import GRADIENT_NORM, Floats, Heartbeat, Ranges, Tokens, Updates
 from tinygpt.engines.pytorch.memory import keeps_attention_weights, scoring_rows
-from tinygpt.engines.pytorch.optimizers import Optimizer
+from tinygpt.engines.pytorch.optimizers import Optimizer, clip_gradients
 from tinygpt.models.build import build_model
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
 from tinygpt.own_code.attributes import Attributes
 from tinygpt.own_code.building import seed_python_and_numpy, seeded
 from tinygpt.own_code.loading import located_errors
-from tinygpt.own_code.optimizer import WrappedOptimizer
+from tinygpt.own_code.optimizer import Change, WrappedOptimizer
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, TinyGPTError
@@ -50,6 +49,7 @@ class TorchEngine:
         self.model = build_model(settings.model, vocabulary, settings.context, dtype, initial).to(self._device)
         if single and settings.model.is_own:  # Its batches are then those of the one recipe with a single stream.
             build_model(LEANEXE_MODEL, vocabulary, settings.context, dtype, initial)
+        self._trained = {name: it for name, it in self.model.plain.named_parameters() if it.requires_grad}
         self._start_optimizer()
         self._loss: Callable[[Tensor], tuple[Tensor, Tensor]] = self._batch_loss
         if settings.training.compile:
@@ -61,8 +61,9 @@ class TorchEngine:
         self._optimizer: Optimizer | WrappedOptimizer
         if settings.optimizer.is_own:
             own, seed = settings.optimizer, stream_seed(self._seed, "optimizer")
-            trained: list[Tensor] = [it for it in self.model.parameters() if it.requires_grad]
-            self._optimizer = WrappedOptimizer(own.factory, trained, own.learning_rate, own.clip, seed)
+            groups = {parameter: own.group_of(name) for name, parameter in self._trained.items()}
+            changes = {parameter: Change(it.rate, it.weight_decay) for parameter, it in groups.items()}
+            self._optimizer = WrappedOptimizer(own.factory, self.model.plain, own.learning_rate, changes, seed)
             parts = self._optimizer.parts
         else:
             self._optimizer = Optimizer(self.model, settings.optimizer, getattr(torch, settings.precision))
@@ -71,8 +72,8 @@ class TorchEngine:
     def use_threads(self, count: int) -> None:
         """PyTorch's results depend on its number of threads, so that is left as the process set it."""
 
-    def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
-        losses, sizes = [], []
+    def advance(self, tokens: Tokens, rates: Floats) -> Updates:
+        losses, sizes, norms = [], [], []
         if isinstance(self._optimizer, WrappedOptimizer):
             self._optimizer.use_trained_weights()
         self.model.train()
@@ -83,10 +84,11 @@ class TorchEngine:
                     self._seed_other_generators()
                 loss, penalized = self._loss(windows)
                 torch.autograd.backward(penalized)
+                norms.append(clip_gradients(self._trained.values(), self._settings.optimizer).to(self._device))
                 self._optimizer.step(rate)
                 losses.append(loss.detach())
                 sizes.append(len(windows))
-        return torch.stack(losses).cpu().double().numpy(), np.array(sizes)
+        return Updates(_floats(losses), np.array(sizes), {GRADIENT_NORM: _floats(norms)})
 
     def _seed_other_generators(self) -> None:
         """A user's code may draw from more than the device's generator. Each update seeds the others afresh."""
@@ -243,6 +245,10 @@ class TorchEngine:
 
     def _to_device(self, tokens: Tokens) -> Tensor:
         return torch.from_numpy(tokens.astype(np.int64)).to(self._device)
+
+
+def _floats(numbers: list[Tensor]) -> Floats:
+    return torch.stack(numbers).cpu().double().numpy()
 
 
 def _copies(tensors: dict[str, Tensor]) -> Arrays:

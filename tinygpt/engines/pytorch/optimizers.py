@@ -1,10 +1,11 @@
-"""Adam, AdamW and Muon, with clipping.
+"""Adam, AdamW and Muon, and clipping.
 
 These use PyTorch's fused Adam kernel directly. Its optimizer classes would import the compiler, which costs a short
 run a second, and its Muon treats one matrix at a time.
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from tinygpt.models.interface import LanguageModel
-from tinygpt.settings.optimizer import OptimizerSettings
+from tinygpt.settings.optimizer import OptimizerSettings, Treatment
 
 Parameters = dict[str, Tensor]
 
@@ -20,32 +21,44 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
 
 
+@torch.no_grad()
+def clip_gradients(parameters: Collection[Tensor], settings: OptimizerSettings) -> Tensor:
+    """Ready the gradients for an optimizer's step, and return their norm before clipping."""
+    values = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse and not settings.is_own:  # A user's optimizer may want it sparse.
+            parameter.grad = gradient = gradient.to_dense()
+        values.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+    norm = torch.nn.utils.get_total_norm(values)
+    if settings.clip is not None:
+        torch.nn.utils.clip_grads_with_norm_(parameters, settings.clip, norm)
+    return norm
+
+
 class Optimizer:
     def __init__(self, model: LanguageModel, settings: OptimizerSettings, product_dtype: torch.dtype) -> None:
         """`product_dtype` is the arithmetic of Muon's matrix products."""
-        self._settings = settings
         self._parameters: Parameters = {name: it for name, it in model.plain.named_parameters() if it.requires_grad}
-        for_muon: dict[Any, int] = model.block_matrices() if settings.kind == "muon" else {}
-        by_shape: dict[tuple[torch.Size, int], Parameters] = {}
-        by_decay: dict[float, Parameters] = {}
+        hidden: dict[Any, int] = model.block_matrices() if settings.kind == "muon" else {}
+        for_muon: dict[tuple[torch.Size, int, Treatment], Parameters] = {}
+        for_adam: dict[Treatment, Parameters] = {}
         for name, parameter in self._parameters.items():
-            if parameter in for_muon:
-                by_shape.setdefault((parameter.shape, for_muon[parameter]), {})[name] = parameter
+            treatment = settings.treatment(name, parameter.ndim, parameter in hidden)
+            if treatment.uses_muon:
+                inputs = hidden.get(parameter) or math.prod(parameter.shape[1:])
+                for_muon.setdefault((parameter.shape, inputs, treatment), {})[name] = parameter
             else:
-                by_decay.setdefault(settings.decay_for(parameter.ndim), {})[name] = parameter
+                for_adam.setdefault(treatment, {})[name] = parameter
         self._groups: list[_Adam | _Muon] = [
-            *(_Adam(group, settings, decay) for decay, group in by_decay.items()),
-            *(_Muon(group, inputs, settings, product_dtype) for (_, inputs), group in by_shape.items()),
+            *(_Adam(group, settings, treatment) for treatment, group in for_adam.items()),
+            *(_Muon(group, inputs, settings, its, product_dtype) for (_, inputs, its), group in for_muon.items()),
         ]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Apply the gradients and drop them. A parameter without one stays as it is. Nothing waits for the device."""
-        for parameter in self._parameters.values():
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
-        if self._settings.clip is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._settings.clip)
         for group in self._groups:
             group.step(rate)
         for parameter in self._parameters.values():
@@ -66,8 +79,8 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 class _Adam:
-    def __init__(self, parameters: Parameters, settings: OptimizerSettings, decay: float) -> None:
-        self._parameters, self._settings, self._decay = parameters, settings, decay
+    def __init__(self, parameters: Parameters, settings: OptimizerSettings, treatment: Treatment) -> None:
+        self._parameters, self._settings, self._treatment = parameters, settings, treatment
         self._first = [torch.zeros_like(_real(p)) for p in parameters.values()]
         self._second = [torch.zeros_like(_real(p)) for p in parameters.values()]
         self._steps = [torch.zeros((), dtype=torch.float32, device=p.device) for p in parameters.values()]
@@ -86,8 +99,8 @@ class _Adam:
             amsgrad=False,
             beta1=self._settings.beta1,
             beta2=self._settings.beta2,
-            lr=rate,
-            weight_decay=self._decay,
+            lr=rate * self._treatment.rate,
+            weight_decay=self._treatment.weight_decay,
             eps=self._settings.epsilon,
             maximize=False,
         )
@@ -105,17 +118,23 @@ class _Muon:
     """Muon for parameters of one shape, which are orthogonalized as one batch. Each may be a stack of matrices."""
 
     def __init__(
-        self, parameters: Parameters, inputs: int, settings: OptimizerSettings, product_dtype: torch.dtype
+        self,
+        parameters: Parameters,
+        inputs: int,
+        settings: OptimizerSettings,
+        treatment: Treatment,
+        product_dtype: torch.dtype,
     ) -> None:
         self._parameters, self._settings, self._product_dtype = parameters, settings, product_dtype
+        self._treatment = treatment
         self._momentum = torch.stack([torch.zeros_like(p) for p in parameters.values()])
         self._matrix = _matrix_shape(self._momentum.shape[1:], inputs)
         inputs = inputs if inputs in self._matrix else self._matrix[1]
         self._scale = math.sqrt(max(1, math.prod(self._matrix) // inputs / inputs))
 
     def step(self, rate: float) -> None:
-        settings = self._settings
-        rate *= settings.muon_learning_rate / settings.learning_rate
+        settings, decay = self._settings, self._treatment.weight_decay
+        rate *= self._treatment.rate
         moving = {i: (p, p.grad) for i, p in enumerate(self._parameters.values()) if p.grad is not None}
         if not moving:
             return
@@ -125,8 +144,8 @@ class _Muon:
         matrices = gradients.lerp_(momentum, settings.muon_momentum).to(self._product_dtype).view(-1, *self._matrix)
         updates = _orthogonalize(matrices).reshape(gradients.shape)
         for (parameter, _), update in zip(moving.values(), updates, strict=True):
-            if settings.weight_decay:
-                parameter.mul_(1 - rate * settings.weight_decay)
+            if decay:
+                parameter.mul_(1 - rate * decay)
             parameter.add_(update, alpha=-rate * self._scale)
 
     def state(self) -> Parameters:

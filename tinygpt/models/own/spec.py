@@ -31,6 +31,9 @@ class OwnSpec(ModelSpec):
     def embedding_parameters(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
         return sizes_of(settings.factory, vocabulary, context).embeddings
 
+    def roles(self, settings: ModelSettings, vocabulary: int, context: int) -> dict[str, str]:
+        return sizes_of(settings.factory, vocabulary, context).roles
+
     def parameters_among(self, weights: Weights, settings: ModelSettings, vocabulary: int, context: int) -> Weights:
         return {
             name: weights[name] for name in sizes_of(settings.factory, vocabulary, context).roles if name in weights

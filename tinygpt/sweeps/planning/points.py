@@ -74,6 +74,8 @@ def why_ignored(settings: Settings, key: str) -> str | None:
     table, _, name = key.partition(".")
     if table in TABLES and getattr(settings, table).ignores(name):
         return f"{table}.kind"
+    if key.startswith("optimizer.groups.") and key.endswith(".muon") and settings.optimizer.kind != "muon":
+        return "optimizer.kind"
     return next((cause for keys, applies, cause in _RULES if key in keys and applies(settings)), None)
 
 

@@ -11,9 +11,9 @@ from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from tinygpt.settings.data import SPLIT_KEYS
 from tinygpt.settings.identity import is_identifying
-from tinygpt.settings.resolve import LENGTHS, fields
+from tinygpt.settings.resolve import LENGTHS, kinds_of
 from tinygpt.settings.run import Settings
-from tinygpt.settings.section import Section, alternatives
+from tinygpt.settings.section import Section
 from tinygpt.store.records import Range, Space
 from tinygpt.sweeps.spec.axes import Axes, where_in_space
 from tinygpt.system.errors import InputError, Problems, did_you_mean
@@ -98,9 +98,7 @@ def _range(key: str, written: Mapping[str, Any]) -> Range:
     if lacking := [end for end in ("low", "high") if end not in written]:
         raise InputError(f"the range of {key} has no {' and no '.join(lacking)}. {_FORMS}")
     # The type of a user's own option is not known, so there it is that of the two ends.
-    kinds = (
-        alternatives(fields()[key].annotation) if key in fields() else [type(written[end]) for end in ("low", "high")]
-    )
+    kinds = kinds_of(key) or [type(written[end]) for end in ("low", "high")]
     if int not in kinds and float not in kinds:
         raise InputError(f"{key} is not a number, so it has no range. List its choices in brackets.")
     kind = float if float in kinds else int

@@ -141,15 +141,28 @@ def test_losses_logits_ranges_and_gradients(case):
     assert_each_close(gradients, {name: p.grad.numpy() for name, p in theirs.model.named_parameters()}, 5e-5)
 
 
+GROUPED = {
+    "kind": "muon",
+    "epsilon": 1e-3,
+    "groups": {
+        "tables": {"match": ["token", "position"], "rate": 0.5, "weight_decay": 2.0, "muon": True},
+        "queries": {"match": "*.qkv.*", "rate": 4.0, "weight_decay": 3.0, "muon": False},
+    },
+}
+
+
 @settings(max_examples=70)
 @given(runs())
 @example((Settings(model={"width": 136, "layers": 1}, optimizer={"kind": "muon", "epsilon": 1e-3}, context=2), 9))
+@example((Settings(model={"width": 24, "layers": 1}, optimizer=GROUPED, context=5), 300))
+@example((Settings(model={"width": 40, "layers": 1, "tied_head": False}, optimizer=GROUPED, context=5), 30))
 def test_whole_updates(case):
     ours, theirs, tokens = with_random_weights(*case)
     before, rates = theirs.weights(), np.array([1e-3, 3e-3, 2e-3])
-    (losses, sizes), (expected_losses, expected_sizes) = (engine.advance(tokens, rates) for engine in (ours, theirs))
-    assert sizes.tolist() == expected_sizes.tolist()
-    np.testing.assert_allclose(losses, expected_losses, atol=1e-4)
+    found, expected = (engine.advance(tokens, rates) for engine in (ours, theirs))
+    assert found.windows.tolist() == expected.windows.tolist()
+    np.testing.assert_allclose(found.losses, expected.losses, atol=1e-4)
+    np.testing.assert_allclose(found.metrics["gradient_norm"], expected.metrics["gradient_norm"], rtol=1e-3, atol=1e-6)
 
     def changes(engine):
         return {name: tensor - before[name] for name, tensor in engine.weights().items()}

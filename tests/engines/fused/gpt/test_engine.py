@@ -30,22 +30,23 @@ def assert_same_state(a, b):
 @pytest.mark.parametrize("options", [{}, {"kind": "muon", "clip": 0.5, "batches": "sequential"}])
 def test_neither_calls_nor_threads_nor_resuming_leave_a_trace(text, options, monkeypatch):
     rates, starts, whole = np.linspace(1e-3, 1e-2, 9), np.arange(40), new_engine(**options)
-    expected, sizes = whole.advance(text, rates)
+    expected, sizes, metrics = whole.advance(text, rates)
     expected_loss = whole.loss(text, starts)
     assert len(set(sizes)) == (2 if options else 1)
 
     monkeypatch.setattr(engine_module, "MOST_TOKENS_PER_CALL", 1)
     first, second = new_engine(**options), new_engine(seed=2, **options)
     first.use_threads(3)
-    losses = [*first.advance(text, rates[:2])[0]]
+    calls = [first.advance(text, rates[:2])]
     first.use_threads(1)
     first.gradients(text, starts)
     first.ranges(text[:64].reshape(2, 32))
-    losses += [*first.advance(text, rates[2:5])[0]]
+    calls += [first.advance(text, rates[2:5])]
     second.restore(first.state())
     second.use_threads(2)
-    losses += [*second.advance(text, rates[5:])[0]]
-    assert losses == expected.tolist()
+    calls += [second.advance(text, rates[5:])]
+    assert [loss for it in calls for loss in it.losses] == expected.tolist()
+    assert [norm for it in calls for norm in it.metrics["gradient_norm"]] == metrics["gradient_norm"].tolist()
     assert_same_state(second.state(), whole.state())
     assert second.loss(text, starts) == expected_loss
 
@@ -60,7 +61,7 @@ def test_the_tokens_type_does_not_matter(text, dtype):
 def test_a_non_finite_loss_ends_the_call_and_leaves_the_engine_usable(text, threads):
     engine, fresh = new_engine(model={"width": 6}, clip=1.0), new_engine(model={"width": 6}, clip=1.0)
     engine.use_threads(threads)
-    losses, sizes = engine.advance(text, np.array([1e-3, 1e30, 1e-3, 1e-3, 1e-3]))
+    losses, sizes, _ = engine.advance(text, np.array([1e-3, 1e30, 1e-3, 1e-3, 1e-3]))
     assert np.isfinite(losses).tolist() == [True, True, False]
     assert len(sizes) == 3
     assert all(np.isfinite(tensor).all() for tensor in engine.weights().values())

@@ -38,7 +38,7 @@ def fingerprint(threads=1):
         inputs = tokens[starts[:, None] + np.arange(context)]
         engine = GPTEngine(settings, vocabulary, 17)
         engine.use_threads(threads)
-        results = [*engine.advance(tokens, np.full(3, 3e-3)), *engine.state().values(), engine.loss(tokens, starts)]
+        results = [*engine.advance(tokens, np.full(3, 3e-3))[:2], *engine.state().values(), engine.loss(tokens, starts)]
         results += [engine.token_losses(tokens, starts), engine.logits(inputs), *engine.ranges(inputs).values()]
         for result in map(np.asarray, results):
             assert np.isfinite(result).all()

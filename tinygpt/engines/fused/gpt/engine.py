@@ -19,7 +19,7 @@ from tinygpt.engines.fused.gpt.initial import initial_weights
 from tinygpt.engines.fused.gpt.memory import Plan, SharedMemory, WorkerMemory
 from tinygpt.engines.fused.loading import load_kernel
 from tinygpt.engines.fused.twister import Twister
-from tinygpt.engines.interface import Floats, Heartbeat, Ranges, Tokens
+from tinygpt.engines.interface import GRADIENT_NORM, Floats, Heartbeat, Ranges, Tokens, Updates
 from tinygpt.models.registry import layers
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
@@ -72,18 +72,21 @@ class GPTEngine:
         self._threads = max(1, count)
         del self._workers[self._threads :]
 
-    def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
+    def advance(self, tokens: Tokens, rates: Floats) -> Updates:
         """A non-finite loss is the last one returned, and its step changes no weight."""
         self._check_length(tokens)
         rates = np.ascontiguousarray(rates, np.float64)
-        losses, sizes = np.zeros(len(rates)), np.zeros(len(rates), np.int64)
+        losses, norms, sizes = np.zeros(len(rates)), np.zeros(len(rates)), np.zeros(len(rates), np.int64)
         # A backward pass costs twice the forward pass.
         steps_per_call = max(1, self._windows_per_call // (3 * self._settings.training.batch_size))
         for first in range(0, len(rates), steps_per_call):
             call = slice(first, first + steps_per_call)
             before = self._batches.state(), self._next_window
             starts, sizes[call] = self._draw(len(tokens), len(rates[call]))
-            self._run(layout.TRAIN, self._windows(tokens, starts), sizes[call], rates=rates[call], losses=losses[call])
+            squares = np.full((len(rates[call]), int(self._optimizer["shard_count"])), math.nan)
+            arrays = {"rates": rates[call], "losses": losses[call], "squares": squares}
+            self._run(layout.TRAIN, self._windows(tokens, starts), sizes[call], **arrays)
+            norms[call] = np.sqrt(np.cumsum(squares, axis=1)[:, -1])  # A running sum has one order on every CPU.
             finite = np.isfinite(losses[call])
             updates = len(finite) if finite.all() else int(finite.argmin())
             self._optimizer["steps"] += updates
@@ -94,8 +97,9 @@ class GPTEngine:
                 self._next_window = before[1]
                 self._draw(len(tokens), updates + 1)
                 self._shared.clear_gradients()
-                return losses[: first + updates + 1], sizes[: first + updates + 1]
-        return losses, sizes
+                losses, norms, sizes = (it[: first + updates + 1] for it in (losses, norms, sizes))
+                break
+        return Updates(losses, sizes, {GRADIENT_NORM: norms})
 
     def _draw(self, tokens: int, steps: int) -> tuple[Starts, NDArray[np.int64]]:
         """The starts of the next steps' windows, and how many each step has."""

@@ -1,7 +1,8 @@
 """The kernel's entry point: one thread's share of a call, which is many training steps or the scoring of windows.
 
 A step has up to three phases of tasks: each group's forward and backward pass; under clipping, each shard's norm; and
-each shard's update. A task starts when all tasks of earlier phases have finished.
+each shard's update, which without clipping takes that norm too. A task starts when all tasks of earlier phases have
+finished.
 """
 
 import math
@@ -101,15 +102,16 @@ def work(model: Reference, worker: Reference) -> int:
         else:
             shard = optimizer.shards[index - phase_start]
             merge_tied_gradient(shard)
-            if index < first_update:
-                shard.sum_of_squares = sum_of_squares(shard.gradient)
-            else:
+            if index < first_update or not optimizer.clip:
+                call.squares[step * updates + index - phase_start] = sum_of_squares(shard.gradient)
+            if index >= first_update:
+                rate = call.rates[step] * shard.rate
                 if optimizer.clip and clipped_step != step:
-                    clipping, clipped_step = clipping_factor(optimizer), step
+                    clipping, clipped_step = clipping_factor(optimizer, call, step), step
                 if shard.muon_scale:
-                    muon(optimizer, shard, worker.muon, clipping, call.rates[step])
+                    muon(optimizer, shard, worker.muon, clipping, rate)
                 else:
-                    adam(optimizer, shard, clipping, call.rates[step], optimizer.steps + step + 1)
+                    adam(optimizer, shard, clipping, rate, optimizer.steps + step + 1)
         increment(call.finished[0])
 
 

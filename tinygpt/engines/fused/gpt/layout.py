@@ -49,9 +49,9 @@ SHARD = record(
     tied_gradient=MATRIX,  # the share of the gradient that comes through a tied head
     first_moment=MATRIX,
     second_moment=MATRIX,
+    rate=FLOAT,  # as a multiple of the step's
     decay=FLOAT,
     muon_scale=FLOAT,  # Muon's step size over its learning rate; 0 under Adam
-    sum_of_squares=FLOAT,  # of the gradient, for clipping
 )
 
 OPTIMIZER = record(
@@ -63,7 +63,6 @@ OPTIMIZER = record(
     epsilon=FLOAT,
     decoupled=INT,  # whether decay shrinks the weights, as in AdamW, or is added to the gradient
     clip=FLOAT,  # 0: none
-    muon_rate=FLOAT,  # as a multiple of Adam's
     muon_momentum=FLOAT,
 )
 
@@ -78,6 +77,7 @@ CALL = record(
     groups=INT,  # in the largest batch
     rates=pointer(FLOAT),
     losses=pointer(FLOAT),  # each step's mean
+    squares=pointer(FLOAT),  # TRAIN: [step, shard] sums of the gradient's squares
     results=pointer(np.float32),  # EVALUATE: [window, context] losses. PREDICT: [window, position, token] logits.
     first_position=INT,  # PREDICT: the positions wanted
     positions=INT,

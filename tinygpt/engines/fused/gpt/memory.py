@@ -13,7 +13,7 @@ from tinygpt.engines.fused.gpt.grouping import Grouping, round_up
 from tinygpt.engines.fused.gpt.layout import LANES, LEAST_WEIGHT_BLOCK
 from tinygpt.engines.fused.gpt.portable_math import cos_and_sin, exp, log
 from tinygpt.models.gpt.leanexe import has_leanexe_shape
-from tinygpt.models.registry import parameter_count, weight_shapes
+from tinygpt.models.registry import parameter_count, trained_parameters, weight_shapes
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.run import Settings
 
@@ -30,12 +30,16 @@ class Plan:
         self.settings, self.vocabulary = settings, vocabulary
         model, context = settings.model, settings.context
         self.shapes = weight_shapes(model, vocabulary, context)
+        self.treatments = {
+            name: settings.optimizer.treatment(name, axes, role == "matrix")
+            for name, (role, axes) in trained_parameters(model, vocabulary, context).items()
+        }
         self.grouping = Grouping(context, settings.training.batch_size, parameter_count(model, vocabulary, context))
         self.activations = activation_names(model)
         self.hidden = 0 if model.feedforward == "linear" else model.hidden_width
 
     def uses_muon(self, name: str) -> bool:
-        return self.settings.optimizer.kind == "muon" and name.startswith("blocks.") and len(self.shapes[name]) == 2
+        return self.treatments[name].uses_muon
 
     def is_transposed(self, name: str) -> bool:
         """The layers that write to the residual stream are stored [in, out], and the others as PyTorch does."""
@@ -111,7 +115,8 @@ class Plan:
             for _ in range(model.layers)
         ]
         if self.settings.optimizer.kind == "muon":
-            worker["muon"] = {name: muon(tallest) for name in ("update", "spare")}
+            rows = max(tallest, *(max(shape) * self.uses_muon(name) for name, shape in self.shapes.items()))
+            worker["muon"] = {name: muon(rows) for name in ("update", "spare")}
             worker["muon"] |= {name: muon(width) for name in ("gram", "factor", "product", "temporary")}
         return worker, tape
 
@@ -176,7 +181,6 @@ class SharedMemory:
                 "epsilon": max(optimizer.epsilon, float(np.finfo(np.float32).tiny)),
                 "decoupled": optimizer.kind != "adam",
                 "clip": optimizer.clip or 0.0,
-                "muon_rate": optimizer.muon_learning_rate / optimizer.learning_rate,
                 "muon_momentum": optimizer.muon_momentum,
             },
         }
@@ -203,17 +207,17 @@ class SharedMemory:
         return {part: self._parameter(f"{name}.{part}") for part in ("weight", "bias")}
 
     def _cut_into_shards(self) -> Iterator[dict[str, Any]]:
-        optimizer = self._plan.settings.optimizer
         for name, shape in self._plan.shapes.items():
             parts = {part: places[name] for part, places in self._places.items() if name in places}
-            decay = optimizer.weight_decay if optimizer.decayed == "all" or len(shape) > 1 else 0.0
-            if self._plan.uses_muon(name):
-                yield parts | {"decay": decay, "muon_scale": math.sqrt(max(1, shape[0] / shape[1]))}
+            treatment = self._plan.treatments[name]
+            rule = {"rate": treatment.rate, "decay": treatment.weight_decay, "muon_scale": 0.0}
+            if treatment.uses_muon:
+                yield parts | rule | {"muon_scale": math.sqrt(max(1, shape[0] / shape[1]))}
                 continue
             whole = parts["value"]
             rows = max(_SHARD_VALUES // whole.columns, 1 + whole.rows // _MOST_SHARDS_PER_TENSOR)
             for first in range(0, whole.rows, rows):
-                yield {part: it.part(first, rows) for part, it in parts.items()} | {"decay": decay, "muon_scale": 0.0}
+                yield {part: it.part(first, rows) for part, it in parts.items()} | rule
 
     def _write_tables(self) -> None:
         grouping, model = self._plan.grouping, self._plan.settings.model

@@ -56,11 +56,11 @@ def merge_tied_gradient(shard: Reference) -> None:
 
 
 @compiled
-def clipping_factor(optimizer: Reference) -> float:
-    """What scales the whole gradient down to a norm of `clip`, once each shard has its `sum_of_squares`."""
+def clipping_factor(optimizer: Reference, call: Reference, step: int) -> float:
+    """What scales the whole gradient down to a norm of `clip`, once the step has each shard's `squares`."""
     total = 0.0
     for index in range(optimizer.shard_count):
-        total += optimizer.shards[index].sum_of_squares
+        total += call.squares[step * optimizer.shard_count + index]
     factor: float = optimizer.clip / (sqrt(total) + 1e-6)
     return 1.0 if factor > 1 else factor
 
@@ -102,7 +102,6 @@ def muon(optimizer: Reference, shard: Reference, scratch: Reference, clipping: f
             update[i, j] = _flushed(vector_at(update, i, j) * inverse_norm, _LEAST_GRADIENT)
     update = orthogonalize(scratch, weights.rows)
 
-    rate *= optimizer.muon_rate
     shrinkage, step_size = 1 - rate * shard.decay, rate * shard.muon_scale
     for i in range(weights.rows):
         for j in range(0, weights.columns, LANES):

@@ -1,12 +1,11 @@
 """The `leanexe` kernel behind the `Engine` protocol, which names the tensors as PyTorch's module does."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tinygpt.checkpoints.checkpoint import Arrays
 from tinygpt.data.windows import Starts
 from tinygpt.engines.fused.leanexe.engine import LeanexeKernel
-from tinygpt.engines.interface import Floats, Ranges, Tokens
+from tinygpt.engines.interface import GRADIENT_NORM, Floats, Ranges, Tokens, Updates
 from tinygpt.models.gpt.leanexe import from_leanexe, to_leanexe
 from tinygpt.settings.run import Settings
 
@@ -30,9 +29,10 @@ class LeanexeEngine:
     def use_threads(self, count: int) -> None:
         """This kernel runs on one thread."""
 
-    def advance(self, tokens: Tokens, rates: Floats) -> tuple[Floats, NDArray[np.int64]]:
-        losses = self._kernel.advance(tokens, rates)
-        return losses, np.full(len(losses), self._batch_size)
+    def advance(self, tokens: Tokens, rates: Floats) -> Updates:
+        norms = np.empty(len(rates))
+        losses = self._kernel.advance(tokens, rates, norms)
+        return Updates(losses, np.full(len(losses), self._batch_size), {GRADIENT_NORM: norms[: len(losses)]})
 
     def loss(self, tokens: Tokens, starts: Starts) -> float:
         return self._kernel.loss(tokens, starts)

@@ -37,7 +37,7 @@ def entry_points() -> dict[str, Any]:
     address, count, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
     windows = (address, address, address, count)
     signatures = {
-        "train": (count, *windows, address, count, address, address),
+        "train": (count, *windows, address, count, address, address, address),
         "differentiate": (number, *windows, address),
         "evaluate": (number, *windows, count, address),
         "audit": (count, *windows),
@@ -89,23 +89,25 @@ class LeanexeKernel:
             elif name.endswith("_scale"):
                 tensor[:] = 1.0
 
-    def advance(self, tokens: Tokens, rates: Floats) -> Floats:
+    def advance(self, tokens: Tokens, rates: Floats, norms: Floats | None = None) -> Floats:
         """Take one Adam step per rate on random windows, and return each step's loss before its update.
 
-        A non-finite loss is the last one returned, and its step changes no weight.
+        A non-finite loss is the last one returned, and its step changes no weight. Each step's gradient norm is
+        written to `norms`.
         """
         tokens, windows = self._text(tokens)
         rates = np.ascontiguousarray(rates, np.float64)
         if rates.ndim != 1:
             raise ValueError(f"rates must have one axis, not shape {list(rates.shape)}")
         losses, spare = np.empty(len(rates)), np.empty(self._batch_size, np.int64)
+        found = np.empty(len(rates)) if norms is None else norms
         steps_per_call = max(1, TOKENS_PER_CALL // (self._batch_size * self._context))
         for first in range(0, len(rates), steps_per_call):
             steps = min(steps_per_call, len(rates) - first)
             before = self._random.state()
             starts = self._random.randint(windows, steps * self._batch_size)
             batches = (tokens, starts, self._batch_size, spare)
-            taken = self._call("train", *batches, steps, rates[first:], losses[first:])
+            taken = self._call("train", *batches, steps, rates[first:], losses[first:], found[first:])
             if not math.isfinite(losses[first + taken - 1]):
                 # Leave the stream where it would be had no later step been asked for.
                 self._random.restore(before)

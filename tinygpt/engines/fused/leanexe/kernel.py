@@ -85,12 +85,17 @@ def _differentiate(memory: Reference, tokens: Pointer, starts: Pointer, count: i
 
 
 @inlined
-def _clip(memory: Reference) -> None:
-    """Scale the gradient down to a norm of `clip`, if it is longer."""
+def _gradient_norm(memory: Reference) -> float:
     gradients, squares = in_rows(memory.gradients), filled(1, 0.0)
     for row in range(_parameter_rows(memory)):
         squares = fma(load(gradients[row]), load(gradients[row]), squares)
-    factor = at_most(memory.adam.clip / (sqrt(filled(1, sum_lanes(squares))) + 1e-6), 1.0)
+    return float(sqrt(sum_lanes(squares)))
+
+
+@inlined
+def _clip(memory: Reference, norm: float) -> None:
+    """Scale the gradient down to a norm of `clip`, if it is longer."""
+    gradients, factor = in_rows(memory.gradients), at_most(memory.adam.clip / (filled(1, norm) + 1e-6), 1.0)
     for row in range(_parameter_rows(memory)):
         store(gradients[row], load(gradients[row]) * factor)
 
@@ -133,14 +138,16 @@ def train(
     steps: int,
     rates: Pointer,
     losses: Pointer,
+    norms: Pointer,
 ) -> int:
     """Take a step for each rate, and return how many losses were written. A non-finite one ends it, with no update."""
     for step in range(steps):
         losses[step] = _differentiate(memory, tokens, advanced(starts, step * batch_size), batch_size, spare)
+        norms[step] = _gradient_norm(memory)
         if not math.isfinite(losses[step]):
             return step + 1
         if memory.adam.clip:
-            _clip(memory)
+            _clip(memory, norms[step])
         if memory.adam.decays:
             _decay(memory, rates[step])
         _adam(memory, rates[step])
@@ -196,7 +203,7 @@ _WINDOWS = (ReferenceType(MEMORY), _TOKENS, _STARTS, types.int64)
 
 # The C signatures. engine.py declares the same to ctypes.
 ENTRY_POINTS = {
-    train: types.int64(*_WINDOWS, _STARTS, types.int64, _FLOATS, _FLOATS),
+    train: types.int64(*_WINDOWS, _STARTS, types.int64, _FLOATS, _FLOATS, _FLOATS),
     differentiate: types.float64(*_WINDOWS, _STARTS),
     evaluate: types.float64(*_WINDOWS, types.int64, _FLOATS),
     audit: types.int64(*_WINDOWS),
