@@ -17,6 +17,7 @@ from tinygpt.cli.describe import describe
 from tinygpt.cli.evaluate import evaluate
 from tinygpt.cli.export import export
 from tinygpt.cli.listings import runs, sweeps
+from tinygpt.cli.new import new
 from tinygpt.cli.report import report
 from tinygpt.cli.sample import sample
 from tinygpt.cli.scaling import scaling
@@ -41,6 +42,7 @@ app = typer.Typer(
 )
 
 for command in (
+    new,
     sweep,
     train,
     sweeps,

@@ -9,7 +9,8 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-from tinygpt.settings.identity import digest
+from tinygpt.settings.identity import digest, is_identifying
+from tinygpt.settings.own_code import TABLES
 from tinygpt.store.parquet import read_packed
 from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
@@ -17,6 +18,7 @@ from tinygpt.system.errors import DamageError, InputError, did_you_mean
 from tinygpt.system.store_paths import plan_copy_key, plan_key, slug, slug_of, sweep_of
 
 _log = logging.getLogger(__name__)
+_MAY_DIFFER = (*TABLES, "seed", "engine")
 
 
 def write_plan(store: Store, plan: Plan) -> None:
@@ -70,6 +72,25 @@ def find_plans(store: Store, sweeps: str | Sequence[str] | None) -> list[Plan]:
     known = [*names, *(plan.sweep_id for plan in plans)]
     hint = f" The newest are: {', '.join(names[:5])}."
     raise InputError(*(f"there is no sweep {it!r} in {store.url}.{did_you_mean(it, known) or hint}" for it in unknown))
+
+
+def versions(store: Store, plan: Plan) -> list[str]:
+    """The ids of a sweep and of its other versions, which differ from it only in the model or the optimizer.
+
+    Only a sweep of a user's own code that varies nothing has versions, since it has no baseline within itself.
+    """
+    if (shared := _shared_by_versions(plan)) is None:
+        return [plan.sweep_id]
+    return [it.sweep_id for it in find_plans(store, plan.sweep) if _shared_by_versions(it) == shared]
+
+
+def _shared_by_versions(plan: Plan) -> set[str] | None:
+    every = plan.configurations
+    has_code = any(each.values.get(f"{table}.code") for each in every for table in TABLES)
+    if not has_code or plan.night or plan.searches or any(each.varied.keys() - {"corpus"} for each in every):
+        return None
+    keys = [key for key in every[0].values if is_identifying(key) and key.partition(".")[0] not in _MAY_DIFFER]
+    return {repr([each.corpus_sha256, *(each.values.get(key) for key in sorted(keys))]) for each in every}
 
 
 def sweep_id_of(

@@ -1,0 +1,173 @@
+"""`tinygpt new` writes the recipe's own model, and a sweep that trains it as the recipe would."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import ks_2samp
+
+from tests.rigs.stores import sweep_in_process
+from tinygpt.models.build import build_model
+from tinygpt.models.registry import layers, non_embedding_parameters, parameter_count
+from tinygpt.own_code.measuring import measure
+from tinygpt.settings.layers import Layer, as_toml, read_layer
+from tinygpt.settings.model import ModelSettings
+from tinygpt.settings.resolve import is_setting, recipe_names, resolve
+from tinygpt.sweeps.spec.request import SweepRequest
+from tinygpt.training.schedules import learning_rates
+
+VOCABULARY = 50
+BDH = {"kind": "bdh", "width": 16, "heads": 2, "neuron_ratio": 4}
+USERS_MODELS = [
+    {"positions": "rotary", "qk_norm": True, "norm": "rms", "activation": "relu", "feedforward_ratio": 2.7},
+    {"init": "xavier", "init_scale": 0.3, "residual_init": "scaled", "feedforward": "swiglu", "biases": "none"},
+    {"init": "lecun", "positions": "rotary", "dropout": 0.1, "norm_epsilon": 0.01, "feedforward": "linear"},
+    BDH,
+    BDH | {"tile": 5, "threshold": -0.05, "norm_epsilon": 0.01},
+    BDH | {"alibi": True},
+    BDH | {"alibi": True, "alibi_slopes": [0, 9], "tile": 4},
+    BDH | {"alibi": True, "alibi_slopes": [9, 12], "tile": 4, "active_tiles": [[0, 0], [2, 1], [4, 0], [4, 3], [4, 4]]},
+    BDH | {"neuron_block": 6, "active_neuron_blocks": [5, 1], "threshold": 0.01},
+]
+BUILT_IN_NAMES = {
+    "attention.qkv": "qkv",
+    "attention.out": "attention",
+    "feedforward.out": "contract",
+    "feedforward.": "",
+    **{f"{name}.weight": name for name in ("token", "position", "head", "encoder", "encoder_v", "decoder")},
+    "head.bias": "head_bias",
+    "block.": "",
+}
+
+
+def built_in_name(name):
+    for written, built_in in BUILT_IN_NAMES.items():
+        name = name.replace(written, built_in)
+    return name
+
+
+def settings_in(folder, **changes):
+    layer = read_layer(Path(folder, "sweep.toml"))
+    values = {key: value for key, value in layer.values.items() if is_setting(key)}
+    return resolve([Layer(values, folder=layer.folder), Layer(changes)])
+
+
+def assert_same_model(model, context, **options):
+    """Compare the written model, given these options, with the built-in one of these settings."""
+    built_in = build_model(model, VOCABULARY, context, torch.float64, torch.Generator().manual_seed(0))
+    own = settings_in("study", **{f"model.options.{name}": value for name, value in options.items()})
+    sizes = measure(own.model.factory, VOCABULARY, context)
+    parameters = sum(size[2] for size in sizes.layers)
+    assert parameters == parameter_count(model, VOCABULARY, context)
+    assert parameters - sizes.embeddings == non_embedding_parameters(model, VOCABULARY, context)
+    assert sum(size[3] for size in sizes.layers) == sum(size.flops for size in layers(model, VOCABULARY, context))
+    theirs = dict(built_in.named_parameters())
+    assert {theirs[built_in_name(name)] for name in sizes.matrix_inputs} == set(built_in.block_matrices())
+    if not model.active_neuron_blocks:  # There only the active inputs are measured.
+        assert all(theirs[built_in_name(name)].shape[1] == inputs for name, inputs in sizes.matrix_inputs.items())
+
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        written = runpy.run_path("study/model.py")["Net"](VOCABULARY, context, **options)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    ours = {built_in_name(name): weight for name, weight in written.named_parameters()}
+    assert {name: it.shape for name, it in ours.items()} == {name: it.shape for name, it in theirs.items()}
+    with torch.no_grad():
+        for name, weight in ours.items():
+            if theirs[name].std() == 0:
+                assert weight.equal(theirs[name]), name
+            else:
+                assert ks_2samp(weight.flatten(), theirs[name].flatten(), method="asymp").pvalue > 1e-5, name
+                assert weight.std() / theirs[name].std() == pytest.approx(1, abs=4 / weight.numel() ** 0.5), name
+            weight.copy_(theirs[name].normal_(std=0.3))
+        for length in (context, context // 2 + 1):
+            tokens = torch.randint(VOCABULARY, (2, length))
+            torch.testing.assert_close(written.eval()(tokens), built_in.eval()(tokens), rtol=1e-9, atol=1e-9)
+        if model.kind == "gpt":  # BDH's activations lie in another order, and so get another mask.
+            dropped = [(torch.manual_seed(1), each.train()(tokens))[1] for each in (written, built_in)]
+            torch.testing.assert_close(*dropped, rtol=1e-9, atol=1e-9)
+        assert written.train()(tokens).equal(written.eval()(tokens)) == (model.dropout == 0)
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_each_recipe_is_written_as_its_built_in_model(tinygpt_here, recipe):
+    tinygpt_here("new", "study", "--recipe", recipe)
+    settings, text = resolve([Layer({"recipe": recipe})]), Path("study/model.py").read_text()
+    assert "tinygpt" not in text
+    assert len(text.splitlines()) < 100
+    assert max(map(len, text.splitlines())) <= 120
+    assert settings_in("study").model_dump(exclude={"model"}) == settings.model_dump(exclude={"model"})
+    model, context = settings.model, settings.context
+    with torch.device("meta"):
+        whole = runpy.run_path("study/model.py")["Net"](VOCABULARY, context)
+    assert sum(it.numel() for it in whole.parameters()) == parameter_count(model, VOCABULARY, context)
+
+    small = {"width": min(model.width, 12 * model.heads), "layers": min(model.layers, 3)}
+    small |= {"neuron_ratio": 2} if model.kind == "bdh" else {}
+    assert_same_model(model.model_copy(update=small), min(context, 200 if model.tile else 24), **small)
+
+
+@pytest.mark.parametrize("model", USERS_MODELS)
+def test_a_users_recipe_is_written_as_its_built_in_model(tinygpt_here, model):
+    Path("mine.toml").write_text(f"model = {as_toml({'width': 32} | model)}")
+    tinygpt_here("new", "study", "--recipe", "mine.toml")
+    assert_same_model(resolve([Layer({"recipe": "mine.toml"})]).model, 23)
+
+
+def test_those_cases_use_every_setting_of_a_model():
+    models = [resolve([Layer({"recipe": name})]).model for name in recipe_names()]
+    models += [ModelSettings(**model) for model in USERS_MODELS]
+    used = {key for model in models for key in model.model_dump(exclude_defaults=True)}
+    assert ModelSettings.model_fields.keys() - used == {"options", "code"}
+
+
+def test_the_noam_schedule_keeps_its_rates(tinygpt_here):
+    Path("mine.toml").write_text('recipe = "speedrun-2"\noptimizer = { schedule = "noam", warmup_steps = 5 }')
+    tinygpt_here("new", "study", "--recipe", "mine.toml")
+    ours, theirs = settings_in("study"), resolve([Layer({"recipe": "mine.toml"})])
+    np.testing.assert_allclose(learning_rates(ours, 20, 0, 20), learning_rates(theirs, 20, 0, 20))
+    ratios = [it.optimizer.muon_learning_rate / it.optimizer.learning_rate for it in (ours, theirs)]
+    assert ratios[0] == pytest.approx(ratios[1])
+
+
+def test_nothing_is_overwritten_and_a_mistake_writes_nothing(tinygpt_here):
+    Path("taken").mkdir()
+    Path("taken/sweep.toml").write_text("mine")
+    Path("own.toml").write_text('model.kind = "torch.nn:Linear"')
+    for arguments, words in [
+        (["taken"], "sweep.toml exists"),
+        (["own.toml/study"], "cannot write"),
+        (["study", "--recipe", "speedrun2"], "Did you mean 'speedrun-2'"),
+        (["study", "--recipe", "own.toml"], "already has your own model"),
+        (["study", "--corpus", "missing.txt"], "missing.txt"),
+        (["study", "--corpus", "builtin:pros"], "builtin:prose"),
+    ]:
+        assert words in tinygpt_here("new", *arguments, status=2).stderr
+    assert sorted(map(str, Path().rglob("*"))) == ["own.toml", "taken", "taken/sweep.toml"]
+    assert Path("taken/sweep.toml").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_a_sweep_after_an_edit_is_judged_against_the_first_of_its_length(tinygpt_here, tmp_path):
+    Path('a "text".txt').write_text(" ".join(map(str, range(999))))
+    files = json.loads(tinygpt_here("new", 'ideas/my "idea"', "--corpus", 'a "text".txt', "--json").stdout)
+
+    def sweep(steps):
+        small = {"context": 8, "training.steps": steps, "evaluation.windows": 8}
+        with sweep_in_process(SweepRequest([files["sweep"]], {"seeds": "0"}, small, tmp_path / "store", 1)) as it:
+            it.work()
+        assert it.state.plan.sweep == 'my "idea"'
+        return it.comparison.table
+
+    sweep(1)
+    [first] = sweep(3)["mean"]
+    model = Path(files["model"])
+    model.write_text(model.read_text().replace("F.silu", "F.relu"))
+    table = sweep(3)
+    assert table["mean"][0] == first != table["mean"][1]
+    assert table["baseline"].to_list() == [table["group"][0]] * 2

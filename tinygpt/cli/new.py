@@ -1,0 +1,102 @@
+"""`tinygpt new`: a recipe's model as a file to edit, and a sweep file that trains it as the recipe would."""
+
+import glob
+import json
+import math
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tinygpt.cli.options import JsonOption
+from tinygpt.reports.text.formatting import visible
+from tinygpt.settings.layers import Layer, as_toml
+from tinygpt.system.errors import InputError
+from tinygpt.system.paths import write_whole
+
+if TYPE_CHECKING:
+    from tinygpt.settings.run import Settings
+
+_SWEEP_FILE = """\
+# Sweep this once before you edit model.py. Later versions are judged against that first one.
+name = {name}
+recipe = {recipe}  # everything but the model: the tokenizer, batches, optimizer and schedule
+corpora = [{corpus}]
+seeds = "0-5"
+
+[model]
+kind = "model.py:Net"
+# options = {{ width = {width} }}  # any argument of Net
+"""
+
+
+def new(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The folder to write to. Its name is the sweep's.")],
+    recipe: Annotated[str, Option(metavar="R", help="A recipe's name or file.")] = "speedrun-2",
+    corpus: Annotated[str, Option(metavar="C", help="A file, folder, glob, URL or name.")] = "builtin:prose",
+    as_json: JsonOption = False,
+) -> None:
+    """Write a recipe's model as plain PyTorch to edit, with a sweep file that trains it.
+
+    Example: tinygpt new study --recipe speedrun-2 --corpus builtin:prose
+    """
+    from tinygpt.models.source import model_source
+    from tinygpt.settings.resolve import resolve
+
+    settings = resolve([Layer({"recipe": recipe}, "--recipe")])
+    if settings.model.is_own:
+        raise InputError(f"--recipe {recipe} already has your own model, {settings.model.kind}. Edit that file.")
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111
+    model, sweep = folder / "model.py", folder / "sweep.toml"
+    texts = {model: model_source(settings.model), sweep: _sweep_file(folder, recipe.strip(), corpus.strip(), settings)}
+    try:
+        files = {path: text.encode() for path, text in texts.items()}
+    except UnicodeEncodeError:
+        raise InputError("a sweep file cannot name a path that is not UTF-8. Rename it.") from None
+    if taken := [path for path in files if os.path.lexists(path)]:
+        raise InputError(f"{taken[0]} exists, and is left as it is. Choose another folder.")
+    try:
+        for path, content in files.items():
+            write_whole(path, content, replace=False)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+    if as_json:
+        print(json.dumps({"model": str(model), "sweep": str(sweep)}))
+    else:
+        command = shlex.join(["tinygpt", "sweep", "./" * str(sweep).startswith("-") + str(sweep)])
+        print(visible(f"Wrote {model} and {sweep}. Train the baseline:"))
+        print(visible(f"  {command}"))
+        print("Then edit the model, and give the same command again for a verdict.")
+
+
+def _sweep_file(folder: Path, recipe: str, corpus: str, settings: "Settings") -> str:
+    from tinygpt.data.reading.builtin import NAMED
+    from tinygpt.data.reading.corpora import locate
+    from tinygpt.settings.model import ModelSettings
+    from tinygpt.sweeps.spec.corpus_entries import checked_name
+
+    if "://" not in (found := locate(corpus, Path.cwd())) and found not in NAMED:
+        if not os.path.lexists(found) and not any(glob.iglob(found, recursive=True)):  # noqa: PTH207
+            raise InputError(f"--corpus {corpus} does not exist. Give a path, a URL or one of: {', '.join(NAMED)}.")
+        corpus = _seen_from(folder, corpus)
+    text = _SWEEP_FILE.format(
+        name=as_toml(checked_name(folder.resolve().name)),
+        recipe=as_toml(_seen_from(folder, recipe) if recipe.lower().endswith(".toml") else settings.recipe),
+        corpus=as_toml(corpus),
+        width=2 * settings.model.width,
+    )
+    if settings.optimizer.schedule == "noam":
+        assumed = ModelSettings().width
+        text += f"\n[optimizer]  # The recipe's rates, since noam takes the width of your own model as {assumed}.\n"
+        for key in ["learning_rate"] + ["muon_learning_rate"] * (settings.optimizer.kind == "muon"):
+            text += f"{key} = {getattr(settings.optimizer, key) * math.sqrt(assumed / settings.model.width)}\n"
+    return text
+
+
+def _seen_from(folder: Path, path: str) -> str:
+    """A path in a sweep file starts at that file, not at the working folder."""
+    if path.startswith(("/", "~")):
+        return path
+    return os.path.relpath(Path(path).parent.resolve() / Path(path).name, folder.resolve())
