@@ -44,6 +44,10 @@ class MetricPoint(NamedTuple):
     value: float
 
 
+FinalMetrics = dict[str, dict[str, float | None]]
+"""Each metric's value at the last step, by name and split. None if it was not finite there, or the run diverged."""
+
+
 @dataclass(frozen=True)
 class Metrics:
     """A run's numeric columns in the `runs` table. A missing value is None, never NaN or 0."""
@@ -75,3 +79,11 @@ class Outcome:
     extra: dict[str, Any]
     """Further facts, as JSON values: `diverged_at`, `largest_weight`, `weights_sha256`, `sample`, and so on."""
     metric_curves: list[MetricPoint] = field(default_factory=list)
+
+    @property
+    def final_metrics(self) -> FinalMetrics:
+        found: FinalMetrics = {}
+        for step, split, name, value in sorted(self.metric_curves):
+            is_final = self.status == RunStatus.COMPLETED and step == self.figures.steps
+            found.setdefault(name, {})[split] = value if is_final else None
+        return found

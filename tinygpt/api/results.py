@@ -37,6 +37,10 @@ class Results:
         """One row per run, step and split."""
         return self._table("losses", sweep)
 
+    def metrics(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
+        """One row per run, step, split and name: `gradient_norm`, and the metrics that a model returns."""
+        return self._table("metrics", sweep)
+
     def audits(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
         """One row per run and activation."""
         return self._table("audits", sweep)

@@ -191,7 +191,7 @@ def _store_run(
 ) -> RunResult:
     files = {
         **outcome.files,
-        "curve.json": Curve(points=outcome.curve).to_bytes(),
+        "curve.json": Curve(points=outcome.curve, metrics=outcome.metric_curves).to_bytes(),
         "audit.json": Audit(ranges=outcome.ranges).to_bytes(),
     }
     parent = ParentFile(**request.parent) if request.parent else None
@@ -209,7 +209,7 @@ def _store_run(
         numerics_version=request.numerics_version,
         settings=settings.model_dump(mode="json"),
         figures=outcome.figures,
-        extra=outcome.extra,
+        extra=outcome.extra | {"final_metrics": outcome.final_metrics},
         environment=environment,
         provenance=_provenance(),
         finished_at=datetime.now(UTC),

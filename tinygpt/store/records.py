@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tinygpt.outcomes import LossPoint, Metrics, RunStatus
+from tinygpt.outcomes import LossPoint, MetricPoint, Metrics, RunStatus
 from tinygpt.settings.identity import is_tuning_seed, run_id
 from tinygpt.settings.layers import flatten
 from tinygpt.system.errors import DamageError, InputError
@@ -36,9 +36,10 @@ class Record(_Frozen):
     """A whole JSON file. Reading one checks its hash and its version."""
 
     format: ClassVar[str]
+    version: ClassVar[int] = STORE_VERSION
 
     def to_bytes(self) -> bytes:
-        fields = {"format": self.format, "version": STORE_VERSION, **self.model_dump(mode="json")}
+        fields = {"format": self.format, "version": self.version, **self.model_dump(mode="json")}
         return json.dumps(fields | {"sha256": _seal(fields)}, allow_nan=False).encode() + b"\n"
 
     @classmethod
@@ -52,7 +53,7 @@ class Record(_Frozen):
             intact = False
         if not intact:
             raise DamageError(key, "does not match its hash")
-        if fields["version"] > STORE_VERSION:
+        if fields["version"] > cls.version:
             raise InputError(f"{key} has format version {fields['version']}, from a newer tinygpt. Upgrade tinygpt.")
         return cls.model_validate({"release": None} | fields)
 
@@ -104,8 +105,11 @@ class RunRecord(Record):
 
 class Curve(Record):
     format = "tinygpt-curve"
+    version = 2
 
     points: list[LossPoint]
+    metrics: list[MetricPoint] = []
+    """Version 1 has none."""
 
 
 class Audit(Record):

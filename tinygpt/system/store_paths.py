@@ -15,7 +15,7 @@ _SHAPES = [
     f"tokens/[0-9a-f]{{32}}/{_HASH}",
     rf"runs/{_RUN}/(run\.json|[^/]+-[0-9a-f]{{16}}\.\w+)",
     rf"sweeps/{_SWEEP}/(plan\.json|plan-copy\.json|outcomes\.json|report\.html)",
-    rf"tables/(runs|losses|audits|members|trials)/{_SWEEP}\.parquet",
+    rf"tables/(runs|losses|metrics|audits|members|trials)/{_SWEEP}\.parquet",
     rf"tables/evaluations/{_SWEEP}\.[0-9a-f]{{16}}\.parquet",
     rf"reports/{_SWEEP}\.html",
     r"packs/(plans|tables-[\w-]+)\.pack",

@@ -36,7 +36,7 @@ class Selection:
     runs: pl.DataFrame
     """The stored runs among them, each once, whichever sweep trained it."""
     read_rows: Callable[[str, Collection[str]], pl.DataFrame]
-    """Fetches some runs' rows of `losses` or `audits`. Those tables are large, and a comparison needs neither."""
+    """Fetches some runs' rows of `losses`, `metrics` or `audits`. Those tables are large, and comparing needs none."""
     commands: Sequence[str] = ()
     """Shell commands that reproduce them."""
     sweep_files: Sequence[str] = ()
@@ -46,7 +46,7 @@ class Selection:
     own_text: Collection[str] = ()
     """The group_ids of the models of bytes whose `bits_per_byte` is not of the text that other tokenizers score."""
     detailed_sweeps: int | None = None
-    """If set, `losses` and `audits` cover only this many of the newest sweeps."""
+    """If set, those three cover only this many of the newest sweeps."""
     scores: Scores | None = None
     """If set, these take the place of the runs' own `validation_loss` and `bits_per_byte`."""
 
@@ -105,6 +105,10 @@ class Selection:
     @cached_property
     def losses(self) -> pl.LazyFrame:
         return self.read_rows("losses", self._detailed_runs()).lazy()
+
+    @cached_property
+    def metrics(self) -> pl.LazyFrame:
+        return self.read_rows("metrics", self._detailed_runs()).lazy()
 
     @cached_property
     def audits(self) -> pl.LazyFrame:

@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
-from tinygpt.reports.text.formatting import visible_lines
+from tinygpt.reports.text.formatting import visible, visible_lines
 
 if TYPE_CHECKING:
     from tinygpt.cli.display.train_panel import TrainPanel
@@ -69,7 +69,12 @@ class TrainDisplay:
         if metrics.bits_per_byte is not None:
             self._note(f"{metrics.bits_per_byte:.4f} bits per byte on the validation text")
         losses = {"training": metrics.training_loss, "validation": metrics.validation_loss}
-        self._print({"loss_after": losses, "output": output} | (asdict(metrics) if self._as_json else {}))
+        final = outcome.final_metrics
+        for name in sorted(final.keys() - {"gradient_norm"}):
+            values = [f"{value:.4g} ({split})" for split, value in final[name].items() if value is not None]
+            self._note(f"{visible(name)}: {', '.join(values) or 'no finite value at the last step'}")
+        more = asdict(metrics) | {"final_metrics": final} if self._as_json else {}
+        self._print({"loss_after": losses, "output": output} | more)
 
     def _print(self, line: dict[str, Any]) -> None:
         try:

@@ -1,15 +1,18 @@
 """What every tracker is told of a run."""
 
 import json
+import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any
 
 from tinygpt.analysis.grouping.conditions import as_text, shown
 from tinygpt.analysis.grouping.selection import Selection
-from tinygpt.settings.identity import is_tuning_seed
+from tinygpt.settings.identity import digest, is_tuning_seed
 from tinygpt.settings.layers import flatten
 from tinygpt.store.tables.schemas import run_size
+from tinygpt.system.store_paths import slug
 
 _METRICS = ("validation_loss", "best_validation_loss", "training_loss", "bits_per_byte")
 _SIZES = ("parameters", "tokens_seen", "seconds")
@@ -33,21 +36,28 @@ def tracked_runs(selection: Selection) -> list[TrackedRun]:
     """The stored runs, in planned order."""
     members = selection.members.unique("run_id", keep="last", maintain_order=True).select("run_id", "corpus", "varied")
     rows = members.join(selection.runs.drop("corpus"), on="run_id", maintain_order="left")
-    curves = selection.read_rows("losses", rows["run_id"].to_list()).partition_by("run_id", as_dict=True)
-    runs = []
-    for row in rows.iter_rows(named=True):
-        points = curves[row["run_id"],].iter_rows(named=True) if (row["run_id"],) in curves else ()
-        runs.append(_tracked(row, list(points)))
-    return runs
+    losses, metrics = (
+        selection.read_rows(table, rows["run_id"].to_list()).rows_by_key("run_id", named=True)
+        for table in ("losses", "metrics")
+    )
+    return [_tracked(row, losses[row["run_id"]], metrics[row["run_id"]]) for row in rows.iter_rows(named=True)]
 
 
-def _tracked(row: dict[str, Any], curve: list[dict[str, Any]]) -> TrackedRun:
+@cache
+def _plain(name: str) -> str:
+    """A metric's name as MLflow accepts it. One that has to change gets a hash, so that no two become one."""
+    is_plain = len(name) <= 200 and re.fullmatch(r"[\w-]+([./ ][\w-]+)*", name)
+    return name if is_plain else f"{slug(name)}-{digest(name, 6)}"
+
+
+def _tracked(row: dict[str, Any], curve: list[dict[str, Any]], metrics: list[dict[str, Any]]) -> TrackedRun:
     varied = {key: value for key, value in json.loads(row["varied"]).items() if key != "corpus" and value is not None}
     is_tuning = is_tuning_seed(row["seed"])
     settings = varied | flatten(json.loads(row["settings"])) | {"corpus": row["corpus"], "tuning": is_tuning}
     words = [f"{key.rpartition('.')[2]}={shown(value, key)}" for key, value in varied.items()]
     scalars = [(f"loss/{it['split']}", it["step"], it["loss"]) for it in curve]
     scalars += [("learning_rate", it["step"], it["learning_rate"]) for it in curve if it["split"] == "batch"]
+    scalars += [(f"metrics/{_plain(it['name'])}/{it['split']}", it["step"], it["value"]) for it in metrics]
     scalars += [(name, row["steps"] or 0, row[name]) for name in (*_METRICS, *_SIZES)]
     scalars.append(("flops", row["steps"] or 0, run_size(row).flops))
     return TrackedRun(

@@ -13,7 +13,7 @@ from tinygpt.store.parquet import MOST_UNPACKED, read_packed
 from tinygpt.store.records import Outcomes, Plan, RunEntry
 from tinygpt.store.runs import StoredRun, read_runs
 from tinygpt.store.store import Store
-from tinygpt.store.tables.schemas import SCHEMAS, members_frame, read_table, run_frames
+from tinygpt.store.tables.schemas import SCHEMAS, final_metrics, members_frame, read_table, run_frames
 from tinygpt.store.tables.sweep_tables import SweepTables
 from tinygpt.store.upgrade import rows_without_tokens
 from tinygpt.system.errors import DamageError
@@ -83,8 +83,10 @@ class SweepRows:
         return self._rows("runs", owners, wanted, wanted)
 
     def rows(self, table: str, run_ids: Collection[str]) -> pl.DataFrame:
-        """These stored runs' rows of `losses` or `audits`."""
+        """These stored runs' rows of `losses`, `metrics` or `audits`."""
         runs = self.runs.filter(pl.col("run_id").is_in(list(run_ids)))
+        if table == "metrics":  # The records of those that have none need not be searched for any.
+            runs = runs.filter(pl.col("run_id").is_in([name for name, its in final_metrics(runs).items() if its]))
         completed = set(runs.filter(status=RunStatus.COMPLETED)["run_id"])  # A diverged run may have no rows.
         return _concat(table, self._rows(table, set(runs["sweep_id"]), set(runs["run_id"]), completed))
 
@@ -93,7 +95,7 @@ class SweepRows:
         keys = [table_key(table, name) for name in sorted(owners - self._rebuilt.keys())]
         files = dict(zip(keys, self._store.files.read_many(keys), strict=True))
         frames = [frame for key in keys if (frame := self._intact(files, key)) is not None]
-        frames += [self._rebuilt[name].frames()[table] for name in sorted(owners & self._rebuilt.keys())]
+        frames += [self._rebuilt[name].rows(table) for name in sorted(owners & self._rebuilt.keys())]
         found = _concat(table, frames).filter(pl.col("run_id").is_in(list(wanted)))
         present = set(found["run_id"].unique())
         if expected <= present and len(frames) == len(owners):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from tinygpt.outcomes import FinalMetrics
 from tinygpt.settings.identity import run_id
 from tinygpt.store.parquet import checked_parquet, to_parquet
 from tinygpt.store.records import Outcomes, Plan, RunEntry, sha256
@@ -16,7 +17,7 @@ from tinygpt.store.upgrade import unrecorded_size, without_tokens
 from tinygpt.system.store_paths import outcomes_key, table_key
 from tinygpt.system.urls import redacted_values
 
-RUN_TABLES = ("runs", "losses", "audits")
+RUN_TABLES = ("runs", "losses", "metrics", "audits")
 """The tables that hold a run in the files of the sweep that trained it."""
 
 _TEXT, _WHOLE, _REAL = pl.String(), pl.Int64(), pl.Float64()
@@ -40,6 +41,7 @@ SCHEMAS: dict[str, pl.Schema] = {
         }
     ),
     "losses": pl.Schema({"run_id": _TEXT, "step": _WHOLE, "split": _TEXT, "loss": _REAL, "learning_rate": _REAL}),
+    "metrics": pl.Schema({"run_id": _TEXT, "step": _WHOLE, "split": _TEXT, "name": _TEXT, "value": _REAL}),
     "audits": pl.Schema({"run_id": _TEXT, "activation": _TEXT, "min": _REAL, "max": _REAL}),
     "members": pl.Schema(
         {
@@ -99,6 +101,7 @@ def run_frames(runs: Sequence[StoredRun], store_url: str) -> dict[str, pl.DataFr
     return {
         "runs": pl.DataFrame([_run_row(run, store_url) for run in runs], schema=SCHEMAS["runs"]),
         "losses": _frame("losses", ((run.record.run_id, *point) for run in runs for point in run.curve.points)),
+        "metrics": _frame("metrics", ((run.record.run_id, *point) for run in runs for point in run.curve.metrics)),
         "audits": _frame(
             "audits", ((run.record.run_id, name, *span) for run in runs for name, span in run.audit.ranges.items())
         ),
@@ -132,7 +135,7 @@ def trials_frame(plan: Plan) -> pl.DataFrame:
 
 
 def tables_of(plan: Plan) -> list[str]:
-    """The tables in which a sweep has a file."""
+    """The tables in which a sweep may have a file."""
     return [table for table in SCHEMAS if table != "trials" or plan.searches]
 
 
@@ -141,11 +144,14 @@ def sweep_frames(
 ) -> dict[str, pl.DataFrame]:
     """A sweep's part of each table, from its plan, each planned run's entry, and the rows of the runs that it trained.
 
-    A pruned sweep with no run left has no tables.
+    A pruned sweep with no run left has no tables. Nor has a sweep `metrics` unless that has rows, so the files that
+    earlier releases wrote are still all that their records give.
     """
     if plan.pruned and rows["runs"].is_empty():
         return {}
     frames = {table: rows[table].sort("run_id", maintain_order=True) for table in RUN_TABLES}
+    if frames["metrics"].is_empty():
+        del frames["metrics"]
     frames["runs"] = frames["runs"].sort("corpus", "context", "config_id", "seed")
     frames["members"] = members_frame(plan, entries)
     return frames | ({"trials": trials_frame(plan)} if plan.searches else {})
@@ -163,15 +169,21 @@ def derived_files(
     keys = derived_keys(plan.sweep_id, tables_of(plan))
     if not frames:
         return dict.fromkeys(keys)
-    tables = {table: to_parquet(frames[table]) for table in tables_of(plan)}
+    tables = {table: to_parquet(frames[table]) for table in tables_of(plan) if table in frames}
     outcomes = Outcomes(runs=dict(entries), tables={table: sha256(content) for table, content in tables.items()})
-    return dict(zip(keys, [*tables.values(), outcomes.to_bytes()], strict=True))
+    return dict(zip(keys, [*map(tables.get, tables_of(plan)), outcomes.to_bytes()], strict=True))
 
 
 def read_table(content: bytes | None, key: str, store_url: str) -> pl.DataFrame:
     """Raises DamageError unless the file is intact."""
     frame = pl.read_parquet(checked_parquet(content, key))
     return frame.with_columns(checkpoint_below(store_url)) if "checkpoint" in frame.columns else frame
+
+
+def final_metrics(runs: pl.DataFrame) -> dict[str, FinalMetrics]:
+    """By run id, for these rows of the table `runs`. It lacks the runs from before metrics were stored."""
+    found = runs.select("run_id", pl.col("extra").str.json_path_match("$.final_metrics")).drop_nulls()
+    return {name: json.loads(text) for name, text in found.iter_rows()}
 
 
 class RunSize(NamedTuple):

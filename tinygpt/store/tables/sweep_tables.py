@@ -59,8 +59,10 @@ class SweepTables:
             outcomes = Outcomes.from_bytes(files[outcomes_key(sweep_id)], outcomes_key(sweep_id))
             # No record says why a run failed, so that much is kept even where the tables cannot be used.
             self.entries = {name: entry for name, entry in outcomes.runs.items() if not entry.fingerprint}
-            if outcomes.tables == {table: self._stored_hashes[key] for table, key in keys.items()}:
-                rows = {table: read_table(files[keys[table]], keys[table], self.store.url) for table in RUN_TABLES}
+            if outcomes.tables == {table: found for table, key in keys.items() if (found := self._stored_hashes[key])}:
+                rows = run_frames([], self.store.url)
+                for table in rows.keys() & outcomes.tables.keys():
+                    rows[table] = read_table(files[keys[table]], keys[table], self.store.url)
                 if set(rows["runs"]["run_id"]) == {name for name, it in outcomes.runs.items() if it.owner == sweep_id}:
                     self.entries, self._rows = dict(outcomes.runs), {table: [rows[table]] for table in RUN_TABLES}
 
@@ -128,6 +130,10 @@ class SweepTables:
         self._rows = {table: [*self._rows[table], frames[table]] for table in RUN_TABLES}
         for name, run in intact.items():
             self.entries[name] = RunEntry(status=run.record.status, owner=run.record.sweep_id, fingerprint=found[name])
+
+    def rows(self, table: str) -> pl.DataFrame:
+        """Of one of the `RUN_TABLES`."""
+        return self.frames().get(table, pl.DataFrame(schema=SCHEMAS[table]))
 
     def frames(self) -> dict[str, pl.DataFrame]:
         return sweep_frames(self.plan, self.entries, {table: pl.concat(parts) for table, parts in self._rows.items()})

@@ -248,10 +248,13 @@ class _Verifier:
             try:
                 if not frames and stored[key] is not None:
                     raise DamageError(key, "belongs to a sweep that was pruned")
-                if frames and not read_table(stored[key], key, self.store.url).equals(frames[table]) and not may_lag:
+                if stored[key] is None and (table not in frames or (table == "metrics" and may_lag)):
+                    continue  # That file first appears with its rows.
+                found = read_table(stored[key], key, self.store.url)
+                if not may_lag and (table not in frames or not found.equals(frames[table])):
                     raise DamageError(key, "does not match the runs in the store")
             except DamageError as damage:
-                self._note(damage, "rebuilt" if frames else "deleted")
+                self._note(damage, "rebuilt" if table in frames else "deleted")
         if self.repair:
             files = derived_files(plan, entries, frames)
             if changed := {key: content for key, content in files.items() if content != stored[key]}:
