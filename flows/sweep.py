@@ -35,6 +35,7 @@ def sweep(
     start_from: form.StartFrom = None,
     where: form.Where = None,
     trust_code: form.TrustCode = None,
+    maximize: form.Maximize = None,
 ) -> dict[str, Any]:
     """Train every seed on every corpus at every context, and compare. An empty field inherits from the file, then from
     the recipe. Runs that the store already has are reused."""
@@ -51,6 +52,7 @@ def sweep(
         "baseline": baseline,
         "metric": metric,
         "margin": margin,
+        "maximize": maximize,
         "validation": validation,
         "start_from": start_from,
         "where": where,

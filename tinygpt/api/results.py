@@ -73,12 +73,13 @@ class Results:
         metric: str | None = None,
         baseline: str | Sequence[str] = (),
         margin: float | None = None,
+        maximize: bool | None = None,
     ) -> pl.DataFrame:
         """One row per group, with the options of `tinygpt compare`. The default sweep is the newest.
 
         The notes that the command prints are logged as warnings.
         """
-        _, comparison = select_and_compare(self._store, sweep, by, where, metric, baseline, margin)
+        _, comparison = select_and_compare(self._store, sweep, by, where, metric, baseline, margin, maximize)
         for note in (*comparison.headlines, *comparison.notes):
             _log.warning("%s", visible(note))
         return comparison.table

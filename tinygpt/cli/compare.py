@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.cli.options import JsonOption, MaximizeOption, StoreOption
 from tinygpt.system.errors import InputError
 
 SweepsArgument = Annotated[
@@ -25,7 +25,8 @@ MetricOption = Annotated[
     Option(
         "--metric",
         metavar="M",
-        help="validation_loss, bits_per_byte, best_validation_loss, training_loss or seconds. "
+        help="validation_loss, bits_per_byte, best_validation_loss, training_loss, seconds, gradient_norm, or a "
+        "metric of your model. "
         "Default: validation_loss, or bits_per_byte where contexts or tokenizers differ.",
     ),
 ]
@@ -47,6 +48,7 @@ def compare(
     by: ByOption = None,
     where: WhereOption = None,
     metric: MetricOption = None,
+    maximize: MaximizeOption = None,
     baseline: BaselineOption = None,
     margin: MarginOption = None,
     form: Annotated[
@@ -74,7 +76,7 @@ def compare(
     if as_json and name != "json":
         raise InputError(f"--json and --format {name} ask for different output. Keep one.")
     opened = Store.existing(store)
-    _, found = select_and_compare(opened, sweeps, by, where, metric, baseline, margin)
+    _, found = select_and_compare(opened, sweeps, by, where, metric, baseline, margin, maximize)
     if save_recipes:
         from tinygpt.reports.recipe_files import write_recipes
 

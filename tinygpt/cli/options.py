@@ -12,6 +12,10 @@ StoreOption = Annotated[
     str | None,
     Option("--store", metavar="STORE", help="A folder or an s3:// URL. Default: $TINYGPT_STORE, or ./tinygpt-store."),
 ]
+MaximizeOption = Annotated[
+    bool | None,
+    Option("--maximize/--minimize", help="Whether a higher --metric is better. Default: only for accuracies."),
+]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON value.")]
 RecipeOption = Annotated[str | None, Option("--recipe", metavar="R", help="A recipe's name or file. Default: leanexe.")]
 SetOption = Annotated[

@@ -18,7 +18,7 @@ from tinygpt.cli.compare import (
     SweepsArgument,
     WhereOption,
 )
-from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.cli.options import JsonOption, MaximizeOption, StoreOption
 from tinygpt.system.errors import InputError, TinyGPTError
 from tinygpt.system.paths import write_whole
 
@@ -33,6 +33,7 @@ def report(
     by: ByOption = None,
     where: WhereOption = None,
     metric: MetricOption = None,
+    maximize: MaximizeOption = None,
     baseline: BaselineOption = None,
     margin: MarginOption = None,
     as_json: JsonOption = False,
@@ -58,10 +59,11 @@ def report(
                 if (start := file.read(2**16)) and _REPORT_MARK not in start:
                     raise InputError(f"--output {output} exists, and is not a report. Choose another file.")
     opened = Store.existing(store)
-    selection, found = select_and_compare(opened, sweeps, by, where, metric, baseline, margin)
+    selection, found = select_and_compare(opened, sweeps, by, where, metric, baseline, margin, maximize)
     selection = with_sweep_files(opened, selection)
     given = {"by": by, "where": where, "baseline": baseline, "metric": [metric], "margin": [margin]}
-    if options := [f"--{name}={value}" for name, each in given.items() for value in each or [] if value is not None]:
+    options = [f"--{name}={value}" for name, each in given.items() for value in each or [] if value is not None]
+    if options := options + ["--maximize" if maximize else "--minimize"] * (maximize is not None):
         command = shlex.join(["tinygpt", "report", *(sweeps or []), *options])
         selection = replace(selection, commands=[*selection.commands, command])
 

@@ -15,6 +15,7 @@ from tinygpt.cli.options import (
     DeviceOption,
     EngineOption,
     JsonOption,
+    MaximizeOption,
     RecipeOption,
     SetOption,
     StepsOption,
@@ -55,6 +56,7 @@ def sweep(
     ] = None,
     margin: Annotated[float | None, Option(metavar="M", help="As in compare, and kept as its default.")] = None,
     metric: Annotated[str | None, Option(metavar="M", help="As in compare, and kept as its default.")] = None,
+    maximize: MaximizeOption = None,
     baseline: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="As in compare, and kept as its default.")
     ] = None,
@@ -102,6 +104,7 @@ def sweep(
         "max_seeds": max_seeds,
         "margin": margin,
         "metric": metric,
+        "maximize": maximize,
         "baseline": baseline,
         "validation": validation,
         "start_from": start_from,

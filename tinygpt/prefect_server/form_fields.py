@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import WithJsonSchema
 
-from tinygpt.analysis.grouping.groups import METRICS
+from tinygpt.analysis.grouping.metrics import BUILT_IN
 from tinygpt.analysis.verdicts.comparison import DEFAULT_MARGIN
 from tinygpt.settings.resolve import recipe_names
 
@@ -52,9 +52,12 @@ Baseline = Annotated[
 Metric = Annotated[
     str | None,
     _field(
-        "string", "Default: validation_loss, or bits_per_byte where contexts or tokenizers differ.", enum=[*METRICS]
+        "string",
+        f"{', '.join(BUILT_IN)}, or a metric of your model. "
+        "Default: validation_loss, or bits_per_byte where contexts or tokenizers differ.",
     ),
 ]
+Maximize = Annotated[bool | None, _field("boolean", "Higher values of the metric are better. Default: for accuracies.")]
 Margin = Annotated[float | None, _field("number", f"Differences up to this are equivalent. Default: {DEFAULT_MARGIN}.")]
 Validation = Annotated[_Path | None, _field("string", "A text to validate on. Default: the end of each corpus.")]
 StartFrom = Annotated[

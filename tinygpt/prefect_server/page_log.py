@@ -18,7 +18,7 @@ from tinygpt.system.urls import without_secrets
 
 _FIELDS = {"set": "overrides", "from": "start_from", "corpus": "corpora", "context": "contexts", "seeds": "seed"}
 """A flag's field, where a form has none of the flag's own name."""
-_COMPARE_FLAGS = {"metric", "margin", "baseline", "by", "where"}
+_COMPARE_FLAGS = {"metric", "maximize", "margin", "baseline", "by", "where"}
 _FILE_KEYS = {*RULE_KEYS, "name", "recipe", "seeds", "corpora", "contexts", "validation", "start_from", "device"}
 
 

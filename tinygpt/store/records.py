@@ -188,10 +188,14 @@ class Attempt(_Frozen):
     """For each of the search's seeds the metric, or None for a run that diverged. None until all are trained."""
 
     @property
-    def score(self) -> float:
-        """The mean over the seeds. It is infinite unless every one has a score."""
+    def score(self) -> float | None:
+        """The mean over the seeds, if every one has a score."""
         known = [it for it in self.scores or () if it is not None]
-        return fmean(known) if known and known == self.scores else math.inf
+        return fmean(known) if known and known == self.scores else None
+
+    def cost(self, maximize: bool) -> float:
+        """What a search lowers: the score, negated if higher is better. It is infinite where there is none."""
+        return math.inf if (score := self.score) is None else -score if maximize else score
 
 
 class Trial(_Frozen):
@@ -213,6 +217,7 @@ class Search(_Frozen):
     space: Space
     sampler: str = "tpe"
     metric: str
+    maximize: bool = False
     rungs: list[float]
     """Shares of the run's length. The last is 1."""
     seeds: list[int]

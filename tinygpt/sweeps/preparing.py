@@ -5,11 +5,13 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
+from tinygpt.analysis.grouping.metrics import BUILT_IN, metric_name
+from tinygpt.analysis.verdicts.caveats import listed
 from tinygpt.analysis.verdicts.comparison import DecisionRule
 from tinygpt.execution.cluster import Machines, machines_at
 from tinygpt.execution.placement import MemoryNeed
@@ -22,7 +24,7 @@ from tinygpt.store.store import Store
 from tinygpt.sweeps.planning.configurations import Configurer
 from tinygpt.sweeps.planning.corpora import SweepCorpora
 from tinygpt.sweeps.planning.grid import check_size, expand
-from tinygpt.sweeps.planning.points import Point, distinct_points
+from tinygpt.sweeps.planning.points import Point, distinct_points, label_of
 from tinygpt.sweeps.spec.decision_rule import check_rule, decision_rule
 from tinygpt.sweeps.spec.request import SweepRequest
 from tinygpt.sweeps.spec.seeds import SEEDS_PER_NIGHT, format_seeds, seeds_for, warn_of_equivalent_seeds
@@ -82,7 +84,13 @@ def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Sub
     with problems.gather():
         machines.check_runs([point.settings for point in points])
     every_point, points = points, distinct_points(points, warn=not problems.found)
-    check_rule(spec.rule, [_facts(point) for point in (*points, *every_point)], problems)
+    metric, logged = metric_name(rule.metric) if rule else None, set[str]()
+    if metric and metric not in BUILT_IN:
+        # A model that has just been refused cannot say what it returns.
+        is_unknown = problems.found and any(point.settings.model.is_own for point in points)
+        with problems.gather():
+            logged = {metric} if is_unknown else _logged_metrics(metric, points, configurer)
+    check_rule(spec.rule, [_facts(point) for point in (*points, *every_point)], logged, problems)
     with problems.gather():
         points = _with_seeds(points, spec, max_seeds, request.night)
     if not points and not problems.found:
@@ -104,6 +112,18 @@ def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Sub
     cuda = any(point.settings.device == "cuda" for point in points)
     pool_spec = PoolSpec(secrets.token_hex(8), workers, memory, cuda, spec.stall_seconds)
     return Submission(request, store, plan, configurer, pool_spec, strategy, points)
+
+
+def _logged_metrics(metric: str, points: Sequence[Point], configurer: Configurer) -> set[str]:
+    """The names of the metrics that the models return. A group that lacks the sweep's own cannot be tuned or judged."""
+    names = [configurer.logged_metrics(point) for point in points]
+    lacking = [point for point, its in zip(points, names, strict=True) if metric not in its]
+    if 0 < len(lacking) < len(points):
+        if tuned := [label_of(it.corpus, it.varied) for it in lacking if it.space]:
+            raise InputError(f"the model of {listed(tuned)} returns no {metric} to be tuned by. Choose another metric.")
+        labels = listed(label_of(it.corpus, it.varied) for it in lacking)
+        _log.warning("the model of %s returns no %s, and so will have no verdict", labels, metric)
+    return set().union(*names)
 
 
 def _corpora(
@@ -171,7 +191,7 @@ def _plan(
     for seeds in {tuple(it.seeds) for it in points if it.settings.training.streams == "single"}:
         warn_of_equivalent_seeds(seeds)
     every_seed = list(dict.fromkeys(seed for it in configurations for seed in it.seeds))
-    recorded_rule = asdict(rule) if rule else None
+    recorded_rule = rule.recorded() if rule else None
     return Plan(
         sweep=name,
         sweep_id=sweep_id_of(name, request.night, recorded_rule, configurations),

@@ -8,7 +8,7 @@ import polars as pl
 
 from tinygpt.analysis.grouping.conditions import as_text
 from tinygpt.analysis.grouping.edits import edited_keys
-from tinygpt.analysis.grouping.groups import METRICS
+from tinygpt.analysis.grouping.metrics import METRICS
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.settings.identity import is_tuning_seed
 from tinygpt.store.tables.schemas import run_size

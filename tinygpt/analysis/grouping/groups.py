@@ -27,6 +27,7 @@ from tinygpt.analysis.grouping.conditions import (
     tested,
 )
 from tinygpt.analysis.grouping.edits import edited_keys, varied_keys
+from tinygpt.analysis.grouping.metrics import METRICS, last_values
 from tinygpt.analysis.grouping.pairing import batches_of
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import WINDOW_KEYS, default_metric, differences, name_texts, shared_validations
@@ -34,7 +35,6 @@ from tinygpt.outcomes import STORED, RunStatus
 from tinygpt.store.records import Configuration, Search
 from tinygpt.system.errors import InputError, is_rejection
 
-METRICS = ("validation_loss", "bits_per_byte", "best_validation_loss", "training_loss", "seconds")
 BLOWN_UP = 10
 """A completed run has blown up if its validation loss has grown this many times."""
 
@@ -46,6 +46,12 @@ class Run(NamedTuple):
     configuration: Configuration
     metrics: Mapping[str, Any]
     """Its row of results: the metrics, `growth` (last loss over first), `tokens_seen` and `error`."""
+    logged: Mapping[str, float | None] = {}
+    """The last values of the logged metrics that are asked for. Empty if it is from before metrics were stored."""
+
+    def value(self, metric: str) -> Any:
+        """A number, or None."""
+        return self.metrics[metric] if metric in METRICS else self.logged.get(metric)
 
     @property
     def effective_seed(self) -> int:
@@ -64,6 +70,8 @@ class Group:
     """Its value on each axis."""
     pooled: Sequence[str]
     """The keys that differ between runs but that `by` left out, so that its mean is also over their values."""
+    maximize: bool = False
+    """Whether higher is better."""
     label: str = ""
     suffix: str = ""
     """What its label ends with, in brackets, if another group has the same values."""
@@ -100,9 +108,11 @@ class Group:
     def blown_up(self) -> int:
         return sum((run.metrics["growth"] or 0) > BLOWN_UP for run in self.completed)
 
-    @property
+    @cached_property
     def divergence_rate(self) -> float:
-        return self.diverged / max(1, self.diverged + len(self.completed))
+        """A run whose logged metric did not end finite counts too, since the mean leaves it out just the same."""
+        lost = sum(self.metric in run.logged and run.logged[self.metric] is None for run in self.completed)
+        return (self.diverged + lost) / max(1, self.diverged + len(self.completed))
 
     @property
     def is_unscorable(self) -> bool:
@@ -115,19 +125,19 @@ class Group:
         return not self.completed and any(is_rejection(run.metrics["error"]) for run in self.runs)
 
     def scored(self, metric: str) -> list[Run]:
-        return [run for run in self.completed if run.metrics[metric] is not None]
+        return [run for run in self.completed if run.value(metric) is not None]
 
     def by_seed(self, metric: str) -> dict[int, float]:
         """A metric's value for each seed. Runs of one seed are not independent, so pooled ones are averaged."""
         values: dict[int, list[float]] = {}
         for run in self.scored(metric):
-            values.setdefault(run.effective_seed, []).append(run.metrics[metric])
+            values.setdefault(run.effective_seed, []).append(run.value(metric))
         return {seed: fmean(each) for seed, each in values.items()}
 
     @cached_property
     def scores(self) -> dict[int, float]:
-        """What it is judged by, for each seed. Lower is better."""
-        return self.by_seed(self.metric)
+        """What it is judged by, for each seed. Lower is better, so a metric to maximize is negated."""
+        return {seed: -it if self.maximize else it for seed, it in self.by_seed(self.metric).items()}
 
     @cached_property
     def mix(self) -> dict[tuple[str, ...], Fraction]:
@@ -173,7 +183,12 @@ class Grouping:
 
 
 def group_runs(
-    selection: Selection, by: str | Sequence[str] = (), where: Conditions = (), metric: str | None = None
+    selection: Selection,
+    by: str | Sequence[str] = (),
+    where: Conditions = (),
+    metric: str | None = None,
+    *,
+    maximize: bool = False,
 ) -> Grouping:
     """The groups of the runs that meet `where`, to be compared by `metric` or the default. Tuning runs are left out."""
     every = [it for it in selection.configurations.values() if not it.only_tunes]
@@ -189,7 +204,7 @@ def group_runs(
     shared = shared_validations(every)
     pools_corpora = bool(shared and asked and "corpus" not in asked)
     pooled = [key for key in (*varied, *edited) if key not in (*axes, "engine")] + ["corpus"] * pools_corpora
-    runs = _matching(_runs(selection), where, keys)
+    runs = _matching(_runs(selection, metric), where, keys)
     metric, texts = _metric_and_texts(every, runs, selection, metric)
     # Arms of one sweep that differ only in their engine have one group_id, but are meant to be compared.
     arms = {(each.group_id, each.facts["sweep_id"], each.facts.get("arm")) for each in every}
@@ -203,7 +218,7 @@ def group_runs(
             values = {"corpus": each.corpus} | values
         arm = each.facts.get("arm") if each.group_id in twins else None
         identity = map(as_text, values.values() if asked else [each.group_id, values.get("engine"), arm])
-        group = group_of[id(each)] = groups.setdefault((text, *identity), Group(text, metric, values, pooled))
+        group = group_of[id(each)] = groups.setdefault((text, *identity), Group(text, metric, values, pooled, maximize))
         group.configurations.append(each)
         if values.get("arm"):  # An arm that was renamed goes by its newest name.
             group.values["arm"] = values["arm"]
@@ -253,12 +268,14 @@ def _metric_and_texts(
 
 
 def _replaces(run: Run, earlier: Run) -> bool:
-    """Of two runs with one seed the first counts, unless it is not stored, or its `bits_per_byte` was left out."""
+    """Of two runs with one seed the first counts, unless it is not stored, or is too old to have what the other has."""
+    if earlier.status == RunStatus.COMPLETED and run.logged and not earlier.logged:
+        return True
     lacks_bits = earlier.status == RunStatus.COMPLETED and earlier.metrics["bits_per_byte"] is None
     return earlier.status not in STORED or (lacks_bits and run.metrics["bits_per_byte"] is not None)
 
 
-def _runs(selection: Selection) -> list[Run]:
+def _runs(selection: Selection, metric: str | None) -> list[Run]:
     """Every planned run, with its stored status if it has one."""
     growth = pl.col("validation_loss") / pl.col("validation_loss_before")
     stored = selection.runs.select("run_id", "tokens_seen", *METRICS, stored="status", growth=growth)
@@ -266,9 +283,20 @@ def _runs(selection: Selection) -> list[Run]:
         scores = selection.scores.frame.select("run_id", "bits_per_byte", validation_loss="loss").unique("run_id")
         stored = stored.drop("validation_loss", "bits_per_byte").join(scores, on="run_id", how="left")
     rows = selection.judged.join(stored, on="run_id", how="left", maintain_order="left").iter_rows(named=True)
-    known = selection.configurations
+    known, logged = selection.configurations, dict[str, dict[str, float | None]]()
+    asked = [metric, *(search.metric for plan in selection.plans for search in plan.searches)]
+    for name in {it for it in asked if it and it not in METRICS}:
+        for run_id, value in last_values(selection.final_metrics, name).items():
+            logged.setdefault(run_id, {})[name] = value
     return [
-        Run(row["run_id"], row["seed"], row["stored"] or row["status"], known[row["sweep_id"], row["config_id"]], row)
+        Run(
+            row["run_id"],
+            row["seed"],
+            row["stored"] or row["status"],
+            known[row["sweep_id"], row["config_id"]],
+            row,
+            logged.get(row["run_id"], {}),
+        )
         for row in rows
     ]
 

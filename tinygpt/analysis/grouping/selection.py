@@ -8,11 +8,13 @@ from typing import NamedTuple
 import polars as pl
 
 from tinygpt.data.reading.corpora import Corpus
+from tinygpt.outcomes import FinalMetrics
 from tinygpt.settings.identity import TUNING_SEEDS
 from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Configuration, Plan, Search
 from tinygpt.store.store import Store
 from tinygpt.store.tables.reader import SweepRows
+from tinygpt.store.tables.schemas import final_metrics
 from tinygpt.store.upgrade import replaced_configurations, with_groups
 from tinygpt.system.urls import without_secrets
 
@@ -101,6 +103,10 @@ class Selection:
         """The members that count toward verdicts: all but tuning runs, and old ones that have been replaced."""
         is_replaced = pl.col("config_id").is_in(replaced_configurations(self.plans))
         return self.members.filter(~pl.col("seed").is_between(TUNING_SEEDS[0], TUNING_SEEDS[-1]), ~is_replaced)
+
+    @cached_property
+    def final_metrics(self) -> dict[str, FinalMetrics]:
+        return final_metrics(self.runs)
 
     @cached_property
     def losses(self) -> pl.LazyFrame:

@@ -6,7 +6,8 @@ from statistics import geometric_mean
 from typing import Any
 
 from tinygpt.analysis.grouping.conditions import Conditions, as_list
-from tinygpt.analysis.grouping.groups import BLOWN_UP, METRICS, Group, group_runs
+from tinygpt.analysis.grouping.groups import BLOWN_UP, Group, group_runs
+from tinygpt.analysis.grouping.metrics import METRICS
 from tinygpt.analysis.grouping.selection import Selection, select
 from tinygpt.analysis.scaling.points import Observation, Points, gathered
 from tinygpt.analysis.scaling.study import Study, study

@@ -7,6 +7,7 @@ from typing import Any
 
 from tinygpt.analysis.grouping.conditions import shown
 from tinygpt.analysis.grouping.groups import BLOWN_UP, Group, Grouping
+from tinygpt.analysis.grouping.metrics import METRICS
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import TOKENIZER_KEYS, WINDOW_KEYS, token_unit
 from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS, fewest_seeds
@@ -79,7 +80,7 @@ def caveats(
 
 def _on_metric(grouping: Grouping, names: Mapping[Group, str], asked: bool) -> Iterator[str]:
     metric, unlike = grouping.metric, grouping.differences
-    is_loss, tokenizers = asked and metric.endswith("_loss"), bool(unlike & TOKENIZER_KEYS)
+    is_loss, tokenizers = asked and metric in METRICS and metric.endswith("_loss"), bool(unlike & TOKENIZER_KEYS)
     tokenizers |= is_loss and len({token_unit(group.newest) for group in grouping.groups}) > 1
     windows = ["contexts" if "context" in unlike else "evaluation windows"] * bool(unlike & WINDOW_KEYS)
     if what := " and ".join(windows + ["tokenizers"] * tokenizers):
@@ -87,6 +88,8 @@ def _on_metric(grouping: Grouping, names: Mapping[Group, str], asked: bool) -> I
             yield f"The {what} differ, so the metric is bits_per_byte, which scores the same text for each."
         elif is_loss:
             yield f"The {what} differ, so {metric} does not score the same tokens; bits_per_byte is the fair metric."
+        elif metric not in METRICS:
+            yield f"The {what} differ, so {metric} is not measured on the same tokens."
     lacking = [group for group in grouping.groups if group.completed and not group.scores]
     if unfit := [names[group] for group in lacking if not group.scored("validation_loss")]:
         yield (
@@ -96,6 +99,8 @@ def _on_metric(grouping: Grouping, names: Mapping[Group, str], asked: bool) -> I
     if unscored := [names[group] for group in lacking if group.scored("validation_loss")]:
         is_lossy = any(token_unit(group.newest) != "per byte" for group in lacking)
         cause = " (a tokenizer that loses text has none)" if metric == "bits_per_byte" and is_lossy else ""
+        if metric not in METRICS and not any(run.logged for group in lacking for run in group.completed):
+            cause = " (the runs are from before metrics were stored)"
         advice = "" if tokenizers else " Choose another --metric."
         yield f"No {metric}{cause}, and so no verdict: {listed(unscored)}.{advice}"
 
@@ -127,7 +132,8 @@ def _on_missing_runs(
     if lost := [f"{names[g]} ({g.diverged} of {g.diverged + len(g.completed)})" for g in groups if g.diverged]:
         yield f"Runs diverged, and the numbers describe only those that did not: {listed(lost)}."
     if withheld := [names[group] for group, row in rows.items() if row.get("withheld")]:
-        yield f"The side that diverged more often is not called better or as good: {listed(withheld)}."
+        how = "diverged" if metric in METRICS else f"diverged or had no finite {metric}"
+        yield f"The side that {how} more often is not called better or as good: {listed(withheld)}."
     counts = {g: (len(g.scored(metric)), len(g.completed)) for g in groups}
     if partly := [f"{names[g]} ({every - have} of {every})" for g, (have, every) in counts.items() if 0 < have < every]:
         yield f"Runs have no {metric}, and the numbers describe only those that do: {listed(partly)}."

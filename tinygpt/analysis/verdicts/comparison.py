@@ -2,22 +2,23 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import fmean, median
 from typing import Any, Self
 
 import polars as pl
 
 from tinygpt.analysis.grouping.conditions import Conditions, as_list
-from tinygpt.analysis.grouping.groups import METRICS, Group, group_runs
+from tinygpt.analysis.grouping.groups import Group, group_runs
+from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS, check_metric, is_accuracy, metric_name
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.baselines import check_baseline, choose_baselines, is_best
 from tinygpt.analysis.verdicts.caveats import caveats, too_few_seeds
 from tinygpt.analysis.verdicts.intervals import ERROR_RATE, Sample, radius
 from tinygpt.analysis.verdicts.standings import Standing, interval_columns, judge, ranking, standings_of
 from tinygpt.analysis.verdicts.tuning import Winner, edge_warnings, unfinished_searches, untuned, winners
-from tinygpt.system.errors import InputError, Problems, did_you_mean
+from tinygpt.system.errors import InputError, Problems
 
 DEFAULT_MARGIN = 0.01
 
@@ -43,11 +44,19 @@ COLUMNS = pl.Schema(
 class DecisionRule:
     """How a sweep is judged. Its plan records these fields, and its id depends on them."""
 
-    margin: float = DEFAULT_MARGIN
+    margin: float | None = None
     metric: str | None = None
     baseline: Sequence[str] = ()
     max_seeds: int | None = None
     """Add seeds to undecided groups, up to this many each. None trains only the seeds that are given."""
+    maximize: bool | None = None
+    """Whether higher is better. None leaves that to the metric's name."""
+
+    def recorded(self) -> dict[str, Any]:
+        """As a plan has it. The keys that earlier releases lacked are left out unless set, so that ids stay."""
+        fields = {key: value for key, value in asdict(self).items() if key != "maximize" or value is not None}
+        is_column = metric_name(self.metric) in (None, *METRICS)
+        return fields | ({"margin": DEFAULT_MARGIN} if self.margin is None and is_column else {})
 
     @classmethod
     def of(cls, recorded: Mapping[str, Any] | None) -> Self:
@@ -58,6 +67,8 @@ class DecisionRule:
 class Comparison:
     title: str
     metric: str
+    maximize: bool
+    """Whether higher is better. The table is in the metric's own units either way."""
     margin: float
     table: pl.DataFrame
     """One row a group, with the columns of COLUMNS. `corpus` and `group` together name a row; a baseline's own row has
@@ -85,16 +96,22 @@ def compare(
     where: Conditions = (),
     metric: str | None = None,
     baseline: Conditions = (),
-    margin: float = DEFAULT_MARGIN,
+    margin: float | None = None,
+    maximize: bool | None = None,
 ) -> Comparison:
     """Group the runs, and judge each group against the baseline of those that were scored on the same text.
 
     The chance that any interval of a difference misses is at most 5%, however often the comparison is repeated as seeds
     are added.
     """
-    check_options([], metric=metric, margin=margin)
-    grouping, wanted = group_runs(selection, by, where, metric_name(metric)), as_list(baseline)
+    logged = () if metric_name(metric) in (None, *BUILT_IN) else _logged_names(selection)
+    check_options([], metric=metric, margin=margin, logged=logged)
+    if maximize and not metric:
+        raise InputError("--maximize needs a --metric, since the default is a loss.")
+    maximize = is_accuracy(metric) if maximize is None else maximize
+    grouping, wanted = group_runs(selection, by, where, metric_name(metric), maximize=maximize), as_list(baseline)
     groups, by_text = grouping.groups, grouping.by_text
+    margin = _default_margin(grouping.metric, groups) if margin is None else margin
     rankings = {text: ranking(its) for text, its in by_text.items()}
     # Any group could have come out ahead by luck, so every pair of groups has a share of the 5%, as if compared.
     rate_of_pairs = ERROR_RATE / max(1, sum(math.comb(len(its), 2) for its in by_text.values()))
@@ -112,6 +129,8 @@ def compare(
             rows[group]["baseline"] = base.label if base else None
             if base and base is not group:
                 rows[group] |= judge(group, base, margin, rate, count_seeds=True)
+                if maximize:
+                    rows[group] |= _negated_difference(rows[group])
                 if _seeds_would_help(rows[group], group, base):
                     undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
         verdicts = {group: rows[group]["verdict"] for group in its}
@@ -130,6 +149,7 @@ def compare(
     return Comparison(
         title=selection.title,
         metric=grouping.metric,
+        maximize=maximize,
         margin=margin,
         table=pl.DataFrame(list(rows.values()), schema=COLUMNS),
         notes=(*caveats(selection, grouping, baselines, rows, asked=bool(metric)), *edge_warnings(tuned)),
@@ -146,36 +166,47 @@ def check_options(
     planned: Iterable[Mapping[str, Any]],
     baseline: Conditions = (),
     metric: str | None = None,
-    margin: float = DEFAULT_MARGIN,
+    margin: float | None = None,
+    logged: Collection[str] = (),
 ) -> None:
     """Raise one InputError for all that `compare` would refuse, before anything is trained.
 
     `planned` has a mapping for each planned configuration, from dotted keys to its values: what `members.varied` will
-    hold, plus `context`, `corpus` and `data.validation_sha256`.
+    hold, plus `context`, `corpus` and `data.validation_sha256`. `logged` names the models' metrics.
     """
     problems = Problems()
     with problems.gather():
-        metric_name(metric)
-    if not 0 <= margin < math.inf:
+        check_metric(metric, logged)
+    if margin is not None and not 0 <= margin < math.inf:
         problems.add(f"--margin is {margin}, but must be 0 or more, such as {DEFAULT_MARGIN}.")
     with problems.gather():
         check_baseline(as_list(baseline), list(planned))
     problems.check()
 
 
-def metric_name(word: str | None) -> str | None:
-    if not word:
-        return None
-    name = word.strip().lower().replace("-", "_")
-    if name not in METRICS:
-        hint = did_you_mean(name, METRICS) or f" Choose from: {', '.join(METRICS)}."
-        raise InputError(f"--metric: {word[:80]!r} is not a metric.{hint}")
-    return name
+def _logged_names(selection: Selection) -> set[str]:
+    """A sweep's own metric counts before any run has it, since it was checked when the sweep was planned."""
+    planned = (metric_name(DecisionRule.of(plan.rule).metric) for plan in selection.plans)
+    return {*filter(None, planned), *(name for its in selection.final_metrics.values() for name in its)}
+
+
+def _default_margin(metric: str, groups: Sequence[Group]) -> float:
+    """A logged metric may have any scale, so its margin is at most about 1% of its usual size."""
+    sizes = [abs(score) for group in groups for score in group.scores.values() if score]
+    if metric in METRICS or is_accuracy(metric) or not sizes:
+        return DEFAULT_MARGIN
+    return min(DEFAULT_MARGIN, float(f"{median(sizes) / 100:.1g}"))
+
+
+def _negated_difference(row: Mapping[str, Any]) -> dict[str, float]:
+    """A difference of negated scores, back in the metric's own units."""
+    sources = {"difference": "difference", "difference_low": "difference_high", "difference_high": "difference_low"}
+    return {key: 0 - row[source] for key, source in sources.items() if row[source] is not None}
 
 
 def _summary(group: Group) -> dict[str, Any]:
     """The columns that describe one group alone: its counts, mean, spread and best run."""
-    values, metric = group.scores, group.metric
+    values, metric = group.by_seed(group.metric), group.metric
     row: dict[str, Any] = dict.fromkeys(COLUMNS) | {
         "group": group.label,
         "corpus": group.corpus,
@@ -192,8 +223,8 @@ def _summary(group: Group) -> dict[str, Any]:
         winner = search.trials[search.chosen]
         row |= {"tuned": json.dumps(winner.values, ensure_ascii=False), "tuning_score": winner.attempts[-1].score}
     if values:
-        best = min(group.scored(metric), key=lambda run: run.metrics[metric])
-        row |= {"mean": fmean(values.values()), "best": best.metrics[metric], "best_run_id": best.run_id}
+        best = (max if group.maximize else min)(group.scored(metric), key=lambda run: run.value(metric))
+        row |= {"mean": fmean(values.values()), "best": best.value(metric), "best_run_id": best.run_id}
     if len(values) > 1 and math.isfinite((sample := Sample.of(list(values.values()))).variance):
         row |= {"std": math.sqrt(sample.variance)}
         row |= interval_columns("mean", sample.mean - (reach := radius([sample])), sample.mean + reach)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tinygpt.analysis.grouping.metrics import METRICS, metric_name
 from tinygpt.analysis.grouping.selection import Scores, Selection, select, select_plans
 from tinygpt.analysis.verdicts.byte_pairs import with_byte_pairs
 from tinygpt.analysis.verdicts.caveats import listed
@@ -26,6 +27,7 @@ def select_and_compare(
     metric: str | None = None,
     baseline: str | Sequence[str] | None = None,
     margin: float | None = None,
+    maximize: bool | None = None,
     *,
     scores: Scores | None = None,
 ) -> tuple[Selection, Comparison]:
@@ -35,10 +37,13 @@ def select_and_compare(
     """
     selection = select(store, sweeps)
     selection = replace(selection, scores=scores) if scores else with_comparable_bits(store, selection)
-    rules = list({plan.sweep: DecisionRule.of(plan.rule) for plan in selection.plans}.values())
+    rules = list(
+        {plan.sweep: DecisionRule.of(DecisionRule.of(plan.rule).recorded()) for plan in selection.plans}.values()
+    )
     rule, notes = dict[str, Any](), []
-    for key, given in {"baseline": baseline or None, "metric": metric, "margin": margin}.items():
-        first, *others = (getattr(each, key) for each in rules)
+    for key, given in {"baseline": baseline or None, "metric": metric, "margin": margin, "maximize": maximize}.items():
+        bearing = [each for each in rules if _bears_on(each, key, rule.get("metric"))] or [DecisionRule()]
+        first, *others = (getattr(each, key) for each in bearing)
         if given is not None:
             rule[key] = given
         elif any(other != first for other in others):
@@ -52,8 +57,15 @@ def select_and_compare(
     return selection, with_byte_pairs(store, found, scores)
 
 
+def _bears_on(rule: DecisionRule, key: str, metric: str | None) -> bool:
+    """A rule's direction holds only for its own metric. So does its margin, if either metric is a logged one."""
+    names = {metric_name(rule.metric), metric_name(metric)}
+    return len(names) == 1 or key in ("baseline", "metric") or (key == "margin" and names <= {None, *METRICS})
+
+
 def compare_plans(store: Store, plans: Sequence[Plan], rule: Mapping[str, Any] | None) -> tuple[Selection, Comparison]:
     """The verdicts that these sweeps get by another's rule."""
+    plans = [plan.model_copy(update={"rule": rule}) for plan in plans]
     selection = with_comparable_bits(store, select_plans(store, plans))
     return selection, _by_rule(selection, DecisionRule.of(rule), (), (), needs_baseline=False)
 
@@ -61,7 +73,9 @@ def compare_plans(store: Store, plans: Sequence[Plan], rule: Mapping[str, Any] |
 def _by_rule(
     selection: Selection, rule: DecisionRule, by: Sequence[str], where: Sequence[str], *, needs_baseline: bool
 ) -> Comparison:
-    against = partial(compare, selection, by=by, where=where, metric=rule.metric, margin=rule.margin)
+    against = partial(
+        compare, selection, by=by, where=where, metric=rule.metric, margin=rule.margin, maximize=rule.maximize
+    )
     if rule.baseline and not needs_baseline:
         with suppress(InputError):  # `where` or `by` may have left no such group.
             return against(baseline=rule.baseline)
@@ -73,6 +87,8 @@ def best_run_id(store: Store, sweep: str) -> str:
     _, found = select_and_compare(store, sweep)
     rows = zip(found.groups, found.table.select("rank", "best_run_id").rows(), strict=True)
     leaders = {group.scored_on: str(run_id) for group, (rank, run_id) in rows if rank == 1}
+    if not leaders and any(group.completed for group in found.groups):
+        raise InputError(f"no run of {sweep} has a {found.metric}, so none is the best. Name a run by its id.")
     if not leaders:
         raise InputError(f"{sweep} has no completed run to call the best. `tinygpt runs {sweep}` shows their status.")
     if len(leaders) > 1:

@@ -36,13 +36,15 @@ class Winner:
     """The winner's mean on the sweep's own seeds, in the search's metric."""
 
     @property
-    def score(self) -> float:
+    def score(self) -> float | None:
         return self.trial.attempts[-1].score
 
     @property
     def flattery(self) -> float | None:
         """How much better the winner looked in tuning than on fresh seeds. By chance it may be negative."""
-        return None if self.judged is None else self.judged - self.score
+        if self.judged is None or self.score is None:
+            return None
+        return self.score - self.judged if self.search.maximize else self.judged - self.score
 
 
 class Importance(NamedTuple):
@@ -92,9 +94,7 @@ def unfinished_searches(selection: Selection) -> Iterator[str]:
     searching = []
     for search in (it for plan in newest for it in plan.searches if it.chosen is None):
         last = [trial.attempts[-1] for trial in search.trials]
-        if len(last) == search.budget and all(
-            it.score == math.inf and _is_over(it.config_id, it.scores) for it in last
-        ):
+        if len(last) == search.budget and all(it.score is None and _is_over(it.config_id, it.scores) for it in last):
             yield f"Every trial of {search.group} diverged or could not be trained. Change its tune.space."
         else:
             searching.append(search)
@@ -168,7 +168,7 @@ def importances(search: Search) -> list[Importance]:
     from scipy import stats  # Late, or it would delay a sweep's first run.
 
     trials = scored_trials(search)
-    ranks = stats.rankdata([it.attempts[0].score for it in trials])
+    ranks = stats.rankdata([it.attempts[0].cost(search.maximize) for it in trials])
     if len(trials) < _FEWEST_TRIALS_FOR_IMPORTANCE or not ranks.var():
         return []
     found = []

@@ -4,15 +4,17 @@ Each is a panel as wide as a phone's screen, which the report sets side by side 
 the report's own text.
 """
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import altair as alt
 import polars as pl
 
 from tinygpt.analysis.grouping.conditions import as_text
 from tinygpt.analysis.grouping.frame import flops_per_token
+from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import token_unit
 from tinygpt.analysis.verdicts.comparison import Comparison, compare
@@ -88,8 +90,8 @@ def _band_opacity(groups: int) -> float:
     return min(0.16, 0.36 / groups)
 
 
-def fitted_scale() -> alt.Scale:
-    return alt.Scale(zero=False, padding=8, nice=False)
+def fitted_scale(kind: Literal["linear", "log"] = "linear") -> alt.Scale:
+    return alt.Scale(type=kind, zero=False, padding=8, nice=False)
 
 
 def _is_wide(values: Sequence[float], factor: float) -> bool:
@@ -119,7 +121,7 @@ def axis_charts(part: Part) -> list[Chart]:
         )
         base = empty_chart().encode(
             x=alt.X("x:Q", title=_lines(name), scale=scale, axis=ticks),
-            y=alt.Y("mean:Q", title=part.comparison.metric, scale=fitted_scale()),
+            y=alt.Y("mean:Q", title=_lines(part.comparison.metric, 38), scale=fitted_scale()),
         )
         others = base.transform_filter("datum.line > 0").mark_line(color="#ccd2d9", strokeWidth=1)
         best = base.transform_filter("datum.line == 0").mark_line(color=_INK, strokeWidth=1.5)
@@ -129,14 +131,8 @@ def axis_charts(part: Part) -> list[Chart]:
     return panels
 
 
-def _curves(selection: Selection, part: Part) -> tuple[str, pl.DataFrame]:
-    """The split to show, and for each leading group and step the mean loss and its 10th and 90th percentiles.
-
-    A long curve is first averaged over bins of steps, which smooths the noise of single batches. Losses per token
-    cannot be set side by side across tokenizers, so there each run's curve is scaled by its final bits per byte over
-    its final validation loss.
-    """
-    labels = pl.DataFrame(
+def _leading_runs(part: Part) -> pl.DataFrame:
+    return pl.DataFrame(
         [
             (run.run_id, "\n".join(_lines(row["group"])), part.colour(row), row["rank"])
             for row in part.leading(len(PALETTE))
@@ -145,46 +141,67 @@ def _curves(selection: Selection, part: Part) -> tuple[str, pl.DataFrame]:
         schema={"run_id": pl.String, "label": pl.String, "colour": pl.String, "rank": pl.Int64},
         orient="row",
     )
+
+
+def _bands(points: pl.LazyFrame, *against: str) -> tuple[str, pl.DataFrame]:
+    """The split to show, and for each group and step the mean `value` and its 10th and 90th percentiles.
+
+    A long curve is first averaged over bins of steps, which smooths the noise of single batches.
+    """
+    value, step, group = pl.col("value"), pl.col("step"), ("split", "label", "colour", "rank")
+    curves = (
+        points.with_columns(stretch=(step / step.max() * _MOST_STEPS).ceil().over(group))
+        .group_by(*group, "stretch", "run_id")
+        .agg(pl.col("step", "value", *against).mean())
+        .group_by(*group, "stretch")
+        .agg(
+            pl.col("step", *against).mean(),
+            mean=value.mean(),
+            low=value.quantile(0.1, "linear"),
+            high=value.quantile(0.9, "linear"),
+        )
+        .filter(pl.all_horizontal(pl.col("mean", "low", "high").is_finite()))
+        .sort("split", "rank", "step", descending=[False, True, False])  # The best are drawn last, over the others.
+        .collect()
+    )
+    # Validation is the curve that matters, but many recipes measure it only before and after training.
+    counts = dict(curves.group_by("split", "label").len().group_by("split").agg(pl.col("len").max()).rows())
+    split = max(counts, key=lambda name: (counts[name] > 2, name == "validation", counts[name], name), default="")
+    return "training-batch" if split == "batch" else split, curves.filter(split=split).drop("split", "stretch")
+
+
+def _curves(selection: Selection, part: Part) -> tuple[str, pl.DataFrame]:
+    """An axis's title, and the leading groups' bands of loss.
+
+    Losses per token cannot be set side by side across tokenizers, so there each run's curve is scaled by its final bits
+    per byte over its final validation loss.
+    """
+    labels = _leading_runs(part)
     runs = selection.runs.join(labels, on="run_id")
     per_byte = len({token_unit(each) for row in part.charted for each in row["runs"].configurations}) > 1
     factor = pl.col("bits_per_byte") / pl.col("validation_loss") if per_byte else pl.lit(1.0)
     rate = pl.col("config_id").replace_strict(flops_per_token(runs), default=None, return_dtype=pl.Float64)
     runs = runs.select(*labels.columns, per_step=pl.col("tokens_seen") / pl.col("steps"), rate=rate, factor=factor)
-    loss, step, group = pl.col("loss"), pl.col("step"), ("split", "label", "colour", "rank")
-    curves = (
-        selection.losses.join(runs.lazy().filter(pl.col("factor").is_finite()), on="run_id")
-        .with_columns(loss * pl.col("factor"))
-        .with_columns(stretch=(step / step.max() * _MOST_STEPS).ceil().over(group), tokens=step * pl.col("per_step"))
-        .group_by(*group, "stretch", "run_id")
-        .agg(pl.col("step", "tokens", "loss").mean(), FLOPs=(pl.col("tokens") * pl.col("rate")).mean())
-        .group_by(*group, "stretch")
-        .agg(
-            pl.col("step", "tokens", "FLOPs").mean(),
-            mean=loss.mean(),
-            low=loss.quantile(0.1, "linear"),
-            high=loss.quantile(0.9, "linear"),
-        )
-        .sort("split", "rank", "step", descending=[False, True, False])  # The best are drawn last, over the others.
-        .collect()
-    )
-    # Validation is the curve that matters, but many recipes measure it only before and after training.
-    points = dict(curves.group_by("split", "label").len().group_by("split").agg(pl.col("len").max()).rows())
-    split = max(points, key=lambda name: (points[name] > 2, name == "validation", points[name], name), default="")
-    curves = curves.filter(split=split)
+    points = selection.losses.join(runs.lazy().filter(pl.col("factor").is_finite()), on="run_id")
+    value, tokens = pl.col("loss") * pl.col("factor"), pl.col("step") * pl.col("per_step")
+    points = points.with_columns(value=value, tokens=tokens, FLOPs=tokens * pl.col("rate"))
+    split, curves = _bands(points, "tokens", "FLOPs")
     # A spike that a run recovered from is cut off, or it would flatten every curve.
     ends = pl.max_horizontal(pl.col("mean").first(), pl.col("mean").last()).over("label").max()
     unit = "bits per byte" if per_byte else "nats per token"
     unit += ", spikes cut off" * bool(curves.select((pl.col("mean") > 1.5 * ends).any()).item())
     curves = curves.with_columns(pl.col("mean", "low", "high").clip(upper_bound=1.5 * ends))
-    return f"{'training-batch' if split == 'batch' else split} loss ({unit})", curves.drop("split", "stretch")
+    return f"{split} loss ({unit})", curves
 
 
-def _curve_layers(curves: pl.DataFrame, against: str, title: str, colour: alt.Color, *, log: bool) -> alt.LayerChart:
+def _curve_layers(
+    curves: pl.DataFrame, against: str, title: str, colour: alt.Color, *, log: bool, log_y: bool = False
+) -> alt.LayerChart:
     groups = curves["label"].n_unique()
     scale = alt.Scale(type="log" if log else "linear", nice=False, zero=False)
     ticks = alt.Axis(format=".3~s", labelExpr=LARGE_AS_POWERS, tickMinStep=1, labelFlush=True)
     base = empty_chart().encode(x=alt.X(f"{against}:Q", scale=scale, axis=ticks), color=colour)
-    y = alt.Y("low:Q", title=_lines(title, 38), scale=fitted_scale())
+    y = alt.Y("low:Q", title=_lines(title, 38), scale=fitted_scale("log" if log_y else "linear"))
     band = base.mark_area(opacity=_band_opacity(groups)).encode(y=y, y2="high:Q")
     line = base.mark_line(strokeWidth=2, point=curves.height <= 12 * groups).encode(y="mean:Q")
     return alt.LayerChart(layer=[band, line])
@@ -207,6 +224,21 @@ def curve_charts(selection: Selection, part: Part) -> list[Chart]:
             layers = _curve_layers(rows, against, title, _colour(), log=log).properties(title=heading)
             panels.append(panel(layers, rows.select("colour", against, "mean", "low", "high").to_dicts()))
     return panels
+
+
+def metric_charts(selection: Selection, part: Part, most: int) -> tuple[list[Chart], int]:
+    """A panel over training for each of the first logged metrics, the compared one first, and how many there are."""
+    points = selection.metrics.join(_leading_runs(part).lazy(), on="run_id").collect()
+    names = sorted(points["name"].unique(), key=lambda it: (it != part.comparison.metric, it not in BUILT_IN, it))
+    panels = []
+    for name in names[:most]:
+        split, curves = _bands(points.lazy().filter(pl.col("name") == name))
+        if not curves.is_empty():
+            is_wide = _is_wide([*curves["low"], *curves["high"]], 100)
+            layers = _curve_layers(curves, "step", f"{split} value", _colour(), log=False, log_y=is_wide)
+            data = curves.select("colour", "step", "mean", "low", "high").to_dicts()
+            panels.append(panel(layers.properties(title=_lines(name)[:3]), data))
+    return panels, len(names)
 
 
 def loss_curves_chart(selection: Selection, comparison: Comparison | None = None) -> Chart:
@@ -240,7 +272,7 @@ def nights_charts(part: Part) -> list[Chart]:
     metric = part.comparison.metric
     runs = pl.DataFrame(
         [
-            (part.colour(row), run.configuration.facts["night"], run.metrics[metric])
+            (part.colour(row), run.configuration.facts["night"], run.value(metric))
             for row in rows
             for run in row["runs"].scored(metric)
         ],
@@ -254,7 +286,7 @@ def nights_charts(part: Part) -> list[Chart]:
     nights = runs.group_by("colour", "night").agg(mean=value.mean(), low=value.min(), high=value.max()).sort("night")
     days = alt.Axis(format="%b %d", tickCount=min(5, count - 1))
     base = empty_chart().encode(x=alt.X("night:T", scale=alt.Scale(type="utc", padding=8), axis=days), color=_colour())
-    y = alt.Y("low:Q", title=metric, scale=fitted_scale())
+    y = alt.Y("low:Q", title=_lines(metric, 38), scale=fitted_scale())
     band = base.mark_area(opacity=_band_opacity(len(rows))).encode(y=y, y2="high:Q")
     line = base.mark_line(strokeWidth=2, point=count <= 20).encode(y="mean:Q")
     return [panel(alt.layer(band, line), nights.to_dicts())]
@@ -263,16 +295,22 @@ def nights_charts(part: Part) -> list[Chart]:
 def trial_charts(winner: Winner, colour: str) -> list[Chart]:
     """For each tuned setting, a dot for each trial's score at the first rung. The winner has its group's colour.
 
-    Trials that diverged, or scored so badly that they would flatten the rest, are triangles along the top.
+    Trials that diverged, or scored so badly that they would flatten the rest, are triangles along the worse edge.
     """
     search = winner.search
     trials = sorted(scored_trials(search), key=lambda it: it is winner.trial)  # It is drawn last, over any other.
-    scores = [trial.attempts[0].score for trial in trials]
-    top = max(score for score in scores if score <= max(2 * min(scores), scores[-1]))
-    ceiling = top + 0.1 * (top - min(scores) or top)
+    costs = [trial.attempts[0].cost(search.maximize) for trial in trials]
+    best = min(costs)
+    # Only a loss or a time has a known scale, on which twice the best is far off.
+    limit = max(2 * best, costs[-1]) if search.metric in METRICS and not search.maximize else math.inf
+    if not (shown := [cost for cost in costs if cost <= limit and math.isfinite(cost)]):
+        return []
+    worst = max(shown)
+    edge = worst + 0.1 * (worst - best or abs(worst) or 1)
+    sign, beyond = (-1, "triangle-down") if search.maximize else (1, "triangle-up")
     marks = [
-        {"score": min(score, ceiling), "shape": "circle" if score <= top else "triangle-up", "colour": GREY, "size": 50}
-        for score in scores
+        {"score": sign * min(cost, edge), "shape": "circle" if cost <= worst else beyond, "colour": GREY, "size": 50}
+        for cost in costs
     ]
     marks[-1] |= {"shape": "diamond", "colour": colour if colour != GREY else _INK, "size": 170}
     length = "" if search.rungs[0] == 1 else f" at {search.rungs[0]:.0%} of the length"

@@ -32,7 +32,7 @@ from tinygpt.system.errors import counted
 
 # What a page can show and stay readable. The tables hold every group.
 _MOST = {"texts": 8, "searches": 8, "sentences": 3, "rows": 40, "open rows": 16, "samples": 6, "failures": 50}
-_MOST |= {"characters": 1500, "commands": 5, "dots": row_charts.MOST_DOTS, "nights": charts.MOST_NIGHTS}
+_MOST |= {"metrics": 16, "characters": 1500, "commands": 5, "dots": row_charts.MOST_DOTS, "nights": charts.MOST_NIGHTS}
 _SETUP = {
     "recipe": "recipe {}",
     "parameters": "{} parameters",
@@ -171,10 +171,18 @@ def _figures(selection: Selection, parts: Sequence[Part]) -> dict[str, list[dict
     figures = {
         "axes": [_figure(part, charts.axis_charts(part), len(part.rows)) for part in parts],
         "curves": [_figure(part, charts.curve_charts(selection, part), few) for part in parts],
+        "metrics": [_metrics_figure(selection, part, _MOST["metrics"] // len(parts)) for part in parts],
         "seeds": [_figure(part, row_charts.seeds_chart(part, part.leading(many)), many) for part in parts],
         "nights": [_figure(part, charts.nights_charts(part), few) for part in parts],
     }
     return {name: [figure for figure in each if figure["chart"]] for name, each in figures.items()}
+
+
+def _metrics_figure(selection: Selection, part: Part, most: int) -> dict[str, Any]:
+    panels, names = charts.metric_charts(selection, part, most)
+    figure = _figure(part, panels, len(PALETTE))
+    more = f" Showing {most} of {names:,} metrics. The table metrics has them all." * (names > most)
+    return figure | {"cut": figure["cut"] + more}
 
 
 def _extras(selection: Selection, run_ids: Sequence[str]) -> dict[str, dict[str, Any]]:

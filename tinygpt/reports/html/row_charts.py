@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from tinygpt.analysis.envelope import LARGEST, Envelope
+from tinygpt.reports.text.formatting import visible
 from tinygpt.reports.text.parts import Part, Row
 
 MOST_DOTS = 100
@@ -76,7 +77,8 @@ def differences_chart(part: Part, rows: Sequence[Row]) -> RowChart | None:
         )
         for row in rows
     ]
-    title = f"difference in {part.comparison.metric}: better to the left, worse to the right"
+    left, right = ("worse", "better") if part.comparison.maximize else ("better", "worse")
+    title = f"difference in {visible(part.comparison.metric)}: {left} to the left, {right} to the right"
     ticks = {f"{value:g}": at(value) for value in _round_values(ends)}
     return RowChart(title, ticks, lines, band=(at(-margin), at(margin)), rules={"": at(0)})
 
@@ -85,7 +87,7 @@ def seeds_chart(part: Part, rows: Sequence[Row]) -> RowChart:
     """A dot for every run, with each group's mean. A large group shows evenly spaced quantiles instead."""
     metric, values = part.comparison.metric, []
     for row in rows:
-        scores = [run.metrics[metric] for run in row["runs"].scored(metric)]
+        scores = [run.value(metric) for run in row["runs"].scored(metric)]
         shares = np.linspace(0, 1, MOST_DOTS)
         values.append(np.quantile(scores, shares, method="nearest").tolist() if scores[MOST_DOTS:] else scores)
     at = _positions(every := [value for each in values for value in each])
@@ -94,7 +96,7 @@ def seeds_chart(part: Part, rows: Sequence[Row]) -> RowChart:
         # The golden ratio spreads any number of dots evenly over the row's height.
         dots = [(at(value), round(22 + 56 * ((place * 0.618 + 0.5) % 1))) for place, value in enumerate(each)]
         lines.append(Line(row["group"], part.colour(row), dots=dots, bar=at(row["mean"])))
-    return RowChart(metric, {f"{value:g}": at(value) for value in _round_values(every)}, lines)
+    return RowChart(visible(metric), {f"{value:g}": at(value) for value in _round_values(every)}, lines)
 
 
 def ranges_chart(found: Envelope, most: int) -> RowChart | None:

@@ -41,7 +41,7 @@ def as_markdown(comparison: Comparison) -> str:
 def as_csv(comparison: Comparison) -> str:
     names = [
         pl.Series(key, [name and spreadsheet_text(name) for name in comparison.table[key]], pl.String)
-        for key in ("group", "corpus", "baseline", "validation")
+        for key in ("group", "corpus", "baseline", "validation", "metric")
     ]
     return comparison.table.with_columns(names).write_csv().rstrip("\n")
 
@@ -99,7 +99,7 @@ def results_table(part: Part) -> Table:
     standing = ["standing"] * (len(part.rows) > 1)
     diverged = ["diverged"] * any(row["diverged"] for row in part.rows)
     headings = [*standing, "mean", "std", "±95%", "completed", *diverged, "best run"]
-    caption = f"{part.comparison.metric} on {part.text} (lower is better)"
+    caption = f"{part.comparison.metric} on {part.text} ({'higher' if part.comparison.maximize else 'lower'} is better)"
     table = _table(part, caption, part.rows, headings, ["best run", "±95%", "diverged"])
     return table._replace(remark=part.comparison.byte_pairs.get(part.text, ""))
 

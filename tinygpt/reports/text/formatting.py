@@ -35,7 +35,7 @@ def number_text(value: float | None, *, signed: bool = False, decimals: int = 4)
     if value is None:
         return "-"
     sign = "+" if signed else ""
-    if abs(value) >= 1e6:
+    if abs(value) >= 1e6 or 0 < abs(value) < 5e-5:
         return f"{value:{sign}.1e}"
     return f"{value:{sign}.{max(0, min(decimals, 6 - len(str(round(abs(value))))))}f}"
 

@@ -45,8 +45,9 @@ def who_leads(part: Part) -> Passage | None:
                 details.append(f"Out: {len(its):,} groups, which the table marks.")
             else:
                 details.append(f"{words}{f' ({len(its):,} groups)' * (len(its) > 2)}: {text}.")
-    if lower := [row["group"] for row in others if row["contender"] and row["rank"] and row["mean"] < first["mean"]]:
-        details.append(f"Lower when they finish, but diverged more often: {listed(lower)}.")
+    sign, word = (-1, "Higher") if part.comparison.maximize else (1, "Lower")
+    if ahead := [it for it in others if it["contender"] and it["rank"] and sign * it["mean"] < sign * first["mean"]]:
+        details.append(f"{word} when they finish, but diverged more often: {listed(it['group'] for it in ahead)}.")
     behind = dropwhile(lambda row: row["standing"] != Standing.OUT, others)
     if unsure := [row["group"] for row in behind if row["standing"] == Standing.CONTENDER and row["rank"]]:
         details.append(
@@ -85,10 +86,11 @@ def verdict_sentences(row: Row, margin: float, base: str, baseline: Row | None) 
         return f"{group} is {verdict} than {base}.", detail
     if row["seeds_needed"]:
         detail += f" About {counted(row['seeds_needed'], 'more seed')} each would decide it, if these numbers hold."
-    elif row["difference_high"] is not None and row["difference_high"] < 0:
-        return f"{group} is lower than {base} when it finishes, but diverges more often.", detail
-    elif row["difference_low"] is not None and row["difference_low"] > 0:
-        return f"{group} is higher than {base} when both finish, but diverges less often.", detail
+    elif row["difference_low"] is not None and not row["difference_low"] <= 0 <= row["difference_high"]:
+        side = "higher" if row["difference"] > 0 else "lower"
+        if (side == "higher") == row["runs"].maximize:
+            return f"{group} is {side} than {base} when it finishes, but diverges more often.", detail
+        return f"{group} is {side} than {base} when both finish, but diverges less often.", detail
     return f"{group} cannot yet be told apart from {base}.", detail
 
 

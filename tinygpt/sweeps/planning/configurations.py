@@ -57,6 +57,12 @@ class Configurer:
         check_dataset(settings, dataset, point.corpus)
         return dataset
 
+    def logged_metrics(self, point: Point) -> set[str]:
+        """The names of the metrics that a point's model returns, with any of the settings that were checked."""
+        own = [it for it in point.examples or [point.settings] if it.model.is_own]
+        sizes = (sizes_of(it.model.factory, self._dataset(point, it).tokenizer.vocabulary, it.context) for it in own)
+        return {name for it in sizes for name in it.metrics}
+
     def identified(self, point: Point, settings: Settings) -> Settings:
         """The settings with the data that a user's code reads made part of that code's hash."""
         return identified(settings, self._dataset(point, settings).tokenizer.vocabulary, self._hashed)

@@ -109,7 +109,7 @@ def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
         value = os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111
     if key == "start_from":
         return ["--from", locate_source(os.fspath(value), folder)]
-    if key in ("until_decided", "trust_code") and value is True:
+    if key in ("until_decided", "trust_code", "maximize") and value is True:
         return [f"--{key.replace('_', '-')}"]
     if (flag := _FLAGS.get(key)) and not isinstance(value, Mapping):
         return [word for item in items for word in (flag, str(item))]

@@ -155,6 +155,9 @@ def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None
     elif key.startswith("exclude."):
         raise InputError("an exclusion starts with [[exclude]], in double brackets")
     elif key in RULE_KEYS:
+        earlier_metric = spec.rule["metric"].value if "metric" in spec.rule else None
+        if key == "metric" and earlier_metric not in (None, value) and "maximize" not in layer.values:
+            spec.rule.pop("maximize", None)  # It was said of the earlier metric.
         spec.rule[key] = RuleValue(None, layer.where(key), is_refused=True)
         spec.rule[key] = RuleValue(read_rule_value(key, value), layer.where(key))
     elif key.startswith("baseline."):  # baseline = { context = 4 }

@@ -1,13 +1,16 @@
 """Strategies: what a sweep adds to its plan after each round of training."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import polars as pl
 
+from tinygpt.analysis.grouping.metrics import METRICS, last_values
 from tinygpt.store.records import Plan
+from tinygpt.store.tables.schemas import final_metrics
+from tinygpt.system.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,20 @@ class RoundResults:
     def _runs(self) -> pl.DataFrame:
         return self.read_runs()
 
-    def metric_by_run(self, metric: str) -> dict[str, float | None]:
-        """By run id. A run that diverged has None."""
-        return dict(self._runs.select("run_id", pl.when(status="completed").then(metric)).iter_rows())
+    def metric_by_run(self, metric: str, run_ids: Sequence[str]) -> dict[str, float | None]:
+        """By run id. A run that diverged has None. Raises where ranking these runs by the metric would mislead."""
+        runs = self._runs.filter(pl.col("run_id").is_in(run_ids))
+        if metric in METRICS:
+            return dict(runs.select("run_id", pl.when(status="completed").then(metric)).iter_rows())
+        finals, completed = final_metrics(runs), runs.filter(status="completed")
+        if old := [sweep for name, sweep in completed.select("run_id", "sweep_id").rows() if name not in finals]:
+            raise InputError(
+                f"trials that {old[0]} trained are from before metrics were stored, so they have no {metric}. "
+                "Use another --store, or prune the sweeps that have them."
+            )
+        if completed.height and not any(metric in its for its in finals.values()):
+            raise InputError(f"no trial has a finite {metric}, so there is nothing to tune by. Choose another metric.")
+        return dict.fromkeys(runs["run_id"]) | last_values(finals, metric)
 
 
 class Strategy(Protocol):

@@ -25,7 +25,9 @@ LATER_ROUNDS = 4
 Values = dict[str, Any]
 
 
-def next_trials(space: Space, sampler: str, trials: Sequence[Trial], budget: int, seed: int = 0) -> list[Values]:
+def next_trials(
+    space: Space, sampler: str, trials: Sequence[Trial], budget: int, seed: int = 0, *, maximize: bool = False
+) -> list[Values]:
     """The values of the next round's trials. Every one of `trials` has its score at the first rung."""
     if sampler == "grid":
         return grid_of(space, budget)[len(trials) :]
@@ -34,7 +36,7 @@ def next_trials(space: Space, sampler: str, trials: Sequence[Trial], budget: int
             count = budget if sampler == "quasi-random" else min(budget, FIRST_ROUND)
             return _spread(space, count, seed)[len(trials) :]
         start = len(trials) - (len(trials) - FIRST_ROUND) % LATER_ROUNDS
-        return _tpe_round(space, trials[:start], seed)[len(trials) - start : budget - start]
+        return _tpe_round(space, trials[:start], seed, maximize)[len(trials) - start : budget - start]
 
 
 def _spread(space: Space, count: int, seed: int) -> list[Values]:
@@ -50,7 +52,7 @@ def _spread(space: Space, count: int, seed: int) -> list[Values]:
     return [_values(space, trial.params) for trial in study.trials[1:]]
 
 
-def _tpe_round(space: Space, history: Sequence[Trial], seed: int) -> list[Values]:
+def _tpe_round(space: Space, history: Sequence[Trial], seed: int, maximize: bool) -> list[Values]:
     distributions = {key: _distribution(entry) for key, entry in space.items()}
     sampler = optuna.samplers.TPESampler(
         seed=seed * 10_000 + len(history), n_startup_trials=1, multivariate=True, constant_liar=True
@@ -58,7 +60,7 @@ def _tpe_round(space: Space, history: Sequence[Trial], seed: int) -> list[Values
     study = optuna.create_study(sampler=sampler)
     for trial in history:
         params = {key: _param(entry, trial.values[key]) for key, entry in space.items()}
-        score = trial.attempts[0].score  # Infinite if it diverged. TPE would ignore a failed trial.
+        score = trial.attempts[0].cost(maximize)  # Infinite if it diverged. TPE would ignore a failed trial.
         study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=score))
     return [_values(space, study.ask(distributions).params) for _ in range(LATER_ROUNDS)]
 

@@ -1,14 +1,14 @@
 """The strategy that tunes every group side by side, and then gives each winner the sweep's seeds."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tinygpt.analysis.grouping.metrics import is_accuracy, metric_name
 from tinygpt.analysis.grouping.texts import default_metric
-from tinygpt.analysis.verdicts.comparison import DecisionRule, metric_name
+from tinygpt.analysis.verdicts.comparison import DecisionRule
 from tinygpt.settings.identity import TUNING_SEEDS, digest, experiment_id, run_id
 from tinygpt.settings.run import Settings
 from tinygpt.store.plans import read_plans, sweep_id_of
@@ -33,7 +33,7 @@ class TunedGroup:
     """With no trial yet."""
 
 
-def tuned_group(point: Point, options: TuneOptions, metric: str | None, configurer: Configurer) -> TunedGroup:
+def tuned_group(point: Point, options: TuneOptions, rule: DecisionRule, configurer: Configurer) -> TunedGroup:
     filled = options.for_space(size_of(point.space))
     space, sampler, budget = point.space, options.sampler, filled.trials or 0
     if sampler == "grid" and budget < (least := smallest_grid(space)):
@@ -51,7 +51,8 @@ def tuned_group(point: Point, options: TuneOptions, metric: str | None, configur
         varied=point.varied,
         space=space,
         sampler=sampler,
-        metric=metric or default_metric(space),
+        metric=metric_name(rule.metric) or default_metric(space),
+        maximize=is_accuracy(rule.metric) if rule.maximize is None else rule.maximize,
         rungs=list(filled.rungs),
         seeds=list(TUNING_SEEDS[: options.seeds_per_trial]),
         budget=budget,
@@ -66,6 +67,7 @@ def tuned_group(point: Point, options: TuneOptions, metric: str | None, configur
     experiment = experiment_id(configurer.identified(point, point.settings), example.corpus_sha256)
     searched = [experiment, example.parent and example.parent.fingerprint]
     method = search.model_dump(mode="json", include={"space", "metric", "rungs", "seeds"})
+    method |= {"maximize": True} if search.maximize else {}
     search_id = digest([searched, method, sampler, budget if sampler == "grid" else None])
     return TunedGroup(point, search.model_copy(update={"search_id": search_id}))
 
@@ -108,7 +110,7 @@ class Tuning:
         searches, added = [], list[Configuration]()
         for group, search in zip(self.groups, plan.searches, strict=True):
             if search.chosen is None:
-                search = with_scores(search, results.metric_by_run(search.metric))
+                search = with_scores(search, results.metric_by_run(search.metric, _runs_of(search)))
                 search = advance(search, partial(self._trial, group, added))
             searches.append(search)
         return self._with_winners(plan.including(added).model_copy(update={"searches": searches}))
@@ -156,10 +158,10 @@ def begin_tuning(
     then: Strategy | None,
 ) -> tuple[Tuning, Plan]:
     """The strategy, and a plan in which the tuned points have their first trials in place of their own runs."""
-    problems, groups, metric = Problems(), [], metric_name(DecisionRule.of(plan.rule).metric)
+    problems, groups, rule = Problems(), [], DecisionRule.of(plan.rule)
     for point in (point for point in points if point.space):
         with problems.gather():
-            groups.append(tuned_group(point, options, metric, configurer))
+            groups.append(tuned_group(point, options, rule, configurer))
     problems.check()
     rates = {group_of(it): it.main_rate for it in plan.configurations}
     with_a_rate = [it for it in points if any(key.endswith("learning_rate") for key in it.space)]
@@ -185,17 +187,18 @@ def advance(search: Search, configure: Configure, seed: int = 0) -> Search:
     """The search with its next round, or with its winner. All that it has tried so far must have been scored."""
     trials = list(search.trials)
     if len(trials) < search.budget:
-        return with_trials(search, next_trials(search.space, search.sampler, trials, search.budget, seed), configure)
+        proposals = next_trials(search.space, search.sampler, trials, search.budget, seed, maximize=search.maximize)
+        return with_trials(search, proposals, configure)
     reached = max(len(trial.attempts) for trial in trials)
     ranked = sorted(
         (number for number, it in enumerate(trials) if len(it.attempts) == reached and it.attempts[-1].config_id),
-        key=lambda number: trials[number].attempts[-1].score,
+        key=lambda number: trials[number].attempts[-1].cost(search.maximize),
     )
     if reached == len(search.rungs):
         return search.model_copy(update={"chosen": ranked[0]})
     promoted = ranked[: trials_per_rung(search.budget, search.rungs)[reached]]
     # A trial that diverged goes on only if all did. Its group's runs then show that.
-    for number in [it for it in promoted if math.isfinite(trials[it].attempts[-1].score)] or promoted[:1]:
+    for number in [it for it in promoted if trials[it].attempts[-1].score is not None] or promoted[:1]:
         trial = trials[number]
         attempt = _attempt(configure(trial.values, search.rungs[reached]))
         trials[number] = Trial(values=trial.values, attempts=[*trial.attempts, attempt])
@@ -205,6 +208,11 @@ def advance(search: Search, configure: Configure, seed: int = 0) -> Search:
 def with_trials(search: Search, proposals: Sequence[Mapping[str, Any]], configure: Configure) -> Search:
     new = [Trial(values=dict(it), attempts=[_attempt(configure(it, search.rungs[0]))]) for it in proposals]
     return search.model_copy(update={"trials": [*search.trials, *new]})
+
+
+def _runs_of(search: Search) -> list[str]:
+    configs = [it.config_id for trial in search.trials for it in trial.attempts if it.config_id]
+    return [run_id(name, seed) for name in configs for seed in search.seeds]
 
 
 def _attempt(config_id: str | None) -> Attempt:
