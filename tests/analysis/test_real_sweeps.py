@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import tinygpt
-from tests.rigs.stores import sweep_here
+from tests.rigs.stores import plan_of, sweep_here, table
 from tinygpt.analysis.verdicts.byte_pairs import byte_pair_bits
 from tinygpt.analysis.verdicts.stored_sweeps import best_run_id, select_and_compare
 from tinygpt.cli.compare import compare as compare_command
@@ -130,3 +130,40 @@ def test_edited_code_is_told_apart_and_saved_with_its_recipe(tmp_path):
     recipes = write_recipes(Store(store), found, tmp_path / "saved")
     assert [sweep_here(store, "0", "again", recipe=str(path)).reused for path in recipes] == [1, 1]
     assert judged_runs(store, "again") == judged_runs(store, "idea")
+
+
+def test_a_sweep_is_tuned_judged_and_shared_by_a_metric_to_maximize(tmp_path, tinygpt_here):
+    (file := tmp_path / "norms.toml").write_text(f'metric = "gradient_norm"\nmaximize = true\n{TUNED}rungs = [0.5, 1]')
+    summary = sweep_here(store := tmp_path / "tinygpt-store", "0-1", "norms", files=[file], **{"training.steps": 4})
+    results = tinygpt.results(store)
+    last = table(store, "metrics").filter(pl.col("step") == pl.col("step").max().over("run_id"))
+    trials = results.trials().collect().join(last, on="run_id")
+    assert trials.height == 10 and trials["score"].equals(trials["value"])
+    for _, its in trials.group_by("group"):
+        first, second = (its.filter(rung=rung).sort("score") for rung in (0, 1))
+        assert set(second["trial"]) == set(first["trial"][1:]) and second["chosen"].to_list() == [False, True]
+    judged = last.filter(pl.col("run_id").is_in(judged_runs(store, "norms")))
+    leader = results.compare().filter(rank=1).row(0, named=True)
+    assert leader["mean"] == results.compare()["mean"].max() and leader["best"] in judged["value"]
+    assert best_run_id(Store(store), "norms") == leader["best_run_id"]
+
+    # The direction belongs to its metric.
+    assert "(lower is better)" in tinygpt_here("compare", "--metric", "seconds").stdout
+    assert "(higher is better)" in tinygpt_here("compare", "--metric", "gradient-norm").stdout
+    assert results.compare(maximize=False).filter(rank=2)["group"].item() == leader["group"]
+    assert "maximize" not in plan_of(file.read_text(), tmp_path, metric="seconds").rule
+
+    tinygpt_here("bundle", "norms", "--output", "shared")
+    assert json.loads(tinygpt_here("sweep", "shared/sweep.toml", "--dry-run", "--json").stdout)["reused"] == (
+        summary.planned
+    )
+    assert "maximize = true" in (tmp_path / "shared/sweep.toml").read_text()
+
+
+def test_a_direction_that_changes_nothing_changes_no_id_and_mistakes_train_nothing(tmp_path):
+    for text in ("", 'metric = "seconds"\n', f'metric = "seconds"\n{TUNED}'):
+        assert plan_of(text, tmp_path).sweep_id == plan_of(text, tmp_path, maximize=False).sweep_id
+    with pytest.raises(InputError, match="maximize needs a metric"):
+        plan_of("maximize = true", tmp_path)
+    with pytest.raises(InputError, match=r"'accuracy' is not a metric\. Choose from: .*seconds, gradient_norm\.$"):
+        plan_of('metric = "accuracy"', tmp_path)

@@ -45,6 +45,8 @@ def test_tensorboard_reads_each_run_once(store, tmp_path):
         points = [(it.step, pytest.approx(it.value, rel=1e-6)) for it in reader.Scalars(name, "loss/batch")]
         [final] = reader.Scalars(name, "validation_loss")
         assert curve(store, run["run_id"]) == points and final.value == pytest.approx(run["validation_loss"], rel=1e-6)
+        norms = table(store, "metrics").filter(run_id=run["run_id"])["value"].to_list()
+        assert [it.value for it in reader.Scalars(name, "metrics/gradient_norm/batch")] == pytest.approx(norms)
         content = reader.GetAccumulator(name).PluginTagToContent("hparams")[SESSION_START_INFO_TAG]
         settings = parse_session_start_info_plugin_data(content).hparams
         assert (settings["context"].number_value, settings["corpus"].string_value) == (run["context"], "prose")
@@ -87,6 +89,7 @@ def test_an_mlflow_server_gets_each_run_once_even_after_an_interruption(store, t
             )
             [run] = table(store).filter(run_id=tags["tinygpt.run_id"]).to_dicts()
             assert (settings["seed"], metrics["validation_loss"]) == (str(run["seed"]), run["validation_loss"])
+            assert metrics["metrics/gradient_norm/batch"] > 0
             asked = {"run_id": theirs["info"]["run_id"], "metric_key": "loss/batch", "max_results": 100}
             history = api.get("/metrics/get-history", params=asked).json()["metrics"]
             assert sorted((it["step"], it["value"]) for it in history) == curve(store, run["run_id"])

@@ -4,24 +4,28 @@
 |---|---|
 | `store-v1` | The work up to 0.1.0 (commit 4d1605b), which was released with it |
 | `store-v1b`, `store-v1c` | The work between that and 0.2.0 (commit a9ecdc2), which was released with both |
-| `store-0.3.0` | 0.3.0 |
+| `store-0.3.0` | 0.3.0, before it stored metrics |
+| `store-0.3.0-metrics` | 0.3.0 |
 
 The sweep files beside each say how. The first three call their release 0.1.0.
 """
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import tinygpt as package
-from tests.rigs.stores import bits, sweep_here
+from tests.rigs.stores import bits, sweep_here, sweep_in_process, table
 from tinygpt.store.inputs import code_hashes, fetch_code
 from tinygpt.store.plans import read_plans
 from tinygpt.store.store import Store
 from tinygpt.store.tables.schemas import SCHEMAS
+from tinygpt.sweeps.run_requests import run_request
+from tinygpt.sweeps.spec.request import SweepRequest
 
 HERE = Path(__file__).parent
 
@@ -123,3 +127,34 @@ def test_the_store_of_0_3_0_names_its_release_and_keeps_its_groups_and_the_data_
     assert results.trials("tuned").collect().height == 4
     for run_id in results.runs().collect()["run_id"]:
         assert package.load(run_id, store=str(store), trust_code=True).generate("the", tokens=4, temperature=0)
+
+
+def test_the_store_with_metrics_keeps_them_and_its_direction(tmp_path, tinygpt_here):
+    shutil.copy(HERE / "store-0.3.0-sources/text.txt", tmp_path)
+    file = shutil.copy(HERE / "store-0.3.0-metrics.toml", tmp_path)
+    store = shutil.copytree(HERE / "store-0.3.0-metrics", tmp_path / "tinygpt-store")
+    assert json.loads(tinygpt_here("verify", "--json").stdout) == {"runs": 3, "sweeps": 1, "faults": []}
+    summary = json.loads(tinygpt_here("sweep", file, "--dry-run", "--json").stdout)
+    assert summary["reused"] == 3 and (store / "sweeps" / summary["sweep_id"]).is_dir()
+    assert "gradient_norm on text (higher is better)" in tinygpt_here("compare").stdout
+
+    results, stored = package.results(store), table(store, "metrics")
+    assert results.compare()["mean", "tuning_score"].row(0) == pytest.approx((1.4071, 0.8032), abs=1e-4)
+    shutil.rmtree(store / "tables/metrics")
+    assert stored.height == 12 and results.metrics().collect()["value"].last() == results.compare()["mean"].item()
+    tinygpt_here("verify", "--repair")
+    assert table(store, "metrics").equals(stored)
+
+
+def test_old_runs_have_no_metrics_and_have_not_drifted(old, tinygpt_here):
+    results = package.results(old)
+    assert results.metrics().collect().is_empty()
+    assert "before metrics were stored" in tinygpt_here("compare", "--metric", "gradient_norm").stdout
+
+    with sweep_in_process(SweepRequest([HERE / "store-v1.toml"], {"seeds": "0-2"}, None, old, 1)) as sweep:
+        sweep.work()
+        request = run_request(sweep.submission, sweep.state.plan.configurations[0], 0)
+        *_, finished = sweep.train([replace(request, replay=True)])
+    assert finished.result.status == "reproduced"
+    assert results.metrics().collect()["run_id"].n_unique() == sweep.state.summary().trained == 2
+    assert json.loads(tinygpt_here("verify", "--json").stdout)["faults"] == []

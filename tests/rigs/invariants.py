@@ -34,7 +34,7 @@ def violations(store):
     runs = [(row["run_id"], row["sweep_id"], row["validation_loss"]) for row in rows(store, "runs")]
     if sorted(runs) != sorted((name, it["sweep_id"], it["figures"]["validation_loss"]) for name, it in stored.items()):
         found.append(f"{len(stored)} records have {len(runs)} rows")
-    for table, column in (("losses", "split"), ("audits", "activation")):
+    for table, column in (("losses", "split"), ("metrics", "name"), ("audits", "activation")):
         keys = [(row["run_id"], row.get("step"), row[column]) for row in rows(store, table)]
         if {key[0] for key in keys} != stored.keys() or len(set(keys)) != len(keys):
             found.append(f"{table} does not match the records")
