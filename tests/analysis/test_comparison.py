@@ -9,7 +9,7 @@ import pytest
 from tinygpt.analysis.grouping.selection import Scores
 from tinygpt.analysis.verdicts.comparison import check_options, compare
 from tinygpt.data.reading.corpora import Corpus
-from tinygpt.reports.text.comparison import as_terminal
+from tinygpt.reports.text.comparison import as_markdown, as_terminal
 from tinygpt.system.errors import InputError
 
 RATE = "optimizer.learning_rate"
@@ -46,6 +46,34 @@ def test_each_verdict_and_who_needs_more_seeds(sweeps):
     assert (row["mean"], row["std"], row["best"]) == pytest.approx((base.mean(), base.std(ddof=1), base.min()))
     assert row["mean_low"] < row["mean"] < row["mean_high"]
     assert sweeps.selection().runs.filter(run_id=row["best_run_id"])["validation_loss"].item() == base.min()
+
+
+@pytest.mark.parametrize("seeds", [2, 6])
+def test_the_same_results_on_every_seed_are_identical_whether_or_not_batches_are_shared(sweeps, seeds):
+    for width in (4, 8):
+        sweeps.add([*noisy(2, seeds), "diverged"], {"model.width": width})
+    found = compare(sweeps.selection())
+    row = found.table.select("verdict", "standing", "contender", "difference_high", "seeds_needed", "seed_wins").row(1)
+    assert (row, found.undecided, found.headlines) == (("identical", "identical", True, 0, None, 0), set(), ())
+    assert "Identical to it on every seed: width=8" in as_terminal(found)
+    assert column(compare(sweeps.selection(), baseline="width=8"), "standing") == ["leader", "identical"]
+
+
+def test_a_tie_in_the_metric_alone_or_another_divergence_is_not_identical(sweeps):
+    sweeps.add(noisy(2), {RATE: 1}, seconds=1.0).add(noisy(2, seed=1), {RATE: 2}, seconds=1.0)
+    sweeps.add(["diverged", *noisy(2)[1:]], {RATE: 3}, seconds=1.0)
+    assert column(compare(sweeps.selection(), metric="seconds"), "verdict") == [None, "equivalent", "undecided"]
+
+
+def test_paired_groups_show_the_seeds_won_and_others_the_share_of_all_pairs(sweeps):
+    base = np.array(noisy(2, 6))
+    sweeps.add(list(base), {"training.batch_size": 8, RATE: 1})
+    sweeps.add(list(base - noisy(0.02, 6, 0.001, 1)), {"training.batch_size": 8, RATE: 2})
+    sweeps.add(list(base + 1), {"training.batch_size": 4, RATE: 1})
+    found = compare(sweeps.selection())
+    assert found.table.select("paired", "seed_wins", "paired_seeds").rows()[1:] == [(True, 6, 6), (False, None, None)]
+    text = as_markdown(found)
+    assert "| yes | 6 of 6 |" in text and "| no | 0% |" in text and "Paired: " in text and "Unpaired: " in text
 
 
 def test_more_comparisons_widen_each_interval(grid):
@@ -340,7 +368,7 @@ def test_a_seed_counts_once_across_sweeps_and_engines(sweeps):
 
 def test_engines_are_compared_when_they_are_what_varies(sweeps):
     selection = sweeps.add(noisy(2), {"engine": "fused"}).add(noisy(2), {"engine": "torch"}).selection()
-    assert compare(selection).table.select("group", "verdict").row(1) == ("engine=torch", "equivalent")
+    assert compare(selection).table.select("group", "verdict").row(1) == ("engine=torch", "identical")
     assert column(compare(selection, by=["context"]), "completed") == [12]
 
 

@@ -97,6 +97,19 @@ def test_no_spread_gives_an_interval_of_no_width_from_three_seeds():
     assert between([1, 1], [2, 2]).verdict(0.01) == "undecided"
 
 
+def test_a_metric_in_steps_does_not_pass_a_chance_tie_for_certainty():
+    """Without an allowance, one trial in four here has the same difference on its first three seeds."""
+    random = np.random.default_rng(4)
+    baselines = random.integers(90, 95, size=(400, 12))
+    trials = np.stack([baselines + random.choice([-1, 1], baselines.shape), baselines], 1) / 100
+    wrong = sum(
+        any(between(group[:n], baseline[:n], True).verdict(0) != "undecided" for n in range(3, 13))
+        for group, baseline in trials.tolist()
+    )
+    assert wrong <= 0.05 * len(trials)
+    assert between([0.5, 0.51, 0.53] * 3, [0.51, 0.52, 0.54] * 3, True).verdict(0) == "better"
+
+
 def test_the_seeds_needed_are_the_fewest_that_would_decide():
     def at(seeds):
         return Difference((Sample(seeds, 0.03, 0.03**2), Sample(seeds, 0, 0.02**2)), 0.05)

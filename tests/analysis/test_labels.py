@@ -97,7 +97,7 @@ def test_changed_code_is_said_and_starts_new_groups(sweeps):
         sweeps.add(LOSSES, {"arm": "idea"}, fixed=own, sweep=digit)
     found = compare(sweeps.selection())
     assert found.table["group"].to_list() == ["arm=gpt", "arm=idea, code=11111111", "arm=idea, code=22222222"]
-    assert found.notes == (
+    assert found.notes[1:] == (
         "The code changed between sweeps, for the model idea.py:Net. Oldest first: 11111111; 22222222.",
     )
     assert labels(sweeps, where="code=22222222") == ["arm=idea, code=22222222"]

@@ -10,6 +10,7 @@ from tinygpt.analysis.grouping.groups import BLOWN_UP, Group, Grouping
 from tinygpt.analysis.grouping.metrics import METRICS
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import TOKENIZER_KEYS, WINDOW_KEYS, token_unit
+from tinygpt.analysis.verdicts.costs import Cost, cost_phrase, evening_options, is_uneven
 from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS, fewest_seeds
 from tinygpt.outcomes import RunStatus
 from tinygpt.settings.own_code import TABLES
@@ -38,11 +39,11 @@ def names_in_sentences(groups: Sequence[Group]) -> dict[Group, str]:
 
 
 def too_few_seeds(
-    grouping: Grouping, baselines: Mapping[str, Group], error_rate: float, *, adds_seeds: bool
+    grouping: Grouping, baselines: Mapping[str, Group], rows: Rows, error_rate: float, *, adds_seeds: bool
 ) -> Iterator[str]:
     """Say so if no group could get a verdict, even once all its planned runs are in."""
     pairs = [(it, base) for it in grouping.groups if (base := baselines.get(it.scored_on, it)) is not it]
-    if pairs:
+    if any(rows[group]["verdict"] != "identical" for group, _ in pairs):
         most = max(min(len({run.seed for run in side.runs}) for side in pair) for pair in pairs)
         if most < (fewest := fewest_seeds(error_rate)):
             how = f"(--seeds 0-{_ADVISED_SEEDS - 1}), or --until-decided"
@@ -55,7 +56,13 @@ def too_few_seeds(
 
 
 def caveats(
-    selection: Selection, grouping: Grouping, baselines: Mapping[str, Group], rows: Rows, *, asked: bool
+    selection: Selection,
+    grouping: Grouping,
+    baselines: Mapping[str, Group],
+    rows: Rows,
+    costs: Mapping[Group, Cost],
+    *,
+    asked: bool,
 ) -> Iterator[str]:
     """The notes for a comparison. `asked` says whether the user chose the metric."""
     names = names_in_sentences(grouping.groups)
@@ -64,7 +71,10 @@ def caveats(
             f"Runs blew up, ending at over {BLOWN_UP} times their first loss: {listed(blown)}. Such a group cannot "
             "win and gets no more seeds, and charts leave it out."
         )
+    if same := [names[group] for group, row in rows.items() if row["verdict"] == "identical"]:
+        yield f"Exactly the baseline's results on every seed, so the change did nothing in these runs: {listed(same)}."
     yield from _on_metric(grouping, names, asked)
+    yield from _on_costs(grouping, baselines, rows, costs, names)
     yield from _on_tokens(grouping, names)
     yield from _on_missing_runs(grouping, baselines, rows, names)
     yield from _on_edits(grouping, names)
@@ -103,6 +113,24 @@ def _on_metric(grouping: Grouping, names: Mapping[Group, str], asked: bool) -> I
             cause = " (the runs are from before metrics were stored)"
         advice = "" if tokenizers else " Choose another --metric."
         yield f"No {metric}{cause}, and so no verdict: {listed(unscored)}.{advice}"
+
+
+def _on_costs(
+    grouping: Grouping,
+    baselines: Mapping[str, Group],
+    rows: Rows,
+    costs: Mapping[Group, Cost],
+    names: Mapping[Group, str],
+) -> Iterator[str]:
+    if not (phrases := [f"{names[group]} has {it}" for group, row in rows.items() if (it := cost_phrase(row))]):
+        return
+    advice, uneven = "", [group for group, row in rows.items() if is_uneven(row["flops_ratio"])]
+    # Lengths that were varied are meant to differ, and a budget that all have is as even as whole updates allow.
+    has_budget = all(group.newest.values.get("training.flops") for group in rows)
+    if uneven and not has_budget and _LENGTHS.intersection(grouping.axes) <= set(grouping.edited):
+        options = evening_options(grouping.groups, costs[baselines[uneven[0].scored_on]].flops)
+        advice = f" Sweep with {options} to give each the baseline's FLOPs."
+    yield f"Against the baseline, {listed(phrases)}.{advice}"
 
 
 def _on_tokens(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:

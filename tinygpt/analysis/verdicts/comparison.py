@@ -15,6 +15,7 @@ from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS, check_metric, i
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.baselines import check_baseline, choose_baselines, is_best
 from tinygpt.analysis.verdicts.caveats import caveats, too_few_seeds
+from tinygpt.analysis.verdicts.costs import RATIOS, costs_of, ratio_columns
 from tinygpt.analysis.verdicts.intervals import ERROR_RATE, Sample, radius
 from tinygpt.analysis.verdicts.standings import Standing, interval_columns, judge, ranking, standings_of
 from tinygpt.analysis.verdicts.tuning import Winner, edge_warnings, unfinished_searches, untuned, winners
@@ -36,6 +37,9 @@ COLUMNS = pl.Schema(
         **dict.fromkeys(["tuning_score", "byte_pair_bits"], pl.Float64()),
         "rank": pl.Int64(),
         "contender": pl.Boolean(),
+        "standing": pl.String(),
+        **dict.fromkeys(["seed_wins", "paired_seeds"], pl.Int64()),
+        **dict.fromkeys(RATIOS, pl.Float64()),
     }
 )
 
@@ -123,6 +127,7 @@ def compare(
         rate = ERROR_RATE / max(1, sum(baselines.get(group.scored_on, group) is not group for group in groups))
 
     rows, undecided, standings = {group: _summary(group) for group in groups}, set(), dict[Group, Standing]()
+    costs = costs_of(selection, groups)
     for text, its in by_text.items():
         base = baselines.get(text)
         for group in its:
@@ -131,20 +136,22 @@ def compare(
                 rows[group] |= judge(group, base, margin, rate, count_seeds=True)
                 if maximize:
                     rows[group] |= _negated_difference(rows[group])
+                rows[group] |= ratio_columns(costs.get(group), costs.get(base))
                 if _seeds_would_help(rows[group], group, base):
                     undecided |= {each.config_id for each in (*group.configurations, *base.configurations)}
         verdicts = {group: rows[group]["verdict"] for group in its}
         standings |= standings_of(rankings[text], base, verdicts, margin, rate_of_pairs)
         ranks = {group: place for place, group in enumerate(rankings[text], 1)}
         for group in its:
-            rows[group] |= {"rank": ranks.get(group), "contender": standings[group].may_be_best}
+            standing = standings[group]
+            rows[group] |= {"rank": ranks.get(group), "contender": standing.may_be_best, "standing": standing.value}
 
     tuned = winners(groups, is_rescored=selection.scores is not None)
     adds_seeds = any(DecisionRule.of(plan.rule).max_seeds for plan in selection.plans[-1:])
     headlines = (
         *unfinished_searches(selection),
         *untuned(grouping),
-        *too_few_seeds(grouping, baselines, rate, adds_seeds=adds_seeds),
+        *too_few_seeds(grouping, baselines, rows, rate, adds_seeds=adds_seeds),
     )
     return Comparison(
         title=selection.title,
@@ -152,7 +159,7 @@ def compare(
         maximize=maximize,
         margin=margin,
         table=pl.DataFrame(list(rows.values()), schema=COLUMNS),
-        notes=(*caveats(selection, grouping, baselines, rows, asked=bool(metric)), *edge_warnings(tuned)),
+        notes=(*caveats(selection, grouping, baselines, rows, costs, asked=bool(metric)), *edge_warnings(tuned)),
         undecided=undecided,
         groups=groups,
         headlines=headlines or ("There are no runs to compare.",) * (not groups),

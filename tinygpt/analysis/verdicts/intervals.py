@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import count
+from itertools import count, pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ FEWEST_SEEDS = 3
 _EFFECTS = ((0.65, 1.0), (0.25, 3.0), (0.08, 12.0), (0.02, 100.0))
 # The allowance for skew, in standard errors. It is the cheapest found that holds the simulated error rates to 5%.
 _FOR_FEW_SEEDS, _FOR_SKEW, _MOST_FOR_SKEW = 4, 15, 5
+_ROUNDING = 1e-9
+"""Values that differ by less than this share of their size are the same."""
 _LOG_T_STEP, _LARGEST_LOG_T = 1e-9, 20
 _ROUND_COUNTS = [*range(FEWEST_SEEDS, 100), *(n * 10**power for power in range(1, 5) for n in range(10, 100))]
 
@@ -109,6 +111,27 @@ def _freedom(samples: Sequence[Sample]) -> float:
     return 1 / sum((sample.variance / sample.seeds / total) ** 2 / (sample.seeds - 1) for sample in samples)
 
 
+def shared_seeds(group: Mapping[int, float], baseline: Mapping[int, float]) -> list[int]:
+    """The seeds that both sides have, or none if they are too few to stand for the smaller side."""
+    shared, enough = sorted(group.keys() & baseline.keys()), min(len(group), len(baseline))
+    return shared if len(shared) >= max(enough / 2, min(enough, FEWEST_SEEDS)) else []
+
+
+def paired_sample(group: Sequence[float], baseline: Sequence[float]) -> Sample:
+    """Summarize the differences, seed by seed.
+
+    A metric that moves in steps, such as an accuracy, can give the same difference on a few seeds by chance. No spread
+    would then pass for certainty, so the standard deviation is taken as half of the smallest step that the values show.
+    """
+    differences = [mine - theirs for mine, theirs in zip(group, baseline, strict=True)]
+    sample, rounding = Sample.of(differences), _ROUNDING * abs(baseline[0] or group[0])
+    if max(differences) - min(differences) > rounding or max(group) - min(group) <= rounding:
+        return sample
+    gaps = (high - low for low, high in pairwise(sorted([*group, *baseline])))
+    step = min((gap for gap in gaps if gap > rounding), default=0)
+    return Sample(sample.seeds, sample.mean, step * step / 4)
+
+
 @dataclass(frozen=True)
 class Difference:
     """A group's mean less its baseline's. Lower is better."""
@@ -127,11 +150,10 @@ class Difference:
 
         They are paired if `pairable`, unless most have no partner.
         """
-        shared = group.keys() & baseline.keys()
-        enough = min(len(group), len(baseline))
-        if pairable and len(shared) >= max(enough / 2, min(enough, FEWEST_SEEDS)):
-            mine, theirs = (Sample.of([side[seed] for seed in shared]).variance for side in (group, baseline))
-            return cls((Sample.of([group[seed] - baseline[seed] for seed in shared]),), error_rate, (mine, theirs))
+        if pairable and (shared := shared_seeds(group, baseline)):
+            mine, theirs = ([side[seed] for seed in shared] for side in (group, baseline))
+            variances = Sample.of(mine).variance, Sample.of(theirs).variance
+            return cls((paired_sample(mine, theirs),), error_rate, variances)
         return cls((Sample.of(list(group.values())), Sample.of(list(baseline.values()))), error_rate)
 
     @property

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from tinygpt.analysis.grouping.groups import Group
-from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS, Difference, win_probability
+from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS, Difference, shared_seeds, win_probability
 from tinygpt.outcomes import RunStatus
 
 RIVALS = 8
@@ -20,6 +20,8 @@ class Standing(StrEnum):
     """It cannot yet be told from the leader."""
     EQUIVALENT = "equivalent"
     """It is within the margin of the leader."""
+    IDENTICAL = "identical"
+    """It has the leader's results on every seed."""
     OUT = "out"
     BLEW_UP = "blew up"
     NO_SCORE = "no score"
@@ -31,7 +33,7 @@ class Standing(StrEnum):
 
     @property
     def may_be_best(self) -> bool:
-        return self in (Standing.LEADER, Standing.CONTENDER, Standing.EQUIVALENT, Standing.FAILED)
+        return self in (Standing.LEADER, Standing.CONTENDER, Standing.EQUIVALENT, Standing.IDENTICAL, Standing.FAILED)
 
 
 def interval_columns(name: str, low: float, high: float) -> dict[str, float]:
@@ -47,8 +49,10 @@ def judge(group: Group, base: Group, margin: float, error_rate: float, *, count_
         return {"confounded": True}
     if min(len(mine), len(theirs)) == 1:
         return {"difference": fmean(mine.values()) - fmean(theirs.values())}
+    is_identical, shared = _are_identical(group, base), shared_seeds(mine, theirs)
     difference = _difference(group, base, error_rate)
-    verdict: str | None = difference.verdict(margin)
+    verdict: str | None = "identical" if is_identical else difference.verdict(margin)
+    is_paired = is_identical or difference.paired
     # A loss that blew up swamps the spread, so "undecided" would mislead. Only a verdict against that side stands.
     if (group.blown_up and verdict != "worse") or (base.blown_up and verdict != "better"):
         verdict = None
@@ -56,15 +60,31 @@ def judge(group: Group, base: Group, margin: float, error_rate: float, *, count_
     excess = group.divergence_rate - base.divergence_rate
     flattered = ("better" if excess > 0 else "worse", "equivalent")
     withheld = bool(excess) and verdict in flattered and not (group.blown_up or base.blown_up)
-    return interval_columns("difference", *difference.interval) | {
-        "paired": difference.paired,
-        "difference": difference.estimate,
+    return interval_columns("difference", *((0.0, 0.0) if is_identical else difference.interval)) | {
+        "paired": is_paired,
+        "paired_seeds": len(shared) if is_paired else None,
+        "seed_wins": sum(mine[seed] < theirs[seed] for seed in shared) if is_paired else None,
+        "difference": 0.0 if is_identical else difference.estimate,
         "win_probability": win_probability(list(mine.values()), list(theirs.values())),
         "verdict": "undecided" if withheld else verdict,
         "seeds_needed": difference.seeds_needed(margin) if count_seeds and verdict == "undecided" else None,
         "withheld": withheld,
-        "partial": difference.paired and mine.keys() != theirs.keys(),
+        "partial": is_paired and mine.keys() != theirs.keys(),
     }
+
+
+def _are_identical(group: Group, base: Group) -> bool:
+    """Whether each seed that both have ended exactly alike, in its loss too, since an accuracy may just tie."""
+    shared = shared_seeds(group.scores, base.scores)
+    if not shared or any(group.scores[seed] != base.scores[seed] for seed in shared):
+        return False
+    mine, theirs = (
+        {run.effective_seed for run in side.runs if run.status == RunStatus.DIVERGED} for side in (group, base)
+    )
+    if (mine - theirs) & base.scores.keys() or (theirs - mine) & group.scores.keys():
+        return False
+    my_losses, their_losses = group.by_seed("validation_loss"), base.by_seed("validation_loss")
+    return all(my_losses.get(seed) == their_losses.get(seed) for seed in shared)
 
 
 def _difference(group: Group, base: Group, error_rate: float) -> Difference:
@@ -109,15 +129,16 @@ def standings_of(
             return Standing.REJECTED if group.is_rejected else Standing.NO_SCORE
         if all(run.status == RunStatus.FAILED for run in group.runs):
             return Standing.FAILED
-        against_base = "worse" if group is base and "better" in verdicts.values() else verdicts[group]
+        is_like_base = group is base or verdicts[group] == "identical"
+        against_base = "worse" if is_like_base and "better" in verdicts.values() else verdicts[group]
         if leader is None or leader is base:
             against_leader = against_base
-        elif group is base and verdicts[leader] == "equivalent":
-            against_leader = "equivalent"
+        elif is_like_base and verdicts[leader] in ("equivalent", "identical"):
+            against_leader = verdicts[leader]
         else:
             against_leader = judge(group, leader, margin, error_rate).get("verdict")
-        if against_leader == "equivalent":
-            return Standing.EQUIVALENT
+        if against_leader in ("equivalent", "identical"):
+            return Standing(against_leader)
         ahead = rivals[: rivals.index(group)] if group in rivals else rivals
         is_out = "worse" in (against_leader, against_base) or any(loses_to(group, rival) for rival in ahead)
         return Standing.OUT if is_out else Standing.CONTENDER

@@ -12,13 +12,19 @@ import polars as pl
 from tinygpt.analysis.grouping.conditions import as_text, shown
 from tinygpt.analysis.grouping.groups import Group
 from tinygpt.analysis.verdicts.comparison import Comparison
+from tinygpt.analysis.verdicts.costs import is_uneven, ratio_text
 from tinygpt.analysis.verdicts.tuning import unsearched_rate
 from tinygpt.reports.text.formatting import number_text, spreadsheet_text
 from tinygpt.reports.text.parts import Part, Row, is_baseline, parts_of
 from tinygpt.reports.text.terminal import Passage, Table, markdown_page, terminal_page
 from tinygpt.reports.text.verdict_sentences import who_leads
 
-_WORDS = ("standing", "best run", "verdict")
+_WORDS = ("standing", "best run", "verdict", "paired")
+_RATIO_HEADINGS = {"FLOPs": "flops_ratio", "params": "parameters_ratio"}
+_PAIRING = {
+    True: "Paired: the runs of a seed share their batches, and wins counts seeds.",
+    False: "Unpaired: the batches or the seeds differ, and wins is over all pairs of runs.",
+}
 
 
 def _contents(comparison: Comparison) -> Iterator[Passage | Table]:
@@ -71,8 +77,11 @@ def _axis_columns(comparison: Comparison, groups: Sequence[Group]) -> tuple[list
 def _cells(row: Row) -> dict[str, str]:
     """A row's values as text, keyed by column heading."""
     signed = {key: number_text(row[key], signed=True) for key in ("difference", "difference_low", "difference_high")}
+    wins = "-" if row["win_probability"] is None else f"{row['win_probability']:.0%}"
     return {
-        "standing": row["standing"].value,
+        **{heading: f"×{ratio_text(row[key])}" if row[key] else "-" for heading, key in _RATIO_HEADINGS.items()},
+        "paired": {True: "yes", False: "no", None: "-"}[row["paired"]],
+        "standing": row["standing"],
         "completed": f"{row['completed']}/{row['planned']}",
         "diverged": str(row["diverged"]),
         "mean": number_text(row["mean"]),
@@ -81,7 +90,7 @@ def _cells(row: Row) -> dict[str, str]:
         "best run": row["best_run_id"] or "-",
         "difference": signed["difference"],
         "interval": "-" if row["difference_low"] is None else "{difference_low} to {difference_high}".format(**signed),
-        "wins": "-" if row["win_probability"] is None else f"{row['win_probability']:.0%}",
+        "wins": f"{row['seed_wins']:,} of {row['paired_seeds']:,}" if row["paired"] else wins,
         "verdict": "blew up" if row["blown_up"] else row["verdict"] or "-",
         "more seeds": "-" if row["seeds_needed"] is None else f"~{row['seeds_needed']:,}",
     }
@@ -108,7 +117,10 @@ def verdicts_table(part: Part) -> Table:
     rows = [row for row in part.rows if not is_baseline(row) and row["difference"] is not None]
     waiting = ["more seeds"] * any(row["seeds_needed"] for row in rows)
     caption = f"Against {part.rows[0]['baseline']} (equivalent within ±{part.comparison.margin:g})"
-    return _table(part, caption, rows, ["verdict", "difference", "interval", "wins", *waiting], ["wins"])
+    costs = [heading for heading, key in _RATIO_HEADINGS.items() if any(is_uneven(row[key]) for row in rows)]
+    pairing = [words for is_paired, words in _PAIRING.items() if any(row["paired"] is is_paired for row in rows)]
+    headings = ["verdict", "difference", "interval", *["paired"] * (len(pairing) > 1), "wins", *waiting, *costs]
+    return _table(part, caption, rows, headings, ["params", "paired", "wins"])._replace(remark=" ".join(pairing))
 
 
 def tuning_tables(comparison: Comparison) -> Iterator[Table]:

@@ -10,7 +10,7 @@ from tinygpt.analysis.grouping.groups import Group
 from tinygpt.analysis.verdicts.comparison import Comparison
 
 Row = Mapping[str, Any]
-"""A row of a comparison, with its `standing`, and its Group as `runs`."""
+"""A row of a comparison, with its Group as `runs`."""
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#333333", "#7b4a12")
@@ -59,7 +59,7 @@ class Part:
 def parts_of(comparison: Comparison) -> list[Part]:
     texts: dict[str, list[Row]] = {}
     for row, group in zip(comparison.table.iter_rows(named=True), comparison.groups, strict=True):
-        texts.setdefault(group.scored_on, []).append(row | {"runs": group, "standing": comparison.standings[group]})
+        texts.setdefault(group.scored_on, []).append(row | {"runs": group})
     parts, earlier = [], dict[str, str]()
     for text, rows in texts.items():
         part = Part(comparison, text, sorted(rows, key=lambda row: row["rank"] or math.inf), {})

@@ -6,6 +6,7 @@ from itertools import dropwhile
 
 from tinygpt.analysis.grouping.groups import BLOWN_UP
 from tinygpt.analysis.verdicts.caveats import listed
+from tinygpt.analysis.verdicts.costs import cost_phrase
 from tinygpt.analysis.verdicts.standings import Standing
 from tinygpt.reports.text.formatting import number_text
 from tinygpt.reports.text.parts import Part, Row, is_baseline
@@ -27,17 +28,19 @@ def who_leads(part: Part) -> Passage | None:
         names.setdefault(row["standing"], []).append(row["group"])
     is_unscored = any(row["completed"] and row["mean"] is None for row in others)
     is_open = Standing.CONTENDER in names or Standing.FAILED in names or is_unscored
-    verb = "leads" if is_open else "is among the best" if Standing.EQUIVALENT in names else "is the best"
+    is_tied = Standing.EQUIVALENT in names or Standing.IDENTICAL in names
+    verb = "leads" if is_open else "is among the best" if is_tied else "is the best"
     openings = {
         Standing.CONTENDER: "Cannot yet be told from it",
         Standing.EQUIVALENT: f"As good, within ±{part.comparison.margin:g}",
+        Standing.IDENTICAL: "Identical to it on every seed",
         Standing.OUT: "Out",
         Standing.BLEW_UP: "Blew up",
         Standing.NO_SCORE: "No score",
         Standing.REJECTED: "Rejected by the checks after training",
         Standing.FAILED: "Every run failed",
     }
-    details = []
+    details = [f"It has {cost} of the baseline."] if (cost := cost_phrase(first)) else []
     for standing, words in openings.items():
         if its := names.get(standing):
             text = listed(its)
@@ -73,13 +76,23 @@ def verdict_sentences(row: Row, margin: float, base: str, baseline: Row | None) 
             f"{group} has no baseline that it can be compared with.",
             f"Its mean {metric} is {number_text(row['mean'])}.",
         )
+    if verdict == "identical":
+        return (
+            f"{group} is identical to {base}.",
+            f"Its {metric} is exactly the same on all {row['paired_seeds']:,} seeds.",
+        )
     gap = f"Its {metric} is {number_text(abs(row['difference']))} {'lower' if row['difference'] < 0 else 'higher'}"
     if verdict is None:
         return f"{group} cannot be judged against {base} yet.", f"{gap}, but one seed says nothing about the spread."
     if row["difference_low"] is not None:
         low, high = (number_text(row[key], signed=True) for key in ("difference_low", "difference_high"))
         gap += f" (interval: {low} to {high})"
-    detail = f"{gap}. Run against run, it wins {row['win_probability']:.0%} of the time."
+    if row["paired"]:
+        detail = f"{gap}. The runs are paired, and it wins on {row['seed_wins']:,} of {row['paired_seeds']:,} seeds."
+    else:
+        detail = f"{gap}. The runs are unpaired. Run against run, it wins {row['win_probability']:.0%} of the time."
+    if cost := cost_phrase(row):
+        detail += f" It has {cost}."
     if verdict == "equivalent":
         return f"{group} is equivalent to {base}, within ±{margin:g}.", detail
     if verdict != "undecided":
@@ -116,6 +129,6 @@ def overview(rows: Sequence[Row]) -> str:
     if rows[0]["baseline"] is None:
         return "No group here matches the baseline."
     verdicts = Counter("blew up" if row["blown_up"] else row["verdict"] for row in rows if not is_baseline(row))
-    order = ("better", "equivalent", "undecided", "worse", "blew up", None)
+    order = ("better", "equivalent", "identical", "undecided", "worse", "blew up", None)
     counts = ", ".join(f"{verdicts[it]:,} {it or 'without a verdict'}" for it in order if verdicts[it])
     return f"{counted(len(rows) - 1, 'group')} against the baseline, {rows[0]['baseline']}: {counts}."
