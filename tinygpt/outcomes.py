@@ -1,6 +1,6 @@
 """How a run ends: its status, its metrics, and the events that it reports on the way."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -63,6 +63,15 @@ class Metrics:
     best_validation_loss: float | None
     bits_per_byte: float | None
     seconds: float
+
+
+TAKEN_NAMES = frozenset(it.name for it in fields(Metrics)) | {
+    *("gradient_norm", "loss", "accuracy", "exact_match", "flops", "non_embedding_parameters", "step", "arm"),
+    *("run_id", "config_id", "parent_run_id", "sweep", "sweep_id", "status", "recipe", "engine", "numerics_version"),
+    *("device", "precision", "tokenizer", "corpus", "corpus_sha256", "context", "seed", "batch_size", "learning_rate"),
+    *("finished_at", "checkpoint", "settings", "extra"),
+}
+"""What a model cannot call a metric: the built-in metrics, and the columns that stand beside one in a table."""
 
 
 @dataclass(frozen=True)

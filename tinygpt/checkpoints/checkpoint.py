@@ -56,22 +56,22 @@ class Checkpoint:
     """The optimizer's and the random generators' state (`optimizer/…`, `random/…`), if `checkpoint.keep_state` is on.
     """
     code: dict[str, Snapshot] = field(default_factory=dict)
-    """The source of a user's own `model` and `optimizer`, under those names."""
+    """The source of a user's own `model`, `optimizer`, `loss` and `schedule`, under those names."""
     is_trusted: bool = False
     """Whether the user lets the code that is stored with it run. This is never read from a file."""
 
-    def allow_code(self, table: str = "model") -> None:
-        """Call this before building the checkpoint's model or optimizer. Raises InputError if that needs trust."""
-        if not (snapshot := self.code.get(table)):
+    def allow_code(self, piece: str = "model") -> None:
+        """Call this before running a piece of the checkpoint's code. Raises InputError if that needs trust."""
+        if not (snapshot := self.code.get(piece)):
             return
         if not self.is_trusted:
             raise InputError(
-                f"the checkpoint's {table} is Python code ({getattr(self.settings, table).kind}), which can do all "
+                f"the checkpoint's {piece} is Python code ({self.settings.name_of(piece)}), which can do all "
                 "that you can. If you trust where it came from, add --trust-code (in Python, trust_code=True)."
             )
         allow(snapshot)
         if others := snapshot.other_versions():
-            _log.warning("the checkpoint's %s runs with %s, and may compute otherwise", table, ", ".join(others))
+            _log.warning("the checkpoint's %s runs with %s, and may compute otherwise", piece, ", ".join(others))
 
 
 def weights_sha256(weights: Arrays) -> str:

@@ -44,6 +44,9 @@ class Engine(Protocol):
     def loss(self, tokens: Tokens, starts: Starts) -> float:
         """The mean cross-entropy over the windows of context + 1 tokens at `starts`, without dropout."""
 
+    def metrics(self, tokens: Tokens, starts: Starts) -> dict[str, float]:
+        """The mean of each metric of a user's model in evaluation mode, over whole batches of `training.batch_size`."""
+
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
         """Each prediction's cross-entropy, as [windows, context]."""
 

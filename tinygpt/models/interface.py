@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from tinygpt.own_code.model import Output
 from tinygpt.settings.model import ModelSettings
 
 Probe = Callable[[str, Tensor], None]
@@ -15,6 +17,17 @@ Probe = Callable[[str, Tensor], None]
 
 Reader = Callable[[Tensor], Tensor]
 """Takes the next tokens [B,T] of a text, remembers them, and gives the logits [B,V] that follow the last."""
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""A user's training loss: one number from logits [B,T,V] and targets [B,T]."""
+
+
+class Objective(NamedTuple):
+    cross_entropy: Tensor
+    """The plain one, which is all that is ever reported as a loss."""
+    lowered: Tensor
+    """What to differentiate: that or the user's own loss, plus the model's penalty."""
+    metrics: dict[str, Tensor]
 
 
 def prefixed(probe: Probe | None, prefix: str) -> Probe | None:
@@ -56,9 +69,23 @@ class LanguageModel(nn.Module, ABC):
     def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:
         """Logits [B,T,V] from tokens [B,T]."""
 
-    def logits_and_penalty(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The penalty, if the model has one, is added to the loss that training lowers, and never to a score."""
-        return self(tokens), None
+    def output(self, tokens: Tensor) -> Output:
+        """The logits, with the model's penalty and metrics if it has any."""
+        return Output(self(tokens), None, {})
+
+    def objective(self, inputs: Tensor, targets: Tensor, loss: Loss | None = None) -> Objective:
+        """What a training step computes from a batch [B,T], under a user's own `loss` if there is one.
+
+        It reads no tensor's values in Python, so that it can be compiled or traced.
+        """
+        logits, penalty, metrics = self.output(inputs)
+        lowered = cross_entropy = F.cross_entropy(
+            (logits.detach() if loss else logits).flatten(0, 1), targets.flatten()
+        )
+        if loss:  # It gets at least float32, and tensors that it can `view`.
+            exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            lowered = loss(exact.contiguous(), targets.contiguous()).reshape(())
+        return Objective(cross_entropy, lowered if penalty is None else lowered + penalty, metrics)
 
     @abstractmethod
     def block_matrices(self) -> dict[nn.Parameter, int]:

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,12 +15,16 @@ from tinygpt.own_code.loading import Factory, definition, load, located_errors
 _CPU = torch.device("cpu")
 
 
+def loaded(kind: str, code: str | None) -> Callable[..., Any]:
+    """The class or function that `kind` names. Only a process's first call imports, so that uses no run's seed."""
+    with seeded(0), located_errors(kind), watching_arguments():
+        return load(kind, code)
+
+
 @contextmanager
-def built(factory: Factory, seed: int, *arguments: Any, **keywords: Any) -> Iterator[tuple[Any, str]]:
+def built(factory: Factory, seed: int, /, *arguments: Any, **keywords: Any) -> Iterator[tuple[Any, str]]:
     """What the factory makes, and where it is defined. In the block too, draws are seeded and errors get their line."""
-    # Only a process's first call imports, so that must not use `seed`.
-    with seeded(0), located_errors(factory.kind), watching_arguments():
-        make = load(factory.kind, factory.code)
+    make = loaded(factory.kind, factory.code)
     where = definition(make) or factory.kind
     with seeded(seed), located_errors(where), watching_arguments():
         try:

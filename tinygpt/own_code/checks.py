@@ -2,8 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from tinygpt.own_code import adapters
 from tinygpt.own_code.attributes import Attributes, attributes, owners
 from tinygpt.own_code.building import seeded
-from tinygpt.own_code.loading import Factory, definition, located_errors
-from tinygpt.own_code.model import WrappedModel, example, parts, watching
+from tinygpt.own_code.loading import Factory, definition, explain, located_errors, origin
+from tinygpt.own_code.model import RETURN_PENALTY, WrappedModel, example, fields_of, watching
 from tinygpt.system.errors import InputError
 
 TOLERANCE = 1e-5
@@ -30,7 +31,7 @@ CUTS = 12
 """The number of places at which a window is cut, to change the tokens from there on."""
 
 _RULED_OUT = 1e3
-_RETURN_PENALTY = 'To add a loss of your own, return {"logits": logits, "penalty": weight * loss}'
+_WIDEST_STREAM = 8192
 
 
 def check_untrained(factory: Factory, vocabulary: int, context: int) -> list[str]:
@@ -40,7 +41,7 @@ def check_untrained(factory: Factory, vocabulary: int, context: int) -> list[str
         _check_state(model)
         _check_logits(model, tokens)
         _wake_constant_weights(model)
-        warnings = [f"{model.where}: {it}" for it in _check_gradients(model, tokens)]
+        warnings = [f"{model.where}: {it}" for it in (*_check_gradients(model, tokens), *_check_width(model, factory))]
         others = (tokens + torch.randint_like(tokens, 1, max(2, vocabulary))) % vocabulary
         _check_causality(model, tokens, others, TOLERANCE)
     return warnings
@@ -76,17 +77,52 @@ def _check_logits(model: WrappedModel, tokens: Tensor) -> None:
     # Two batch sizes, so that no two axes can be taken for each other.
     for is_training, inputs in ((True, tokens), (False, tokens[:1]), (False, tokens[[0, 1, 0]])):
         logits, wanted = model.train(is_training)(inputs), [*inputs.shape, model.vocabulary]
-        if not isinstance(logits, Tensor):
-            raise model.mistake(
-                f"forward should return only the logits, and returns a {type(logits).__name__}. " + _RETURN_PENALTY
-            )
         if list(logits.shape) != wanted:
+            is_last_only = list(logits.shape) in ([len(inputs), 1, model.vocabulary], [len(inputs), model.vocabulary])
+            if is_last_only and len(adapters.arguments_of(model.plain.forward)) > 1:
+                adapter = adapters.for_targets(type(model.plain).__name__)
+                raise model.mistake(f"without targets, forward gives only the last position's logits. {adapter}")
             raise model.mistake(
                 f"for tokens of shape {list(inputs.shape)}, the logits should have shape "
                 f"[batch, tokens, vocabulary] = {wanted}, and have {list(logits.shape)}"
             )
         if not logits.is_floating_point() or not logits.amax(-1).isfinite().all():
             raise model.mistake("the untrained model's logits are not finite floating-point numbers")
+
+
+@torch.no_grad()
+def _check_width(model: WrappedModel, factory: Factory) -> Iterator[str]:
+    """Logits that are too wide are cropped. But so would be the last hidden states of a model that lacks its head."""
+
+    def width(it: WrappedModel) -> int:
+        return int(fields_of(it.eval().plain(torch.zeros(2, it.context, dtype=torch.int64)))["logits"].shape[-1])
+
+    tables = [it.num_embeddings for it in model.modules() if isinstance(it, nn.Embedding)]
+    if model.vocabulary < (found := width(model)) <= _WIDEST_STREAM and found not in tables[:1]:
+        with suppress(Exception):  # It may take no other vocabulary.
+            if width(example(factory, found + 1, model.context)[0]) == found:
+                yield f"it gives {found} logits whatever the vocabulary, which are cropped. Is the head missing?"
+
+
+def check_loss(loss: Callable[..., Any], name: str, vocabulary: int, context: int) -> None:
+    """Raise InputError unless a user's `loss(logits, targets)` gives one finite number that has a gradient."""
+    where, generator = definition(loss) or name, torch.Generator()
+    shapes = "It is called as loss(logits, targets), with shapes [batch, tokens, vocabulary] and [batch, tokens]."
+    # Where the two axes are equally long, PyTorch's losses would take the tokens for the classes and not complain.
+    for tokens in (context, context + 1) if context == vocabulary else (context,):
+        logits = torch.randn(2, tokens, vocabulary, generator=generator, requires_grad=True)
+        try:
+            value = loss(logits.clone(), torch.randint(vocabulary, (2, tokens), generator=generator))
+        except Exception as error:
+            is_about_axes = "Expected target size" in str(error)
+            if tokens == context or is_about_axes:
+                advice = " Give cross_entropy logits.flatten(0, 1) and targets.flatten()." * is_about_axes
+                raise InputError(f"{origin(error) or where}: {explain(error)}. {shapes}{advice}") from None
+            return
+        if not (isinstance(value, Tensor) and value.numel() == 1 and value.isfinite()):
+            raise InputError(f"{where}: the loss should be one finite number in a tensor, such as a mean. {shapes}")
+        if not value.requires_grad:
+            raise InputError(f"{where}: the loss has no gradient. Look for detach, no_grad, item or argmax.")
 
 
 @torch.no_grad()
@@ -102,9 +138,7 @@ def _check_gradients(model: WrappedModel, tokens: Tensor) -> Iterator[str]:
     for seed in range(PASSES):
         with seeded(seed):
             # Other tokens each time, which may go to other experts.
-            logits, penalty = model.train().logits_and_penalty(torch.randint_like(tokens, model.vocabulary))
-        if penalty is not None and not (isinstance(penalty, float | int) or getattr(penalty, "shape", None) == ()):
-            raise model.mistake("the penalty should be a single number. Take its mean or its sum.")
+            logits, penalty, _ = model.train().output(torch.randint_like(tokens, model.vocabulary))
         graph = _graph(logits, penalty)
         _check_no_loss_is_left(model, graph, tokens)
         leaves = (getattr(node, "variable", None) for node in graph)
@@ -123,10 +157,12 @@ def _check_gradients(model: WrappedModel, tokens: Tensor) -> Iterator[str]:
         raise model.mistake("no gradient reaches the parameters. Look for detach, no_grad or argmax.")
     if unused := [name for name, gradient in trained.items() if gradient is None]:
         yield f"no gradient reaches {', '.join(unused[:3])}{' and others' if unused[3:] else ''}"
+    if penalty is not None and not penalty.requires_grad and penalty != 0:
+        yield "the penalty has no gradient, so it changes nothing. Look for detach, no_grad or item"
     if (logits >= 0).all() and torch.allclose(logits.sum(-1), torch.ones(())):
         yield "forward seems to return probabilities. The loss takes the softmax itself, so return logits"
     with torch.no_grad():
-        if _differ(parts(model.eval().plain(tokens))[0], parts(model.plain(tokens))[0], TOLERANCE):
+        if _differ(model.read(model.eval().plain(tokens)).logits, model.read(model.plain(tokens)).logits, TOLERANCE):
             yield (
                 "two calls in evaluation mode give different logits, which worsens its scores. "
                 "Does F.dropout lack training=self.training?"
@@ -151,7 +187,7 @@ def _check_no_loss_is_left(model: WrappedModel, graph: set[object], tokens: Tens
             if is_unused and (it.numel() in (1, len(tokens), tokens.numel()) or re.search("loss|penalt|aux", name)):
                 raise model.mistake(
                     f"{name.rpartition(':')[2]} looks like a loss, and nothing trains on it. "
-                    f"{_RETURN_PENALTY}. If it is only to be looked at, detach it."
+                    f"{RETURN_PENALTY}. If it is only to be looked at, detach it."
                 )
 
 

@@ -1,14 +1,16 @@
 """A user's own `torch.optim.Optimizer`: its schedule, its two modes if it has them, and its state."""
 
 import copy
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tinygpt.own_code.adapters import arguments_of
 from tinygpt.own_code.attributes import from_tensors, to_tensors
-from tinygpt.own_code.building import built
+from tinygpt.own_code.building import built, loaded
 from tinygpt.own_code.loading import Factory, located_errors
 from tinygpt.system.errors import InputError
 
@@ -31,7 +33,10 @@ class WrappedOptimizer:
         """`changes` has an entry for each parameter to train."""
         self._parameters: list[Tensor] = [it for it in model.parameters() if it.requires_grad]
         self._kind = factory.kind
-        with built(factory, seed, list(self._parameters), lr=rate) as (made, where):
+        names = list(arguments_of(loaded(factory.kind, factory.code)))
+        takes_model = "model" in names and "model" not in json.loads(factory.options)
+        arguments = [] if takes_model and names[0] not in ("params", "parameters") else [list(self._parameters)]
+        with built(factory, seed, *arguments, **({"model": model} if takes_model else {}), lr=rate) as (made, where):
             self._inner: Any = made
             self._where = where
             if not isinstance(made, torch.optim.Optimizer):
@@ -112,8 +117,8 @@ class WrappedOptimizer:
         # Loading makes new groups and a new state, but a wrapper still holds the old ones. So refill those.
         for part, groups, its_state in before:
             if part.param_groups is not groups:
-                for group, loaded in zip(groups, part.param_groups, strict=True):
-                    group.update(loaded)
+                for group, read in zip(groups, part.param_groups, strict=True):
+                    group.update(read)
             if part.state is not its_state:
                 its_state.clear()
                 its_state.update(part.state)

@@ -12,7 +12,7 @@ from tinygpt.analysis.verdicts.comparison import Comparison
 from tinygpt.own_code.snapshots import Reference
 from tinygpt.reports.text.formatting import visible
 from tinygpt.settings.layers import as_toml, toml_key
-from tinygpt.settings.own_code import TABLES
+from tinygpt.settings.own_code import CODE_KEYS, PIECES
 from tinygpt.settings.resolve import fields
 from tinygpt.store.inputs import fetch_code
 from tinygpt.store.store import Store
@@ -22,7 +22,7 @@ from tinygpt.system.store_paths import slug
 
 _MARK = "# Saved by tinygpt"
 # The recipe's name, the seed, and what is filled in from files.
-_LEFT_OUT = ("recipe", "seed", "data.tokenizer_sha256", "data.validation_sha256", "model.code", "optimizer.code")
+_LEFT_OUT = ("recipe", "seed", "data.tokenizer_sha256", "data.validation_sha256", *CODE_KEYS)
 
 
 def write_recipes(store: Store, comparison: Comparison, folder: Path) -> list[Path]:
@@ -59,15 +59,16 @@ def write_recipes(store: Store, comparison: Comparison, folder: Path) -> list[Pa
 
 
 def _own_code(store: Store, settings: Mapping[str, Any]) -> tuple[dict[str, str], list[tuple[str, str]]]:
-    """The `kind` settings that name a user's code from the recipe's folder, and that code by its paths there."""
-    kinds, sources = {}, []
-    for table in TABLES:
-        if code := settings.get(f"{table}.code"):
-            kind, files = fetch_code(store, code).as_folder(settings[f"{table}.kind"])
-            below = f"{table}/" * Reference.parse(kind).is_file  # A model's files may have the names of an optimizer's.
-            kinds[f"{table}.kind"] = below + kind
+    """The settings that name a user's code from the recipe's folder, and that code by its paths there."""
+    kinds, sources, folders = {}, [], dict[str, str]()
+    for name, piece in PIECES.items():
+        if code := settings.get(piece.code_key):
+            kind, files = fetch_code(store, code).as_folder(settings[piece.name_key])
+            # Pieces from one file share its globals, so it stays one file. Others may have files of the same name.
+            below = folders.setdefault(code, f"{name}/") * Reference.parse(kind).is_file
+            kinds[piece.name_key] = below + kind
             sources += [(below + path, text) for path, text in files.items()]
-    return kinds, sources
+    return kinds, list(dict.fromkeys(sources))
 
 
 def _recipe(group: Group, kinds: Mapping[str, str]) -> str:

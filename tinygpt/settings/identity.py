@@ -8,7 +8,7 @@ from typing import Any
 
 from tinygpt.own_code.snapshots import Reference
 from tinygpt.settings.data import READING_KEYS
-from tinygpt.settings.own_code import TABLES
+from tinygpt.settings.own_code import PIECES
 from tinygpt.settings.run import Settings
 
 # These describe one machine or one attempt, so no checkpoint records them.
@@ -47,9 +47,9 @@ def recorded_settings(settings: Settings) -> dict[str, Any]:
 
 def _with_code_files(facts: dict[str, Any], shortened: Callable[[str], str]) -> dict[str, Any]:
     """The path of a user's file is only a label, since `code` has the hash of its content."""
-    for table in (facts.get(name, {}) for name in TABLES):
-        if (reference := Reference.parse(table.get("kind", ""))).is_file:
-            table["kind"] = str(reference._replace(place=shortened(reference.place)))
+    for table, name, _ in PIECES.values():
+        if (reference := Reference.parse(facts.get(table, {}).get(name, ""))).is_file:
+            facts[table][name] = str(reference._replace(place=shortened(reference.place)))
     return facts
 
 

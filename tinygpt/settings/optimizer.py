@@ -6,9 +6,12 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from tinygpt.settings.own_code import OwnCodeSection
+from tinygpt.settings.own_code import CodeHash, OwnCodeSection, built_in_or_own
 from tinygpt.settings.section import MOST_STEPS, Section
 from tinygpt.system.errors import Problems, did_you_mean
+
+SCHEDULES = ("constant", "cosine", "linear", "exponential", "step", "noam")
+OF_BUILT_IN_SCHEDULES = ("warmup_steps", "hold_share", "final_share", "decay_steps", "gamma")
 
 
 class ParameterGroup(Section):
@@ -47,6 +50,7 @@ class OptimizerSettings(OwnCodeSection):
     BUILT_IN = ("adam", "adamw", "muon")
     ALSO_APPLY = (
         "schedule",
+        "schedule_code",
         "learning_rate",
         "warmup_steps",
         "hold_share",
@@ -62,8 +66,12 @@ class OptimizerSettings(OwnCodeSection):
     """`adam` adds the weight decay to the gradient, and `adamw` applies it to the weights. `muon` is Muon on the
     blocks' matrices and AdamW on the rest. [Your own](own-code.md), as `file.py:Name` or `package.module:Name`, takes
     `options`, the rate, its schedule, `clip` and `groups`."""
-    schedule: Literal["constant", "cosine", "linear", "exponential", "step", "noam"] = "constant"
-    """How the rate changes after the warm-up."""
+    schedule: str = "constant"
+    """How the rate changes after the warm-up: `constant`, `cosine`, `linear`, `exponential`, `step` or `noam`. Or
+    [your own](own-code.md#a-loss-and-a-schedule) `rate(step, steps)`, as `file.py:rate`, which replaces the warm-up
+    too."""
+    schedule_code: CodeHash | None = None
+    """The hash of your own schedule. It is filled in for you."""
     learning_rate: float = Field(1e-3, gt=0)
     """The peak learning rate, below 1. Under `noam` it is a multiplier, and there or for your own optimizer of any
     size."""
@@ -96,6 +104,10 @@ class OptimizerSettings(OwnCodeSection):
     """Muon's Nesterov momentum."""
     groups: dict[str, ParameterGroup] = Field({})
     """Parameters with a rate, a weight decay or an update rule of their own: see below."""
+
+    @property
+    def has_own_schedule(self) -> bool:
+        return self.schedule not in SCHEDULES
 
     def group_of(self, name: str) -> ParameterGroup:
         """The group of the parameter with this name, or one that changes nothing."""
@@ -137,6 +149,11 @@ class OptimizerSettings(OwnCodeSection):
             if group.muon and self.kind != "muon":
                 raise ValueError(f"optimizer.groups.{label}.muon = true needs optimizer.kind = 'muon'")
         return self
+
+    @field_validator("schedule", mode="before")
+    @classmethod
+    def _known_schedule(cls, value: object) -> str:
+        return built_in_or_own(value, SCHEDULES)
 
     @field_validator("learning_rate")
     @classmethod

@@ -1,7 +1,8 @@
-"""What `[model]` and `[optimizer]` share: their `kind` may name a user's own code, which takes `options`."""
+"""The settings that may name a user's own code. That of `[model]` and `[optimizer]` also takes `options`."""
 
 import json
-from typing import Annotated, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field, JsonValue, field_validator
 
@@ -12,8 +13,48 @@ from tinygpt.system.errors import did_you_mean
 
 TABLES = ("model", "optimizer")
 
+
+class Piece(NamedTuple):
+    """A piece of a run that may be a user's own code: the table, and the two settings in it that stand for the code."""
+
+    table: str
+    name: str
+    """The setting that names it, as `idea.py:Net`."""
+    code: str
+    """The setting that is filled in with its hash."""
+
+    @property
+    def name_key(self) -> str:
+        return f"{self.table}.{self.name}"
+
+    @property
+    def code_key(self) -> str:
+        return f"{self.table}.{self.code}"
+
+
+PIECES = {
+    "model": Piece("model", "kind", "code"),
+    "optimizer": Piece("optimizer", "kind", "code"),
+    "loss": Piece("training", "loss", "loss_code"),
+    "schedule": Piece("optimizer", "schedule", "schedule_code"),
+}
+CODE_KEYS = tuple(piece.code_key for piece in PIECES.values())
+
 Options = dict[str, JsonValue]
 CodeHash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+def built_in_or_own(value: object, built_in: Sequence[str]) -> str:
+    """One of the built-in names, or a reference to a user's code, in its usual spelling. Raises ValueError."""
+    text = str(value).strip()
+    if text.lower() in built_in:
+        return text.lower()
+    if (reference := Reference.parse(text)).is_valid:
+        return str(reference)
+    if text.endswith(".py"):
+        raise ValueError(f"should also name a class or function in that file, as in {text}:Name")
+    names, hint = ", ".join(map(repr, built_in)), did_you_mean(text, built_in)
+    raise ValueError(f"should be {names}, or your own code as 'file.py:Name' or 'package.module:Name'.{hint}")
 
 
 class OwnCodeSection(Section):
@@ -55,15 +96,7 @@ class OwnCodeSection(Section):
     @field_validator("kind", mode="before")
     @classmethod
     def _known_kind(cls, value: object) -> str:
-        text = str(value).strip()
-        if text.lower() in cls.BUILT_IN:
-            return text.lower()
-        if (reference := Reference.parse(text)).is_valid:
-            return str(reference)
-        if text.endswith(".py"):
-            raise ValueError(f"should also name a class or function in that file, as in {text}:Name")
-        names, hint = ", ".join(map(repr, cls.BUILT_IN)), did_you_mean(text, cls.BUILT_IN)
-        raise ValueError(f"should be {names}, or your own code as 'file.py:Name' or 'package.module:Name'.{hint}")
+        return built_in_or_own(value, cls.BUILT_IN)
 
     @field_validator("options")
     @classmethod

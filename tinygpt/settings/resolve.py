@@ -24,8 +24,8 @@ from tinygpt.own_code.loading import allow, is_allowed
 from tinygpt.own_code.snapshots import Reference, take_snapshot
 from tinygpt.settings.layers import Layer, read_layer
 from tinygpt.settings.model import ModelSettings
-from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
-from tinygpt.settings.own_code import OwnCodeSection
+from tinygpt.settings.optimizer import OF_BUILT_IN_SCHEDULES, OptimizerSettings, ParameterGroup
+from tinygpt.settings.own_code import PIECES, OwnCodeSection, Piece
 from tinygpt.settings.run import DEFAULT_RECIPE, Settings
 from tinygpt.settings.section import Section, alternatives
 from tinygpt.system.errors import InputError, Problems, did_you_mean
@@ -253,38 +253,41 @@ def is_option(key: str) -> bool:
 
 def _settle_kinds(sources: dict[str, Layer], layers: Sequence[Layer], problems: Problems) -> None:
     """Change `sources`, which has the layer that each key's value comes from. `layers` are all of them, in order."""
-    for table, section in SECTIONS.items():
-        chooser = sources.get(f"{table}.kind")
-        kind = str(chooser.values[f"{table}.kind"] if chooser else section.model_fields["kind"].default).strip()
+    for name, piece in PIECES.items():
+        table, chooser = piece.table, sources.get(piece.name_key)
+        kind = str(chooser.values[piece.name_key] if chooser else fields()[piece.name_key].default).strip()
         reference = Reference.parse(kind)
-        if not reference.is_valid and kind.lower() not in section.BUILT_IN:
-            continue  # Validation reports it.
         # A value that was given before the kind was chosen is meant for another kind, such as the recipe's.
         later = {id(it) for it in layers[next((i for i, it in enumerate(layers) if it is chooser), 0) :]}
-        code = sources.pop(f"{table}.code", None)
+        code = sources.pop(piece.code_key, None)
         for key in [key for key in sources if key.startswith(f"{table}.")]:
-            name = key.removeprefix(f"{table}.")
-            if section.is_ignored(name, is_own=reference.is_valid):
-                layer, field = sources.pop(key), section.model_fields.get(name)
+            if advice := _why_dropped(name, kind, key.removeprefix(f"{table}.")):
+                layer, field = sources.pop(key), field_of(key)
                 if id(layer) in later and (field is None or layer.values[key] != field.default):
-                    _warn_of_ignored(layer, key, kind)
+                    _warn_once(layer, f"{layer.where(key)}{key} does not apply to {kind}. {advice}")
         if chooser and reference.is_valid:
-            given = code.values[f"{table}.code"] if code and id(code) in later else None
+            given = code.values[piece.code_key] if code and id(code) in later else None
             with problems.gather():
-                sources[f"{table}.code"] = Layer({f"{table}.code": _code_hash(table, reference, chooser, given)})
+                sources[piece.code_key] = Layer({piece.code_key: _code_hash(piece, reference, chooser, given)})
 
 
-def _warn_of_ignored(layer: Layer, key: str, kind: str) -> None:
-    table, _, name = key.partition(".")
-    advice = (
-        f"Only your own {table} takes options" if is_option(key) else f"If it takes one, set {table}.options.{name}"
-    )
-    if (message := f"{layer.where(key)}{key} does not apply to {kind}. {advice}") not in layer.read:
+def _why_dropped(piece: str, kind: str, name: str) -> str | None:
+    """Advice about a key of a piece's table, if this kind of that piece does not take it."""
+    is_own, section = Reference.parse(kind).is_valid, SECTIONS.get(piece)
+    if piece == "schedule" and is_own and name in OF_BUILT_IN_SCHEDULES:
+        return "Your function gives the whole schedule, with any warm-up"
+    if section and (is_own or kind.lower() in section.BUILT_IN) and section.is_ignored(name, is_own=is_own):
+        return f"If it takes one, set {piece}.options.{name}" if is_own else f"Only your own {piece} takes options"
+    return None
+
+
+def _warn_once(layer: Layer, message: str) -> None:
+    if message not in layer.read:
         layer.read[message] = True
         _log.warning("%s", message)
 
 
-def _code_hash(table: str, reference: Reference, chooser: Layer, given: object) -> str:
+def _code_hash(piece: Piece, reference: Reference, chooser: Layer, given: object) -> str:
     """The hash of the code as it first was read. A `given` hash, as from a trusted checkpoint, stands for its code."""
     if isinstance(given, str) and is_allowed(given):
         return given
@@ -292,7 +295,9 @@ def _code_hash(table: str, reference: Reference, chooser: Layer, given: object) 
         try:
             chooser.read[key] = allow(take_snapshot(reference, chooser.folder))
         except InputError as error:
-            raise InputError(f"{chooser.where(f'{table}.kind')}{table}.kind: {error}") from None
+            raise InputError(f"{chooser.where(piece.name_key)}{piece.name_key}: {error}") from None
     if given not in (None, "none", chooser.read[key]):
-        raise InputError(f"{table}.code is not the hash of {reference.place} as it is now. Remove it: it is filled in.")
+        raise InputError(
+            f"{piece.code_key} is not the hash of {reference.place} as it is now. Remove it: it is filled in."
+        )
     return str(chooser.read[key])

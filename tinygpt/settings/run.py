@@ -9,10 +9,11 @@ from pydantic import (
     field_validator,
 )
 
+from tinygpt.own_code.snapshots import Reference
 from tinygpt.settings.data import DataSettings
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings
-from tinygpt.settings.own_code import TABLES
+from tinygpt.settings.own_code import PIECES, CodeHash, built_in_or_own
 from tinygpt.settings.section import MOST_STEPS, Section
 
 DEFAULT_RECIPE = "leanexe"
@@ -47,6 +48,16 @@ class TrainingSettings(Section):
     """Compile the model's step with `torch.compile`. On a CPU that needs a C++ compiler."""
     deterministic: bool = True
     """On CUDA, use only algorithms that give the same bits every time, which exact resume needs."""
+    loss: str | None = None
+    """[Your own](own-code.md#a-loss-and-a-schedule) `loss(logits, targets)` to train on, as `file.py:loss`. Scores are
+    always the plain cross-entropy."""
+    loss_code: CodeHash | None = None
+    """The hash of your own loss. It is filled in for you."""
+
+    @field_validator("loss")
+    @classmethod
+    def _own_loss(cls, value: str | None) -> str | None:
+        return None if value is None else built_in_or_own(value, ["none"])
 
 
 class EvaluationSettings(Section):
@@ -136,10 +147,18 @@ class Settings(Section):
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     generation: GenerationSettings = Field(default_factory=GenerationSettings)
 
+    def name_of(self, piece: str) -> str:
+        """What one of the `PIECES` is set to, such as `gpt` or `idea.py:Net`."""
+        return getattr(getattr(self, PIECES[piece].table), PIECES[piece].name) or ""
+
     def code_by_kind(self) -> dict[str, str | None]:
-        """The hash of each piece of a user's own code, by the `kind` that names it."""
-        return {getattr(self, table).kind: code for table, code in self.own_code().items()}
+        """The hash of each piece of a user's own code, by the reference that names it."""
+        return {self.name_of(piece): code for piece, code in self.own_code().items()}
 
     def own_code(self) -> dict[str, str | None]:
-        """The hash of each of `model` and `optimizer` that is a user's own code, by that name."""
-        return {name: table.code for name in TABLES if (table := getattr(self, name)).is_own}
+        """The hash of each of the `PIECES` that is a user's own code, by that name."""
+        return {
+            name: getattr(getattr(self, piece.table), piece.code)
+            for name, piece in PIECES.items()
+            if Reference.parse(self.name_of(name)).is_valid
+        }

@@ -6,7 +6,7 @@ from pathlib import Path
 from tinygpt.data.reading.corpora import Corpus
 from tinygpt.own_code.loading import allowed_snapshot, is_allowed
 from tinygpt.own_code.snapshots import Snapshot
-from tinygpt.settings.own_code import TABLES
+from tinygpt.settings.own_code import PIECES
 from tinygpt.store.records import Configuration, RunRecord, sha256
 from tinygpt.store.store import CHECKED_ON_SUBMISSION, Store
 from tinygpt.system.errors import DamageError
@@ -22,7 +22,7 @@ def inputs_of(user: Configuration | RunRecord) -> set[str]:
     keys |= {f"tokens/{user.tokens}"} if user.tokens else set()
     keys |= {f"parents/{user.parent.sha256}"} if user.parent else set()
     keys |= {f"corpora/{sha256}"} if (sha256 := user.settings["data"].get("validation_sha256")) else set()
-    keys |= {f"code/{sha256}" for table in ("model", "optimizer") if (sha256 := user.settings[table].get("code"))}
+    keys |= {f"code/{sha256}" for sha256 in code_hashes([user])}
     return keys
 
 
@@ -76,8 +76,8 @@ def fetch_tokens(store: Store, name: str, scratch: Path) -> Path:
     return fetch_input(store, min(stored), path)
 
 
-def code_hashes(configurations: Iterable[Configuration]) -> set[str]:
-    return {code for each in configurations for table in TABLES if (code := each.settings[table].get("code"))}
+def code_hashes(users: Iterable[Configuration | RunRecord]) -> set[str]:
+    return {code for each in users for it in PIECES.values() if (code := each.settings[it.table].get(it.code))}
 
 
 def is_submitted(configuration: Configuration) -> bool:

@@ -14,7 +14,8 @@ from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.hardware import has_device, known_gpus
 from tinygpt.system.limits import available_memory, readable_bytes
-from tinygpt.training.own_code import check_own_code, warn_once
+from tinygpt.training.own_code import check_own_code, check_schedule, warn_once
+from tinygpt.training.schedules import run_length
 
 
 def resolve_auto(settings: Settings, choose: Callable[[Settings], Settings] = choose_engine) -> Settings:
@@ -81,6 +82,7 @@ def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> Non
     with problems.gather():
         check_model(settings, dataset.tokenizer.vocabulary)
     problems.check()
+    check_schedule(settings, run_length(settings, dataset.training_tokens, dataset.tokenizer.vocabulary).schedule)
     prompt = settings.generation.prompt
     if settings.generation.enabled and (usable := usable_prompt(prompt, dataset.tokenizer)) != prompt:
         warn_once(f"corpus {corpus_name} lacks some characters of generation.prompt; the sample continues {usable!r}")

@@ -9,6 +9,7 @@ from tinygpt.models.registry import PASSES, layers, non_embedding_parameters, tr
 from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.run import Settings
 from tinygpt.training.checks import check_model
+from tinygpt.training.own_code import check_schedule
 from tinygpt.training.schedules import run_length
 
 
@@ -27,6 +28,8 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
     ]
     length = run_length(settings, dataset.training_tokens if dataset else 10**18, vocabulary)
     has_length = dataset or settings.training.steps or settings.training.tokens or settings.training.flops
+    if has_length:
+        check_schedule(settings, length.schedule)
     return {
         "recipe": settings.recipe,
         "engine": settings.engine,

@@ -32,6 +32,16 @@ def evaluate(engine: Engine, settings: Settings, dataset: Dataset, *, untrained:
     return Losses(engine.loss(dataset.training, training), engine.loss(dataset.validation, validation))
 
 
+def validation_metrics(engine: Engine, settings: Settings, dataset: Dataset, *, untrained: bool) -> dict[str, float]:
+    """A model's own metrics on the windows of the validation loss. The last batch is filled with the first windows."""
+    if not settings.model.is_own:
+        return {}
+    most, batch_size = settings.evaluation.windows, settings.training.batch_size
+    rough = min(most, settings.evaluation.rough_windows or most)
+    starts = _scored_starts(settings, len(dataset.validation), rough if untrained else most)
+    return engine.metrics(dataset.validation, np.resize(starts, -(-len(starts) // batch_size) * batch_size))
+
+
 def _scored_starts(settings: Settings, tokens: int, most: int) -> Starts:
     if settings.evaluation.overlap:
         return evenly_spaced(overlapping_windows(tokens, settings.context), most)

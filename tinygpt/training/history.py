@@ -12,6 +12,7 @@ from tinygpt.checkpoints.checkpoint import Arrays, Losses
 from tinygpt.checkpoints.validation import check_version
 from tinygpt.outcomes import LossPoint, MetricPoint, Outcome
 from tinygpt.settings.layers import flatten
+from tinygpt.settings.own_code import CODE_KEYS
 from tinygpt.system.errors import InputError
 
 VERSION = 1
@@ -94,7 +95,7 @@ def differences(then: dict[str, Any], now: dict[str, Any]) -> str:
     then, now = flatten(then), flatten(now)
     return "; ".join(
         f"the {key} has changed"
-        if key in ("corpus", "parent") or key.endswith(".code")
+        if key in ("corpus", "parent", *CODE_KEYS)
         else f"{key} was {then.get(key, 'at its default')} and is now {now.get(key, 'at its default')}"
         for key in sorted(then.keys() | now.keys())
         if then.get(key) != now.get(key)

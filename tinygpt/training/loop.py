@@ -22,7 +22,7 @@ from tinygpt.own_code.loading import allowed_snapshot
 from tinygpt.settings.identity import run_id, stream_seed
 from tinygpt.settings.run import Settings
 from tinygpt.training import parents
-from tinygpt.training.evaluation import audit, bits_per_byte, evaluate, predict
+from tinygpt.training.evaluation import audit, bits_per_byte, evaluate, predict, validation_metrics
 from tinygpt.training.history import History, differences, pack_state, unpack_state
 from tinygpt.training.naming import describe_run, name_configuration
 from tinygpt.training.sample import sample
@@ -207,6 +207,8 @@ class _Run:
         history, step = self.history, self.history.step
         losses = evaluate(self.engine, self.settings, self.dataset, untrained=step == 0)
         self.check_finite(losses.training, losses.validation)
+        metrics = validation_metrics(self.engine, self.settings, self.dataset, untrained=step == 0)
+        self.record_metrics(step, "validation", metrics)
         rate = float(learning_rates(self.settings, self.length.schedule, step - 1, 1)[0]) if step else None
         history.curve += [
             LossPoint(step, "training", losses.training, rate),

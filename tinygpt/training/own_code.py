@@ -1,4 +1,4 @@
-"""Training a user's model and optimizer: the check before, the run in a process of its own, and the check after."""
+"""Training with a user's own code: the check before, the run in a process of its own, and the check after."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -25,14 +25,16 @@ from tinygpt.own_code.isolation import isolated, try_out
 from tinygpt.own_code.loading import allow, allowed_snapshot, definition, load
 from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
-from tinygpt.settings.own_code import OwnCodeSection
+from tinygpt.settings.own_code import PIECES, OwnCodeSection
 from tinygpt.settings.run import Settings, TrainingSettings
 from tinygpt.system.errors import InputError, Rejected
 from tinygpt.system.paths import starting_folder
 from tinygpt.training.loop import run
+from tinygpt.training.schedules import own_shares
 
 _log = logging.getLogger(__name__)
 _CHECKED_WINDOWS = 4
+_CHECKED_UPDATES = 100_000
 
 
 def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
@@ -49,13 +51,16 @@ def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
         for name, it in optimizer.groups.items()
         if optimizer.is_own
     }
+    own_schedule = ("schedule", "schedule_code") if optimizer.has_own_schedule else ()
     trial = Settings(
         engine="torch",
         context=settings.context,
         precision=settings.precision if settings.device == "cpu" else "float32",
         model=settings.model,
-        optimizer=OptimizerSettings(**optimizer.model_dump(include={"kind", "options", "code"}), groups=groups),
-        training=TrainingSettings(batch_size=2),
+        optimizer=OptimizerSettings(
+            **optimizer.model_dump(include={"kind", "options", "code", *own_schedule}), groups=groups
+        ),
+        training=TrainingSettings(batch_size=2, loss=settings.training.loss, loss_code=settings.training.loss_code),
     )
     found = _checked(trial.model_dump_json(), vocabulary, starting_folder())
     if isinstance(found, str):
@@ -74,16 +79,29 @@ def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
     return found.inputs
 
 
+def check_schedule(settings: Settings, span: int) -> None:
+    """Raise InputError if a user's own schedule does not give a rate for each of `span` updates."""
+    if (optimizer := settings.optimizer).has_own_schedule:
+        _checked_schedule(optimizer.schedule, optimizer.schedule_code, span)
+
+
+@cache
+def _checked_schedule(schedule: str, code: str | None, span: int) -> None:
+    try_out({schedule: code}, _check_schedule, schedule, code, span)
+
+
 def identified(
     settings: Settings, vocabulary: int, hashed: Callable[[tuple[str, ...]], dict[str, str]] = hash_inputs
 ) -> Settings:
     """The settings whose code's hash also covers the data that it reads."""
     if not settings.own_code():
         return settings
-    section = getattr(settings, table := next(iter(settings.own_code())))
-    inputs = hashed(tuple(check_own_code(settings, vocabulary)))
-    code = allow(replace(allowed_snapshot(section.code), inputs=inputs))
-    return settings.model_copy(update={table: section.model_copy(update={"code": code})})
+    first = next(iter(settings.own_code().values()))
+    code = allow(replace(allowed_snapshot(first), inputs=hashed(tuple(check_own_code(settings, vocabulary)))))
+    # Pieces from one file keep one hash, and so go on sharing its globals.
+    for table, _, key in (PIECES[name] for name, its in settings.own_code().items() if its == first):
+        settings = settings.model_copy(update={table: getattr(settings, table).model_copy(update={key: code})})
+    return settings
 
 
 def _check_flops_are_counted(kind: str, share: float, operation: str) -> None:
@@ -109,7 +127,8 @@ def _checked(trial: str, vocabulary: int, folder: Path) -> _Findings | str:
     except InputError as error:
         is_about_types = settings.precision != "float32" and "type" in str(error).partition("RuntimeError")[2]
         advice = f". The run is in {settings.precision}; try precision=float32." if is_about_types else ""
-        return f"{error}{advice}{_options_note(settings.model)}{_options_note(settings.optimizer)}"
+        first, newline, adapter = str(error).partition("\n")
+        return f"{first}{advice}{_options_note(settings.model)}{_options_note(settings.optimizer)}{newline}{adapter}"
     for warning in found.warnings:
         warn_once(warning)
     return found
@@ -143,16 +162,33 @@ def run_isolated(settings: Settings, corpus: Corpus, tokens: Path | None, **opti
 def _check(settings: Settings, vocabulary: int) -> _Findings:
     from torch.utils._pytree import tree_leaves
 
-    from tinygpt.own_code.checks import check_untrained
+    from tinygpt.own_code.building import loaded
+    from tinygpt.own_code.checks import check_loss, check_untrained
 
     model, optimizer = settings.model, settings.optimizer
     warnings = check_untrained(model.factory, vocabulary, settings.context) if model.is_own else []
     tokens = np.random.default_rng(0).integers(vocabulary, size=4 * settings.context + 4)
-    warnings += _try_updates(settings, vocabulary, tokens)
+    if loss := settings.training.loss:
+        check_loss(loaded(loss, settings.training.loss_code), loss, vocabulary, settings.context)
+    if optimizer.has_own_schedule:  # Importing it may read data. `check_schedule` calls it.
+        loaded(optimizer.schedule, optimizer.schedule_code)
+    if settings.own_code().keys() != {"schedule"}:
+        warnings += _try_updates(settings, vocabulary, tokens)
     follows_rate = not optimizer.is_own or _follows_rate(settings, vocabulary, tokens)
     snapshots = [allowed_snapshot(code) for code in settings.own_code().values()]
     options = [it for it in tree_leaves([model.options, optimizer.options]) if isinstance(it, str)]
     return _Findings(warnings, inputs_read(snapshots, options), follows_rate)
+
+
+def _check_schedule(schedule: str, code: str | None, span: int) -> None:
+    updates = evenly_spaced(span, _CHECKED_UPDATES).tolist()
+    if not np.array_equal(
+        own_shares(schedule, code, span, updates), own_shares(schedule, code, span, updates[::-1])[::-1]
+    ):
+        raise InputError(
+            f"{definition(load(schedule, code)) or schedule}: it gives another rate when it is asked again, so a "
+            "resumed run would differ from an unbroken one. Compute the rate from step and steps alone."
+        )
 
 
 def _follows_rate(settings: Settings, vocabulary: int, tokens: Tokens) -> bool:
@@ -183,6 +219,7 @@ def _try_updates(settings: Settings, vocabulary: int, tokens: Tokens) -> Iterato
     if _same(initial, engine.weights()) and optimizer.is_own:
         where = definition(getattr(load(optimizer.kind, optimizer.code), "step", None)) or optimizer.kind
         yield f"{where}: the optimizer's first updates change no weight"
+    engine.metrics(tokens, np.arange(2))
     engine.ranges(window := tokens[None, : settings.context])
     other_seed.load_weights(engine.weights())
     if not np.allclose(engine.logits(window), other_seed.logits(window), atol=1e-6, equal_nan=True):

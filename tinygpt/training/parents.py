@@ -19,6 +19,7 @@ from tinygpt.models.registry import model_spec, weight_shapes
 from tinygpt.own_code.snapshots import Reference
 from tinygpt.settings.identity import identifying_settings
 from tinygpt.settings.layers import Layer, flatten
+from tinygpt.settings.own_code import PIECES
 from tinygpt.settings.resolve import LENGTHS, recipe_names, resolve
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
@@ -50,12 +51,13 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
         elif chosen.model.kind != (kind := model.kind) and not model.is_own:
             raise InputError(f"the checkpoint is a {kind.upper()}, and recipe {chosen.recipe} is not. Leave it out.")
         values = {key: value for key, value in values.items() if key.startswith(_OF_THE_MODEL)}
-    for table in parent.code:
-        kinds = [str(layer.values[f"{table}.kind"]) for layer in layers if f"{table}.kind" in layer.values]
-        if not kinds and f"{table}.kind" in values:
-            parent.allow_code(table)
-        elif kinds and Reference.parse(kinds[-1]).name != Reference.parse(getattr(parent.settings, table).kind).name:
-            values = {key: value for key, value in values.items() if not key.startswith(f"{table}.options.")}
+    for piece in parent.code:
+        key = PIECES[piece].name_key
+        kinds = [str(layer.values[key]) for layer in layers if key in layer.values]
+        if not kinds and key in values:
+            parent.allow_code(piece)
+        elif kinds and Reference.parse(kinds[-1]).name != Reference.parse(parent.settings.name_of(piece)).name:
+            values = {key: value for key, value in values.items() if not key.startswith(f"{piece}.options.")}
     settings = resolve([Layer(values, "--from"), *layers])
     if settings.data.tokenizer != parent.tokenizer.kind or (
         settings.data.tokenizer_file and load_tokenizer_file(settings.data).to_json() != parent.tokenizer.to_json()

@@ -4,6 +4,7 @@ Only +, −, ×, ÷ and √ are used, which round alike everywhere. The system's
 """
 
 import math
+import reprlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 
 from tinygpt.data.windows import adjacent_windows
 from tinygpt.models.registry import flops_per_token
+from tinygpt.own_code.loading import definition, located_errors
 from tinygpt.settings.run import Settings
+from tinygpt.system.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ def learning_rates(settings: Settings, span: int, first: int, count: int) -> NDA
     """The rates of `count` updates, starting at update `first` (from 0), in a schedule over `span` updates."""
     optimizer = settings.optimizer
     update = np.arange(first, first + count)
+    if optimizer.has_own_schedule:
+        return optimizer.learning_rate * own_shares(optimizer.schedule, optimizer.schedule_code, span, update.tolist())
     warmup, end = optimizer.warmup_steps, optimizer.decay_steps or span
     since = np.maximum(0, update - warmup)
     share: NDArray[np.float64]
@@ -78,6 +83,24 @@ def learning_rates(settings: Settings, span: int, first: int, count: int) -> NDA
     if warmup:
         share = share * np.minimum(1, (update + 1) / warmup)
     return optimizer.learning_rate * share
+
+
+def own_shares(schedule: str, code: str | None, span: int, updates: list[int]) -> NDArray[np.float64]:
+    """What a user's `rate(step, steps)` gives for these updates. Raises InputError if one is no multiple of a rate."""
+    from tinygpt.own_code.building import loaded  # It imports PyTorch.
+
+    rate = loaded(schedule, code)
+    where, shares = definition(rate) or schedule, []
+    with located_errors(where):
+        for update in updates:
+            share = rate(update, span)
+            if not (hasattr(share, "__float__") and 0 <= float(share) < math.inf):
+                raise InputError(
+                    f"{where}: rate(step={update}, steps={span}) is {reprlib.repr(share)}, but should be a multiple "
+                    "of the peak rate: a finite number that is 0 or more"
+                )
+            shares.append(float(share))
+    return np.array(shares)
 
 
 def _cos_pi(x: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -153,8 +153,10 @@ def scoring_settings(checkpoint: Checkpoint) -> Settings:
         "device": "cpu",
         "precision": "float64" if settings.precision == "float64" else "float32",
         "data": settings.data.model_copy(update={"tokenizer": checkpoint.tokenizer.kind, "tokenizer_file": None}),
-        "training": settings.training.model_copy(update={"batch_size": 1, "compile": False}),
-        "optimizer": OptimizerSettings() if settings.optimizer.is_own else settings.optimizer,
+        "training": settings.training.model_copy(
+            update={"batch_size": 1, "compile": False, "loss": None, "loss_code": None}
+        ),
+        "optimizer": OptimizerSettings() if settings.own_code() else settings.optimizer,
         "generation": settings.generation.model_copy(update={"enabled": False}),
     }
     return resolve_auto(settings.model_copy(update=changes))

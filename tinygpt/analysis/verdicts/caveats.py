@@ -13,7 +13,7 @@ from tinygpt.analysis.grouping.texts import TOKENIZER_KEYS, WINDOW_KEYS, token_u
 from tinygpt.analysis.verdicts.costs import Cost, cost_phrase, evening_options, is_uneven
 from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS, fewest_seeds
 from tinygpt.outcomes import RunStatus
-from tinygpt.settings.own_code import TABLES
+from tinygpt.settings.own_code import CODE_KEYS, PIECES
 from tinygpt.settings.resolve import LENGTHS
 from tinygpt.system.errors import counted
 
@@ -214,19 +214,19 @@ def _on_edits(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
     every = [each for group in grouping.groups for each in group.configurations]
     for name, versions in _changed((each.facts["corpus"], each.corpus) for each in every):
         yield f"The corpus {name} changed between sweeps, which started new groups: {versions}."
-    for table in TABLES:
+    for name, piece in PIECES.items():
         # The file may have moved. But two arms, or two values of an axis, may have files of one name.
         codes = _changed(
             (
-                (PurePath(it.values[f"{table}.kind"]).name, it.facts.get("arm"), it.varied.get(f"{table}.kind")),
+                (PurePath(it.values[piece.name_key]).name, it.facts.get("arm"), it.varied.get(piece.name_key)),
                 shown(code),
             )
             for it in every
-            if (code := it.values.get(f"{table}.code"))
+            if (code := it.values.get(piece.code_key))
         )
         for kind, hashes in dict.fromkeys((key[0], hashes) for key, hashes in codes):
-            yield f"The code changed between sweeps, for the {table} {kind}. Oldest first: {hashes}."
-    if edited := [key for key in grouping.edited if key not in ("model.code", "optimizer.code")]:
+            yield f"The code changed between sweeps, for the {name} {kind}. Oldest first: {hashes}."
+    if edited := [key for key in grouping.edited if key not in CODE_KEYS]:
         yield f"The sweeps differ in {', '.join(edited)}, so each value has its own groups."
     if superseded := [names[group] for group in grouping.groups if group.superseded]:
         yield f"Tuning gave these groups other settings than they have in the newest sweep: {listed(superseded)}."

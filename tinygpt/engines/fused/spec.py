@@ -37,7 +37,7 @@ SUPPORTED: dict[str, dict[str, tuple[str, ...] | None]] = {
     },
     "optimizer": {
         **dict.fromkeys(("learning_rate", "schedule", "warmup_steps", "hold_share", "final_share", "decay_steps")),
-        **dict.fromkeys(("gamma", "beta1", "beta2", "epsilon", "weight_decay", "clip")),
+        **dict.fromkeys(("schedule_code", "gamma", "beta1", "beta2", "epsilon", "weight_decay", "clip")),
         **dict.fromkeys(("muon_learning_rate", "muon_momentum", "groups")),
         "kind": ("adam", "adamw", "muon"),
         "decayed": ("all", "matrices"),

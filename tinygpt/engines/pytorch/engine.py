@@ -20,8 +20,9 @@ from tinygpt.engines.pytorch.memory import keeps_attention_weights, scoring_rows
 from tinygpt.engines.pytorch.optimizers import Optimizer, clip_gradients
 from tinygpt.models.build import build_model
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
+from tinygpt.models.interface import Objective
 from tinygpt.own_code.attributes import Attributes
-from tinygpt.own_code.building import seed_python_and_numpy, seeded
+from tinygpt.own_code.building import loaded, seed_python_and_numpy, seeded
 from tinygpt.own_code.loading import located_errors
 from tinygpt.own_code.optimizer import Change, WrappedOptimizer
 from tinygpt.settings.identity import stream_seed
@@ -43,18 +44,22 @@ class TorchEngine:
         self._batches = initial if single else torch.Generator().manual_seed(stream_seed(seed, "batches"))
         self._dropout = torch.Generator(self._device).manual_seed(stream_seed(seed, "dropout")).get_state()
         self._next_window = self._updates = 0
-        self._seed, self._has_own_code = seed, bool(settings.own_code())
+        self._seed, self._has_own_code = seed, bool(settings.own_code().keys() - {"schedule"})
 
         dtype = torch.float64 if settings.precision == "float64" else torch.float32
         self.model = build_model(settings.model, vocabulary, settings.context, dtype, initial).to(self._device)
         if single and settings.model.is_own:  # Its batches are then those of the one recipe with a single stream.
             build_model(LEANEXE_MODEL, vocabulary, settings.context, dtype, initial)
         self._trained = {name: it for name, it in self.model.plain.named_parameters() if it.requires_grad}
+        training = settings.training
+        self._own_loss = loaded(training.loss, training.loss_code) if training.loss else None
+        self._may_have_metrics = True
+        """False once a scoring has shown none, which saves a second pass over the windows."""
         self._start_optimizer()
-        self._loss: Callable[[Tensor], tuple[Tensor, Tensor]] = self._batch_loss
+        self._objective: Callable[[Tensor], Objective] = self._batch_objective
         if settings.training.compile:
             torch.compiler.reset()  # It compiles a function for only eight shapes, and earlier runs would count.
-            self._loss = torch.compile(self._batch_loss, dynamic=False)
+            self._objective = torch.compile(self._batch_objective, dynamic=False)
 
     def _start_optimizer(self) -> None:
         settings, parts = self._settings, []
@@ -73,7 +78,8 @@ class TorchEngine:
         """PyTorch's results depend on its number of threads, so that is left as the process set it."""
 
     def advance(self, tokens: Tokens, rates: Floats) -> Updates:
-        losses, sizes, norms = [], [], []
+        losses, sizes, norms, metrics = [], [], [], []
+        self._may_have_metrics = True
         if isinstance(self._optimizer, WrappedOptimizer):
             self._optimizer.use_trained_weights()
         self.model.train()
@@ -82,13 +88,14 @@ class TorchEngine:
             for rate, windows in zip(rates.tolist(), self._draw(tokens, len(rates)), strict=True):
                 if self._has_own_code:
                     self._seed_other_generators()
-                loss, penalized = self._loss(windows)
-                torch.autograd.backward(penalized)
+                objective = self._objective(windows)
+                torch.autograd.backward(objective.lowered)
                 norms.append(clip_gradients(self._trained.values(), self._settings.optimizer).to(self._device))
                 self._optimizer.step(rate)
-                losses.append(loss.detach())
+                losses.append(objective.cross_entropy.detach())
+                metrics.append(objective.metrics)
                 sizes.append(len(windows))
-        return Updates(_floats(losses), np.array(sizes), {GRADIENT_NORM: _floats(norms)})
+        return Updates(_floats(losses), np.array(sizes), {GRADIENT_NORM: _floats(norms)} | _by_name(metrics))
 
     def _seed_other_generators(self) -> None:
         """A user's code may draw from more than the device's generator. Each update seeds the others afresh."""
@@ -97,12 +104,9 @@ class TorchEngine:
         if self._device.type != "cpu":
             torch.default_generator.manual_seed(seed)
 
-    def _batch_loss(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """The cross-entropy, and that with the model's penalty."""
+    def _batch_objective(self, windows: Tensor) -> Objective:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._settings.precision == "bfloat16"):
-            logits, penalty = self.model.logits_and_penalty(self._inputs(windows))
-            loss = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
-        return loss, loss if penalty is None else loss + penalty
+            return self.model.objective(self._inputs(windows), windows[:, 1:], self._own_loss)
 
     def _inputs(self, windows: Tensor) -> Tensor:
         """A user's model gets a copy, which it may reshape with `view`, or change without changing the targets."""
@@ -173,6 +177,17 @@ class TorchEngine:
         sums = [losses.sum() for losses in self._losses(tokens, starts)]
         return float(np.sum(sums)) / (len(starts) * self._settings.context)
 
+    def metrics(self, tokens: Tokens, starts: Starts) -> dict[str, float]:
+        if not self._may_have_metrics:
+            return {}
+        self._stop_training()
+        found = []
+        for batch in starts.reshape(-1, self._settings.training.batch_size):
+            self._heartbeat()
+            with self._on_device(), torch.no_grad():
+                found.append(self.model.output(self._to_device(gather(tokens, batch, self._settings.context))).metrics)
+        return {name: float(it[[name in each for each in found]].mean()) for name, it in _by_name(found).items()}
+
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
         return np.concatenate(list(self._losses(tokens, starts)))
 
@@ -183,7 +198,8 @@ class TorchEngine:
             self._heartbeat()
             windows = self._to_device(gather(tokens, starts[first : first + self._rows], self._settings.context + 1))
             with self._on_device(), torch.no_grad():
-                logits = self.model(self._inputs(windows))
+                logits, _, metrics = self.model.output(self._inputs(windows))
+                self._may_have_metrics = bool(metrics) or (first > 0 and self._may_have_metrics)
                 losses = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
             yield losses.view(len(windows), -1).cpu().double().numpy()
 
@@ -249,6 +265,12 @@ class TorchEngine:
 
 def _floats(numbers: list[Tensor]) -> Floats:
     return torch.stack(numbers).cpu().double().numpy()
+
+
+def _by_name(batches: list[dict[str, Tensor]]) -> dict[str, Floats]:
+    """Each metric's values, with NaN for a batch that lacks it."""
+    names = dict.fromkeys(name for batch in batches for name in batch)
+    return {name: np.array([float(batch.get(name, np.nan)) for batch in batches]) for name in names}
 
 
 def _copies(tensors: dict[str, Tensor]) -> Arrays:

@@ -1,11 +1,14 @@
 """A user's model behind the interface that training, audits and sampling use."""
 
+import re
+
 import torch
 from torch import Tensor, nn
 
 from tinygpt.models.interface import LanguageModel, Probe, Reader
 from tinygpt.models.spec import Weights
-from tinygpt.own_code.model import WrappedModel
+from tinygpt.outcomes import TAKEN_NAMES
+from tinygpt.own_code.model import Output, WrappedModel
 from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.identity import stream_seed
 from tinygpt.system.errors import InputError
@@ -35,10 +38,18 @@ class OwnModel(LanguageModel):
             raise InputError(f"the weights do not fit {self.settings.kind}: {reason}") from None
 
     def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:
-        return self.wrapped.logits_and_penalty(tokens, probe)[0]
+        return self.wrapped.output(tokens, probe).logits
 
-    def logits_and_penalty(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self.wrapped.logits_and_penalty(tokens)
+    def output(self, tokens: Tensor) -> Output:
+        output = self.wrapped.output(tokens)
+        for name in output.metrics:
+            if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][\w./-]{0,63}", name)):
+                raise self.wrapped.mistake(
+                    f"a metric is named {name!r:.80}. Start with a letter, and use up to 64 letters, digits and _./-"
+                )
+            if name.lower() in TAKEN_NAMES:
+                raise self.wrapped.mistake(f"tinygpt has a {name} of its own. Give that metric another name.")
+        return output
 
     def block_matrices(self) -> dict[nn.Parameter, int]:
         inputs = sizes_of(self.settings.factory, self.vocabulary, self.context).matrix_inputs

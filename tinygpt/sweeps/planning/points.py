@@ -56,6 +56,7 @@ _RULES: Sequence[tuple[Sequence[str], Callable[[Settings], bool], str]] = (
     ),
     (["optimizer.decay_steps"], lambda it: it.optimizer.schedule not in (*_FALLING, "step"), "optimizer.schedule"),
     (["optimizer.gamma"], lambda it: it.optimizer.schedule not in ("exponential", "step"), "optimizer.schedule"),
+    (["optimizer.warmup_steps"], lambda it: it.optimizer.has_own_schedule, "optimizer.schedule"),
     (["optimizer.decayed"], lambda it: not it.optimizer.weight_decay, "optimizer.weight_decay"),
     (["model.rotary_base"], lambda it: it.model.kind == "gpt" and it.model.positions != "rotary", "model.positions"),
     (["model.position_std"], lambda it: it.model.positions == "rotary", "model.positions"),

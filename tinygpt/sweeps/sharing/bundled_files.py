@@ -11,7 +11,7 @@ from tinygpt.data.datasets import open_dataset
 from tinygpt.data.reading.corpora import Corpus, default_name
 from tinygpt.own_code.snapshots import Reference
 from tinygpt.settings.layers import flatten
-from tinygpt.settings.own_code import TABLES
+from tinygpt.settings.own_code import PIECES
 from tinygpt.settings.run import Settings
 from tinygpt.store.inputs import fetch_code, fetch_input, fetch_tokens
 from tinygpt.store.records import Configuration, ParentFile, sha256
@@ -67,9 +67,9 @@ class BundledFiles:
     def settings(self, configuration: Configuration) -> dict[str, Any]:
         """Its settings by dotted key, with those that name code or a tokenizer naming the bundle's copy."""
         values = flatten(configuration.settings)
-        for table in TABLES:
-            if code := values.get(f"{table}.code"):
-                values[f"{table}.kind"] = self._kind(values[f"{table}.kind"], code)
+        for piece in PIECES.values():
+            if code := values.get(piece.code_key):
+                values[piece.name_key] = self._kind(values[piece.name_key], code)
         if values["data.tokenizer_file"]:
             path = values["data.tokenizer_file"] = f"tokenizers/{values['data.tokenizer_sha256'][:8]}.json"
             self.contents[path] = partial(self._tokenizer, configuration)

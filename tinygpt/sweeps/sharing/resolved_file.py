@@ -17,6 +17,7 @@ from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.settings.data import READING_KEYS, SPLIT_KEYS
 from tinygpt.settings.identity import is_tuning_seed
 from tinygpt.settings.layers import Layer, as_toml, flatten, toml_key
+from tinygpt.settings.own_code import CODE_KEYS
 from tinygpt.settings.resolve import LENGTHS, SECTIONS, is_setting, recipe_names, resolve
 from tinygpt.settings.run import Settings
 from tinygpt.store.plans import read_plans
@@ -31,7 +32,7 @@ from tinygpt.system.store_paths import slug
 Values = dict[str, Any]
 
 # What a corpus's entry says, or what is filled in from files.
-_IMPLIED = {"seed", "model.code", "optimizer.code", *READING_KEYS, "data.validation_sha256", "data.tokenizer_sha256"}
+_IMPLIED = {"seed", *CODE_KEYS, *READING_KEYS, "data.validation_sha256", "data.tokenizer_sha256"}
 _AUTOMATIC = ("engine", "device", "precision")
 _NOT_INHERITED = {"training.max_steps": None, "data.encoding": None, "data.tokenizer_file": None, "engine": "auto"}
 _FROM_A_CHECKPOINT = ("model.", "context", "data.vocabulary")
