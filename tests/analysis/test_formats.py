@@ -2,6 +2,7 @@ import csv
 import html
 import io
 import json
+import re
 from itertools import product
 
 import pytest
@@ -12,7 +13,7 @@ from rich.cells import cell_len
 
 from tinygpt.analysis.verdicts.comparison import COLUMNS, compare
 from tinygpt.reports.recipe_files import write_recipes
-from tinygpt.reports.text.comparison import as_csv, as_json, as_markdown, as_terminal
+from tinygpt.reports.text.comparison import as_csv, as_json, as_latex, as_markdown, as_terminal
 from tinygpt.reports.text.formatting import markdown_text, number_text, visible
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import recipe_names, resolve
@@ -65,6 +66,21 @@ def test_names_stay_text_in_markdown(sweeps, name):
     assert f"<td>{html.escape(visible(name))}</td>\n<td>4</td>" in page
     assert f"<strong>recipe={html.escape(visible(name))}, width=4 leads on" in page
     assert page.count("<tr>") == 3 + 2  # The groups, then the verdict.
+
+
+def test_names_stay_text_in_latex(sweeps):
+    text = as_latex(comparison_of(sweeps, r"[a]_b & 5% \input{x} ^5c ~#$ --<|>"))
+    name = (
+        r"{[}a{]}\_b \& 5\% \textbackslash{}input\{x\} \textasciicircum{}5c \textasciitilde{}\#\$ "
+        r"-{}-\textless{}\textbar{}\textgreater{}"
+    )
+    assert rf"    {name} & 4 & leader & 2.1500 & " in text
+    assert rf"\caption{{validation\_loss on {name} (lower is better)}}" in text
+    assert text.isascii() and r"\input" not in text and " & $-$" in text
+    tables = re.findall(r"\\begin{tabular}{(\w+)}(.*?)\\end{tabular}", text, re.DOTALL)
+    assert [body.count(r"\\") for _, body in tables] == [3, 2]
+    for columns, body in tables:
+        assert {row.count(" & ") + 1 for row in body.split(r"\\")[:-1]} == {len(columns)}
 
 
 @given(st.text("\\`*_[]()<>|&~!#$:/;amp w.\n"))

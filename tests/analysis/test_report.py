@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from tinygpt.analysis.verdicts.comparison import compare
 from tinygpt.reports.html import charts
+from tinygpt.reports.html.figures import write_figures
 from tinygpt.reports.html.page import render_report
 from tinygpt.reports.html.renderer import Renderer
 from tinygpt.reports.text.parts import parts_of
@@ -151,6 +152,20 @@ def test_sweeps_with_little_to_show(renderer, sweeps, losses, words):
     selection = sweeps.add(losses).selection()
     assert words in render_report(selection, renderer)
     assert ElementTree.fromstring(renderer.draw(charts.loss_curves_chart(selection))).tag.endswith("svg")
+
+
+def test_every_chart_becomes_a_figure_with_its_names_as_text(renderer, nightly, tmp_path):
+    folder = tmp_path / "figures"
+    folder.mkdir()
+    (edited := folder / "seeds-script-alert-1-script-e-1.svg").write_text("edited")
+    paths = write_figures(nightly, compare(nightly), renderer, folder)
+    page = render_report(nightly, SimpleNamespace(draw=lambda chart: "<svg></svg>"))
+    assert len(paths) == 2 * (page.count('class="chart"') + page.count('class="rows"'))
+    assert edited in paths and (folder / "figures.earlier-1" / edited.name).read_text() == "edited"
+    for svg, pdf in zip(paths[::2], paths[1::2], strict=True):
+        assert svg.parent == folder and pdf.read_bytes().startswith(b"%PDF")
+        if not svg.name.startswith("ranges"):
+            assert NAME.replace("\x07", "\\x07") in "".join(ElementTree.parse(svg).getroot().itertext())
 
 
 def test_a_group_that_blew_up_is_named_and_flattens_no_chart(renderer, sweeps):

@@ -52,7 +52,7 @@ def compare(
     baseline: BaselineOption = None,
     margin: MarginOption = None,
     form: Annotated[
-        str | None, Option("--format", metavar="F", help="table (the default), markdown, csv or json.")
+        str | None, Option("--format", metavar="F", help="table (the default), markdown, latex, csv or json.")
     ] = None,
     save_recipes: Annotated[
         Path | None,

@@ -24,7 +24,7 @@ _SWEEP_FILE = """\
 name = {name}
 recipe = {recipe}  # everything but the model: the tokenizer, batches, optimizer and schedule
 corpora = [{corpus}]
-seeds = "0-5"
+seeds = "0-7"
 
 [model]
 kind = "model.py:Net"

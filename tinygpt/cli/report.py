@@ -30,6 +30,9 @@ _LARGEST_SAMPLED = 5_000_000
 def report(
     sweeps: SweepsArgument = None,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")] = Path("report.html"),
+    figures: Annotated[
+        Path | None, Option("--figures", metavar="DIR", help="Also write each chart there, as SVG and PDF.")
+    ] = None,
     by: ByOption = None,
     where: WhereOption = None,
     metric: MetricOption = None,
@@ -44,6 +47,7 @@ def report(
     Example: tinygpt report contexts --output contexts.html
     """
     from tinygpt.analysis.verdicts.stored_sweeps import select_and_compare
+    from tinygpt.reports.html.figures import write_figures
     from tinygpt.reports.html.page import render_report
     from tinygpt.reports.html.renderer import Renderer
     from tinygpt.settings.own_code import TABLES
@@ -58,6 +62,8 @@ def report(
             with output.open("rb") as file:
                 if (start := file.read(2**16)) and _REPORT_MARK not in start:
                     raise InputError(f"--output {output} exists, and is not a report. Choose another file.")
+    if figures and (figures := figures.expanduser().absolute()).exists() and not figures.is_dir():
+        raise InputError(f"--figures {figures} is a file. Give a folder.")
     opened = Store.existing(store)
     selection, found = select_and_compare(opened, sweeps, by, where, metric, baseline, margin, maximize)
     selection = with_sweep_files(opened, selection)
@@ -75,6 +81,7 @@ def report(
 
     with Renderer() as renderer:
         page = render_report(selection, renderer, found, write_sample).encode(errors="replace")
+        saved = list(map(str, write_figures(selection, found, renderer, figures))) if figures else []
     try:
         if output.exists() and not output.is_file():
             output.write_bytes(page)  # A pipe or a device must not be replaced.
@@ -82,7 +89,8 @@ def report(
             write_whole(output.resolve(), page)
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}. Choose another --output.") from None
-    print(json.dumps([{"sweep": selection.title, "output": str(output)}]) if as_json else output)
+    written = {"sweep": selection.title, "output": str(output)} | ({"figures": saved} if figures else {})
+    print(json.dumps([written]) if as_json else "\n".join([str(output), *saved]))
 
 
 def _sample(run_id: str, store: str | None) -> str | None:

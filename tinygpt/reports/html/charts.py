@@ -29,7 +29,7 @@ _INK, _FAINT = "#222b35", "#5d6875"
 _WIDTH, _HEIGHT = 350, 250
 _MOST_STEPS = 50
 _MOST_PICTURED = 4
-_STYLE = {
+STYLE = {
     "font": "Helvetica, Arial, sans-serif",
     "background": "white",
     "aria": False,
@@ -60,7 +60,7 @@ LARGE_AS_POWERS = "datum.label && datum.value >= 1e9 ? replace(format(datum.valu
 
 def _with_data(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> Chart:
     """The rows are added after Altair has built its JSON, since Altair would check and copy each one."""
-    return chart.to_dict(validate=False) | {"datasets": {"rows": list(data)}, "config": _STYLE}
+    return chart.to_dict(validate=False) | {"datasets": {"rows": list(data)}, "config": STYLE}
 
 
 def panel(chart: alt.TopLevelMixin, data: Sequence[Mapping[str, Any]]) -> Chart:

@@ -54,21 +54,27 @@ def render_report(
 
     `write_sample` gives text from a run id, for runs that kept none. That takes PyTorch, so it is not the default.
     """
-    comparison = comparison or compare(selection)
-    parts = parts_of(comparison)
-    drawn = [part for part in parts if part.charted][: _MOST["texts"]]
-    sound = [group for group in comparison.groups if group.completed and not group.blown_up]
-    ranges = envelope(selection, sound or comparison.groups)
-    colours = {row["runs"]: part.colour(row) for part in parts for row in part.rows}
-
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"visible": visible, "counted": counted}
     environment.filters["with_code"] = _with_code
     environment.filters["breakable"] = lambda text: Markup("_<wbr>").join(text.split("_"))
     environment.filters["svg"] = lambda chart: Markup(renderer.draw(chart) or "")
+    template = environment.from_string(_resource("report_parts.html") + _resource("report.html"))
+    return template.render(page_contents(selection, comparison or compare(selection), write_sample))
+
+
+def page_contents(
+    selection: Selection, comparison: Comparison, write_sample: Callable[[str], str | None] | None = None
+) -> dict[str, Any]:
+    """All that the template shows, with its charts not yet drawn."""
+    parts = parts_of(comparison)
+    drawn = [part for part in parts if part.charted][: _MOST["texts"]]
+    sound = [group for group in comparison.groups if group.completed and not group.blown_up]
+    ranges = envelope(selection, sound or comparison.groups)
+    colours = {row["runs"]: part.colour(row) for part in parts for row in part.rows}
     sweeps = len(selection.plans)
     detailed = min(sweeps, selection.detailed_sweeps or sweeps)
-    return environment.from_string(_resource("report_parts.html") + _resource("report.html")).render(
+    return dict(
         style=Markup(_resource("report.css")),
         comparison=comparison,
         totals=comparison.table.select(pl.col("completed", "diverged", "planned").sum()).row(0, named=True),

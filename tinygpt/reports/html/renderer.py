@@ -1,4 +1,4 @@
-"""Drawing charts as SVG, in a child process.
+"""Drawing charts as SVG and PDF, in a child process.
 
 The renderer is a JavaScript engine. Where it cannot start, as under `ulimit -v`, it aborts its whole process.
 """
@@ -28,11 +28,18 @@ class Renderer:
         self._child.end()
 
     def draw(self, chart: Chart) -> str | None:
+        svg: str | None = self._convert("vegalite_to_svg", json.dumps(chart), allowed_base_urls=[])
+        return svg
+
+    def as_pdf(self, svg: str) -> bytes | None:
+        pdf: bytes | None = self._convert("svg_to_pdf", svg)
+        return pdf
+
+    def _convert(self, function: str, text: str, **options: Any) -> Any:
         if self._has_failed:
             return None
         with suppress(ChildLost, ValueError):
-            draw = "vl_convert:vegalite_to_svg"
-            return str(self._child.call(draw, json.dumps(chart), allowed_base_urls=[], patience=_CHART_SECONDS))
+            return self._child.call(f"vl_convert:{function}", text, **options, patience=_CHART_SECONDS)
         self._has_failed = True
         _log.warning(
             "the charts could not be drawn, so the report has only text and tables. If `ulimit -v` limits this "

@@ -1,4 +1,4 @@
-"""A comparison as text: for a terminal, or as Markdown, CSV or JSON.
+"""A comparison as text: for a terminal, or as Markdown, LaTeX, CSV or JSON.
 
 The tables for people list the best first, with a column for each axis. Each text has two, its groups and its verdicts,
 since one would be too wide.
@@ -16,7 +16,7 @@ from tinygpt.analysis.verdicts.costs import is_uneven, ratio_text
 from tinygpt.analysis.verdicts.tuning import unsearched_rate
 from tinygpt.reports.text.formatting import number_text, spreadsheet_text
 from tinygpt.reports.text.parts import Part, Row, is_baseline, parts_of
-from tinygpt.reports.text.terminal import Passage, Table, markdown_page, terminal_page
+from tinygpt.reports.text.terminal import Passage, Table, latex_page, markdown_page, terminal_page
 from tinygpt.reports.text.verdict_sentences import who_leads
 
 _WORDS = ("standing", "best run", "verdict", "paired")
@@ -44,6 +44,10 @@ def as_markdown(comparison: Comparison) -> str:
     return markdown_page(_contents(comparison))
 
 
+def as_latex(comparison: Comparison) -> str:
+    return latex_page(_contents(comparison))
+
+
 def as_csv(comparison: Comparison) -> str:
     names = [
         pl.Series(key, [name and spreadsheet_text(name) for name in comparison.table[key]], pl.String)
@@ -59,7 +63,7 @@ def as_json(comparison: Comparison) -> str:
     return json.dumps(rows, indent=2, allow_nan=False)
 
 
-WRITERS = {"table": as_terminal, "markdown": as_markdown, "csv": as_csv, "json": as_json}
+WRITERS = {"table": as_terminal, "markdown": as_markdown, "latex": as_latex, "csv": as_csv, "json": as_json}
 
 
 def _axis_columns(comparison: Comparison, groups: Sequence[Group]) -> tuple[list[str], list[list[str]]]:

@@ -1,4 +1,4 @@
-"""Formatting names and numbers, and escaping users' text for terminals, Markdown and spreadsheets."""
+"""Formatting names and numbers, and escaping users' text for terminals, Markdown, LaTeX and spreadsheets."""
 
 import re
 import unicodedata
@@ -6,6 +6,26 @@ import unicodedata
 SAMPLED = "Ranges are sampled, not proved: other inputs can give larger values."
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_LATEX = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "#$%&_{}"},
+        **{character: f"{{{character}}}" for character in "[]*"},  # After \\ or \item, these would be its options.
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "`": r"\textasciigrave{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        '"': r"\texttt{\char34}",
+        "±": r"$\pm$",
+        "×": r"$\times$",
+        "−": "$-$",
+        "≤": r"$\le$",
+        "≥": r"$\ge$",
+        "≈": r"$\approx$",
+    }
+)
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
@@ -23,6 +43,11 @@ def _is_control(character: str) -> bool:
 
 def markdown_text(text: str) -> str:
     return _MARKDOWN.sub(lambda found: f"\\{found[0]}", visible(text))
+
+
+def latex_text(text: str) -> str:
+    """Escape text for LaTeX. A doubled sign is kept apart, since -- would become a dash and '' a quotation mark."""
+    return re.sub(r"([-',])(?=\1)", r"\1{}", visible(text).translate(_LATEX))
 
 
 def spreadsheet_text(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The layout of results. They are a list of passages and tables, which a terminal and Markdown each show their way.
+"""The layout of results. They are a list of passages and tables, which a terminal, Markdown and LaTeX each show.
 
 The report draws the same tables (`html/report_parts.html`). Users' text is escaped here, so callers pass it as it is.
 """
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
 
-from tinygpt.reports.text.formatting import markdown_text, visible
+from tinygpt.reports.text.formatting import latex_text, markdown_text, visible
 
 WIDTH = 80
 _NARROWEST = 4
@@ -33,6 +33,11 @@ class Passage(NamedTuple):
     def as_markdown(self) -> list[str]:
         lines = [line for sentence in self.sentences for line in (f"**{markdown_text(sentence)}**", "")]
         return lines + [f"- {markdown_text(bullet)}" for bullet in self.bullets]
+
+    def as_latex(self) -> list[str]:
+        lines = [line for sentence in self.sentences for line in (latex_text(sentence), "")]
+        items = [rf"  \item {latex_text(bullet)}" for bullet in self.bullets]
+        return lines + [r"\begin{itemize}", *items, r"\end{itemize}"] * bool(items)
 
 
 class Table(NamedTuple):
@@ -86,6 +91,25 @@ class Table(NamedTuple):
         remark = ["", markdown_text(self.remark)] if self.remark else []
         return [markdown_text(self.caption), "", header, f"|{rules}", *rows, *remark]
 
+    def as_latex(self) -> list[str]:
+        """A floating table, without the ids of runs, which would not fit on a page."""
+        places = [place for place, heading in enumerate(self.header) if place < self.names or heading != "best run"]
+
+        def cell(row: Sequence[str], place: int) -> str:
+            text = latex_text(row[place])
+            return re.sub(r"(?<!\S)-", "$-$", text) if self.is_number(place) else text
+
+        header, *rows = (rf"    {' & '.join(cell(row, at) for at in places)} \\" for row in (self.header, *self.rows))
+        return [
+            r"\begin{table}[htbp]",
+            r"  \centering\small",
+            rf"  \caption{{{latex_text('. '.join(filter(None, [self.caption, self.remark])))}}}",
+            rf"  \begin{{tabular}}{{{''.join('r' if self.is_number(place) else 'l' for place in places)}}}",
+            *(r"    \toprule", header, r"    \midrule", *rows, r"    \bottomrule"),
+            r"  \end{tabular}",
+            r"\end{table}",
+        ]
+
 
 def terminal_page(blocks: Iterable[Passage | Table]) -> str:
     return "\n\n".join(filter(None, ("\n".join(block.as_terminal()) for block in blocks)))
@@ -93,6 +117,11 @@ def terminal_page(blocks: Iterable[Passage | Table]) -> str:
 
 def markdown_page(blocks: Iterable[Passage | Table]) -> str:
     return "\n\n".join(filter(None, ("\n".join(block.as_markdown()).rstrip() for block in blocks)))
+
+
+def latex_page(blocks: Iterable[Passage | Table]) -> str:
+    parts = ("\n".join(block.as_latex()).rstrip() for block in blocks)
+    return "\n\n".join([r"% Needs \usepackage{booktabs}", *filter(None, parts)])
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, right: Collection[str] = ()) -> None:
