@@ -2,12 +2,14 @@
 
     python benchmarks/calibration.py                  seeded simulations
     python benchmarks/calibration.py --split SWEEP    one group of real runs, split in two at random
+    python benchmarks/calibration.py --paired SWEEP   real arms against the first, less their mean differences
 
 The tables are Markdown, and docs/statistics.md sums them up.
 """
 
 import argparse
 import math
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -47,6 +49,39 @@ def constant(random):
 
 def mirrored(noise):
     return lambda random: -noise(random)
+
+
+def shared(noise, size):
+    """Two sides with normal noise in common, of which the second also has this much of its own."""
+
+    def draw(random):
+        common = normal(random)
+        return [common, common + size * noise(random)]
+
+    return draw
+
+
+def correlated(noise, correlation):
+    def draw(random):
+        common = math.sqrt(correlation) * noise(random)
+        return [common + math.sqrt(1 - correlation) * noise(random) for _ in range(2)]
+
+    return draw
+
+
+def in_steps(*differences):
+    """A count of right answers, which the second side's differs from by one of these."""
+
+    def draw(random):
+        counts = random.binomial(100, 0.9, MOST_SEEDS)
+        return [counts / 100, (counts + random.choice(differences, MOST_SEEDS)) / 100]
+
+    return draw
+
+
+def seldom(chance):
+    """Nearly constant, but for a jump on this share of the seeds."""
+    return lambda random: (random.random(MOST_SEEDS) < chance) - chance + 1e-3 * normal(random)
 
 
 def judge(group, baseline, seeds, *, paired=False, family=1, margin=0.0, head_start=0):
@@ -113,10 +148,21 @@ def simulate_errors(trials):
     ]:
         random = np.random.default_rng(0)
         show(name, false_calls(lambda: [noise(random) for noise in noises], trials, **options))  # noqa: B023
+    for name, draw in [
+        ("Normal, paired with correlation 0.7", correlated(normal, 0.7)),
+        ("Exponential, paired with correlation 0.7", correlated(skewed, 0.7)),
+        ("Paired, normal differences of a millionth of the spread", shared(normal, 1e-6)),
+        ("Paired, exponential differences of a millionth of the spread", shared(skewed, 1e-6)),
+        ("Paired accuracies that differ by one answer, either way", in_steps(-1, 1)),
+        ("Paired accuracies that differ by one answer or none", in_steps(-1, 0, 1)),
+    ]:
+        show(name, false_calls(partial(draw, np.random.default_rng(0)), trials, paired=True))
     show("*An ordinary t test, normal*", repeated_t_test(trials))
     random = np.random.default_rng(0)
     beyond = false_calls(lambda: [very_skewed(random), 3 * very_skewed(random)], trials)
     print(f"\nBeyond the method: log-normal (skew 6), one spread 3× the other, until decided: {beyond[-1]:.1%}")
+    beyond = false_calls(partial(shared(seldom(0.1), 1), np.random.default_rng(0)), trials, paired=True)
+    print(f"And a nearly constant paired gain, which a jump on one seed in ten cancels: {beyond[-1]:.1%}")
 
 
 def simulate_leaders(trials):
@@ -146,6 +192,9 @@ def simulate_power(trials):
         ("1 std", 1, 0, 0, "worse"),
         ("2 std", 2, 0, 0, "worse"),
         ("4 std", 4, 0, 0, "worse"),
+        ("0.5 std, paired with correlation 0.7", 0.5, 0.7, 0, "worse"),
+        ("1 std, paired with correlation 0.7", 1, 0.7, 0, "worse"),
+        ("1 std, paired with no correlation", 1, 1e-9, 0, "worse"),
         ("0.5 std, paired with correlation 0.9", 0.5, 0.9, 0, "worse"),
         ("None, margin 1 std: `equivalent`", 0, 0, 1, "equivalent"),
     ]:
@@ -177,14 +226,43 @@ def split_real_runs(sweep, store, trials):
     show("Real runs, baseline has 100 seeds throughout", false_calls(halves, trials, head_start=MOST_SEEDS))
 
 
+def pair_real_runs(sweep, store, trials):
+    """Seeds are drawn with replacement, so the true difference is exactly that of the sweep's means."""
+    base, *others = compare(select(Store.existing(store), [sweep])).groups
+    random, arms = np.random.default_rng(0), {}
+    for group in others:
+        mine, theirs = np.array([(group.scores[seed], loss) for seed, loss in base.scores.items()]).T
+        arms[group.label] = np.array([theirs, mine - (gaps := mine - theirs).mean()])
+        print(
+            f"{group.label}: {len(gaps)} seeds, std {theirs.std(ddof=1):.2g}, correlation "
+            f"{np.corrcoef(mine, theirs)[0, 1]:.2f}; differences: std {gaps.std(ddof=1):.2g}, skew "
+            f"{stats.skew(gaps):.1f}, excess kurtosis {stats.kurtosis(gaps):.1f}"
+        )
+
+    def drawn(sides):
+        return sides[:, random.integers(sides.shape[1], size=MOST_SEEDS)]
+
+    heading("No true difference")
+    for label, sides in arms.items():
+        show(f"Real runs, paired, {label}", false_calls(partial(drawn, sides), trials, paired=True))
+    print("\n| Median seeds to find half a std | Unpaired | Paired |\n|---|--:|--:|")
+    for label, sides in arms.items():
+        draws = [drawn(sides + np.array([[0], [sides[0].std() / 2]])).tolist() for _ in range(trials // 10)]
+        stops = (median(until_decided(mine, theirs, paired=it)[1] for theirs, mine in draws) for it in (False, True))
+        show(label, [], *(f"{it:.0f}" for it in stops))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--split", metavar="SWEEP")
+    parser.add_argument("--paired", metavar="SWEEP")
     parser.add_argument("--store")
     arguments = parser.parse_args()
     if arguments.split:
         split_real_runs(arguments.split, arguments.store, arguments.trials)
+    elif arguments.paired:
+        pair_real_runs(arguments.paired, arguments.store, arguments.trials)
     else:
         simulate_errors(arguments.trials)
         simulate_power(arguments.trials)

@@ -12,8 +12,8 @@ import numpy as np
 
 from tinygpt.analysis.scaling.fit import COEFFICIENTS, fit
 from tinygpt.analysis.scaling.law import Cost, Laws
-from tinygpt.analysis.scaling.points import Points
-from tinygpt.analysis.scaling.study import Questions, as_json, study
+from tinygpt.analysis.scaling.points import Observation, Points, gathered
+from tinygpt.analysis.scaling.study import Questions, as_json, judge_curves, study
 from tinygpt.system.hardware import processor
 
 TRUTH = Laws(*(np.array([value]) for value in (1.8, 480.0, 2100.0, 0.35, 0.37)))
@@ -46,6 +46,25 @@ def coverage(sizes: int, budgets: int, noise: float, trials: int) -> dict[str, f
     return {name: count / trials for name, count in covered.items()}
 
 
+def one_size(worth: float, noise: float, lengths: np.ndarray, name: str, random: np.random.Generator, shared) -> Points:
+    """Runs in which each token is worth this many. `shared` has the noise that all runs of each seed have."""
+    rows = []
+    for tokens in lengths:
+        losses = TRUTH.loss(1e7, worth * tokens) * np.exp(noise * (shared + random.normal(size=len(shared))) / 2**0.5)
+        rows.append(Observation(1e7, tokens, 6e7 * tokens, dict(enumerate(losses))))
+    return gathered(None, name, rows)
+
+
+def curve_coverage(lengths: int, factor: float, seeds: int, noise: float, trials: int) -> np.ndarray:
+    """How often the intervals at the highest, middle and lowest loss hold a true saving of 1.5."""
+    random, tokens, covered = np.random.default_rng(0), 1e8 * factor ** np.arange(lengths), np.zeros(3)
+    for _ in range(trials):
+        shared = random.normal(size=seeds)
+        found = judge_curves(*(one_size(worth, noise, tokens, "", random, shared) for worth in (1, 1.5)))
+        covered += [it.low <= 1.5 <= it.high for it in (found.at_smallest, found.at_middle, found.at_largest)]
+    return covered / trials
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=200)
@@ -58,6 +77,10 @@ def main() -> None:
     for sizes, budgets, noise in [(5, 3, 0.003), (8, 5, 0.01)]:
         shares = " | ".join(f"{it:.0%}" for it in coverage(sizes, budgets, noise, trials).values())
         print(f"| {sizes} × {budgets} | {noise:.1%} | {shares} |", flush=True)
+    print(f"\n| One size: lengths, factor apart, seeds | Highest loss | Middle | Lowest |\n|---|{'--:|' * 3}")
+    for design in [(3, 2, 3), (3, 2, 8), (4, 2, 4), (3, 4, 4), (3, 4, 16)]:
+        shares = " | ".join(f"{it:.0%}" for it in curve_coverage(*design, 0.005, 2 * trials))
+        print(f"| {', '.join(map(str, design))} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":

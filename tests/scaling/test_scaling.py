@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks.scaling import TRUTH, coverage, grid, simulated
+from benchmarks.scaling import TRUTH, coverage, curve_coverage, grid, one_size, simulated
 from tests.rigs.stores import sweep_here, table
 from tinygpt.analysis.grouping.selection import select
 from tinygpt.analysis.scaling.fit import fit
@@ -89,6 +89,78 @@ def test_a_verdict_across_scale(changes, noise, expected):
     shown = " ".join(as_terminal(found, Questions()).split())
     assert shown.startswith(f"seed 1 against seed 0: {expected[0]}.")
     assert expected[2] is None or f"seed {int(expected[2] < 1)} needs 2 (" in shown
+    assert verdict["loss"] == pytest.approx(TRUTH.frontier(1e19, Cost())[0], rel=0.01)
+    assert f"For a loss of {verdict['loss']:.4f}" in shown
+
+
+def curves(worth, seeds=4, lengths=(1e8, 2e8, 4e8, 8e8), noise=1e-4):
+    random = np.random.default_rng(0)
+    return [one_size(it, noise, lengths, f"arm={it}", random, np.zeros(seeds)) for it in (1, worth)]
+
+
+@pytest.mark.parametrize(("worth", "word"), [(1.5, "better"), (0.7, "worse")])
+def test_one_size_at_several_lengths_gives_the_saving_and_the_loss_that_it_is_for(worth, word):
+    [verdict] = as_json(study(curves(worth), "loss"), Questions())["verdicts"]
+    assert (verdict["verdict"], verdict["trend"]) == (word, "holds")
+    assert [verdict[f"saving{at}"] for at in ("", "_at_smallest", "_at_largest")] == pytest.approx([worth] * 3, 0.005)
+    assert verdict["loss"] == pytest.approx(TRUTH.loss(1e7, verdict["flops"] / 6e7)[0], rel=1e-3)
+
+
+def test_the_saving_at_one_size_has_an_honest_interval_or_none():
+    assert curve_coverage(3, 2, 3, 0.005, trials=100).min() >= 0.9
+    lone = study(curves(1.5, seeds=1), "loss")
+    assert lone.verdicts[0].verdict == "undecided" and "no interval" in as_terminal(lone, Questions())
+    json.dumps(as_json(lone, Questions()), allow_nan=False)
+    with pytest.raises(InputError, match="need a law"):
+        as_json(lone, Questions([1e20]))
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        (curves(1.5, lengths=(1e8, 2e8)), "3 or more lengths"),
+        (curves(20), "no loss in common"),
+        (curves(1.5, noise=1), "does not fall"),
+    ],
+)
+def test_curves_that_give_no_saving_say_what_to_add(groups, message):
+    with pytest.raises(InputError, match=message):
+        study(groups, "loss")
+
+
+def test_arms_of_one_size_get_a_saving_from_the_command_and_in_the_report(tmp_path, tinygpt_here):
+    rates = {"arms.slow.optimizer.learning_rate": 0.002, "arms.fast.optimizer.learning_rate": 0.004}
+    sweep_here(store := str(tmp_path / "store"), "0-2", **rates, **{"grid.training.steps": [8, 16, 32, 64]})
+    found = json.loads(tinygpt_here("scaling", "--by", "arm", "--json", "--store", store).stdout)
+    [verdict] = found["verdicts"]
+    assert (verdict["group"], verdict["verdict"], found["fits"]) == ("arm=fast", "better", [])
+    assert 1.5 < verdict["saving"] < 2.5 and [it["runs"] for it in found["curves"]] == [12, 12]
+    page = render_report(select(Store(store), []), SimpleNamespace(draw=lambda chart: "<svg></svg>"))
+    section = page.partition('id="scaling"')[2].partition("</section>")[0]
+    assert section.count("<svg>") == 1 and f"For a validation_loss of {verdict['loss']:.4f}" in section
+
+
+@pytest.mark.parametrize("columns", ["N,D", "C,N", "D,C", "C,N,D", "flops,parameters"])
+def test_a_table_has_any_two_of_size_tokens_and_flops_and_may_have_diverged_rows(tmp_path, columns):
+    clean = simulated(*grid(5, 3), 0, 0)
+    values = {"N": clean.parameters, "D": clean.tokens, "C": clean.flops}
+    values |= {"flops": clean.flops, "parameters": clean.parameters}
+    rows = [",".join(map(str, row)) for row in zip(*map(values.get, columns.split(",")), clean.losses, strict=True)]
+    lost = [f"{rows[0].rpartition(',')[0]},{loss}" for loss in ("NaN", "inf", "")]
+    (tmp_path / "runs.csv").write_text("\n".join([f"{columns},loss", *lost, *rows]))
+    found = as_json(study(table_points(tmp_path / "runs.csv"), "loss"), Questions())
+    assert (found["runs"], found["alpha"], found["B"]) == pytest.approx((15, 0.35, 2100), rel=1e-3)
+    assert "Skipped 3 rows that diverged or gave no loss: lines 2; 3; 4." in found["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("N,loss\n1,2", "two of parameters"), ("N,C,loss\n1e6,300,2", "plain count"), ("N,D,loss\n1,2,nan", "no row")],
+)
+def test_a_table_that_lacks_something_is_refused(tmp_path, content, message):
+    (tmp_path / "runs.csv").write_text(content)
+    with pytest.raises(InputError, match=message):
+        table_points(tmp_path / "runs.csv")
 
 
 def test_a_point_far_from_the_law_is_named_and_widens_no_interval():

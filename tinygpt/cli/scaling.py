@@ -15,11 +15,11 @@ from tinygpt.system.errors import InputError
 def scaling(
     sweeps: SweepsArgument = None,
     table: Annotated[
-        str | None, Option(metavar="FILE", help="Fit a CSV file with the columns parameters, tokens and loss instead.")
+        str | None, Option(metavar="FILE", help="Fit a CSV file instead, with loss and two of N, D and C.")
     ] = None,
     by: Annotated[
         list[str] | None,
-        Option("--by", metavar="KEY", help="Fit each value of this key or column, and judge it against the first."),
+        Option("--by", metavar="KEY", help="Judge each value of this key or column against the first."),
     ] = None,
     where: WhereOption = None,
     metric: Annotated[
@@ -41,6 +41,8 @@ def scaling(
     store: StoreOption = None,
 ) -> None:
     """Fit a scaling law to runs of several sizes and budgets, check it, and predict larger runs.
+
+    With --by, say how much compute each value saves. One size at three lengths is enough for that.
 
     Example: tinygpt scaling sizes --by optimizer.kind --budget 1e13
     """

@@ -59,10 +59,10 @@ def _of_group(group: Group, stored: dict[str, dict[str, Any]], count: str) -> Po
         if (name := run.configuration.group_id) not in rows:
             size = run_size(row := stored[run.run_id])
             parameters = row["parameters"] if count == "all" else max(1, size.non_embedding_parameters)
-            rows[name] = Observation(parameters, row["tokens_seen"], size.flops, [])
+            rows[name] = Observation(parameters, row["tokens_seen"], size.flops, {})
             passes = max(passes, json.loads(row["extra"]).get("passes", 0))
-        rows[name].losses.append(run.metrics[metric])
-    worst_first = sorted(rows.values(), key=lambda row: -geometric_mean(row.losses))
+        rows[name].losses[run.effective_seed] = run.metrics[metric]
+    worst_first = sorted(rows.values(), key=lambda row: -geometric_mean(row.losses.values()))
     best, notes = {row[:2]: row for row in worst_first}, []
     if len(best) < len(rows):
         notes.append(

@@ -1,6 +1,6 @@
 """What a law is fitted to: a loss for each size and number of tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from tinygpt.analysis.scaling.law import Floats
 
 SAME_BUDGET = 1.1
 """Runs whose compute differs by less than this factor have the same budget."""
+_SAME_SIZE = 1.02
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,20 @@ class Points:
     losses: Floats
     runs: int
     notes: Sequence[str] = ()
+    by_seed: Sequence[Mapping[int, float]] = ()
+    """Each point's losses, unless `only` has left points out."""
+
+    @property
+    def has_one_size(self) -> bool:
+        return len(self.parameters) > 0 and bool(self.parameters.max() < _SAME_SIZE * self.parameters.min())
 
     @property
     def name(self) -> str:
         return " on ".join(filter(None, [self.group, self.corpus])) or "the runs"
 
     def only(self, kept: Any) -> "Points":
-        return replace(
-            self, **{name: getattr(self, name)[kept] for name in ("parameters", "tokens", "flops", "losses")}
-        )
+        columns = {name: getattr(self, name)[kept] for name in ("parameters", "tokens", "flops", "losses")}
+        return replace(self, by_seed=(), **columns)
 
     def budgets(self) -> list[Any]:
         """The indices, by rising size, of each set of three or more points that have about the same compute."""
@@ -50,14 +56,20 @@ class Observation(NamedTuple):
     parameters: float
     tokens: float
     flops: float
-    losses: list[float]
+    losses: dict[int, float]
+    """By seed."""
 
 
 def gathered(corpus: str | None, group: str, rows: Iterable[Observation], notes: Sequence[str] = ()) -> Points:
     ordered = sorted(rows)  # So that the order of a table's rows moves no interval.
-    columns = np.array([(*row[:3], geometric_mean(row.losses)) for row in ordered], float).reshape(-1, 4).T
+    columns = np.array([(*row[:3], geometric_mean(row.losses.values())) for row in ordered], float).reshape(-1, 4).T
     parameters, tokens, flops, losses = columns
-    return Points(corpus, group, parameters, tokens, flops, losses, sum(len(row.losses) for row in ordered), notes)
+    by_seed = [row.losses for row in ordered]
+    points = Points(corpus, group, parameters, tokens, flops, losses, sum(map(len, by_seed)), notes, by_seed)
+    if not points.has_one_size:
+        return points
+    order = np.argsort(flops)  # A size that was worked out from rounded FLOPs varies a little.
+    return replace(points.only(order), by_seed=[by_seed[place] for place in order])
 
 
 def flops_text(flops: float, digits: int = 2) -> str:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygpt.analysis.scaling import curves
 from tinygpt.analysis.scaling.fit import COEFFICIENTS, Estimate, Fit, fit
 from tinygpt.analysis.scaling.points import SAME_BUDGET, Points, flops_text
+from tinygpt.analysis.verdicts.caveats import listed
 from tinygpt.system.errors import InputError
 
 FARTHEST_REACH = 100
@@ -18,13 +20,15 @@ STEADY = 1.25
 
 @dataclass(frozen=True)
 class Verdict:
-    """How many times less compute a group needs than the baseline for the same loss, each at its best size."""
+    """How many times less compute a group needs than the baseline for the same loss."""
 
     corpus: str | None
     group: str
     baseline: str
-    flops: tuple[float, float]
-    """The range of compute that both were trained over. The losses are the baseline's at these budgets."""
+    flops: Sequence[float]
+    """The baseline's compute at the bottom, middle and top of the range that both cover."""
+    losses: Sequence[float]
+    """The baseline's losses there, which the savings are for."""
     at_smallest: Estimate
     at_middle: Estimate
     at_largest: Estimate
@@ -45,54 +49,67 @@ class Verdict:
         return "grows" if (self.change.low > 1) == (self.at_middle.value >= 1) else "shrinks"
 
 
-def judge(baseline: Fit, other: Fit) -> Verdict | None:
-    """None if the two share no range of compute."""
+def judge(baseline: Fit, other: Fit) -> Verdict:
+    """Each at its best size. Raises InputError if the two share no range of compute."""
     low, high = (
         max(it.points.flops.min() for it in (baseline, other)),
         min(it.points.flops.max() for it in (baseline, other)),
     )
     if high < SAME_BUDGET * low:
-        return None
-    savings = [
-        flops / other.laws.flops_for(baseline.laws.frontier(flops, baseline.cost), other.cost, flops)
-        for flops in (low, np.sqrt(low * high), high)
-    ]
+        raise InputError(f"{other.points.name} shares no range of compute with {baseline.points.group}.")
+    budgets = np.geomspace(low, high, 3).tolist()
+    losses = [baseline.laws.frontier(flops, baseline.cost) for flops in budgets]
+    savings = [it / other.laws.flops_for(loss, other.cost, it) for it, loss in zip(budgets, losses, strict=True)]
     # A resample that never reaches the loss has a saving of 0.
     change = savings[2] / np.maximum(savings[0], 1e-30)
-    estimates = map(Estimate.of, [*savings, change])
-    return Verdict(
-        other.points.corpus, other.points.group, baseline.points.group, (float(low), float(high)), *estimates
-    )
+    names = other.points.corpus, other.points.group, baseline.points.group
+    return Verdict(*names, budgets, [float(it[0]) for it in losses], *map(Estimate.of, [*savings, change]))
+
+
+def judge_curves(baseline: Points, other: Points) -> Verdict:
+    """Each at its one size. Raises InputError if the two have no loss in common."""
+    losses = curves.common_losses(baseline, other)
+    budgets = np.exp(curves.flops_for(baseline, losses)).tolist()
+    savings = curves.savings(baseline, other, losses)
+    return Verdict(other.corpus, other.group, baseline.group, budgets, losses.tolist(), *savings)
 
 
 @dataclass
 class Study:
     metric: str
     fits: list[Fit] = field(default_factory=list)
+    curves: list[Points] = field(default_factory=list)
+    """The groups of one size, which are compared without a law."""
     verdicts: list[Verdict] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """Why a group has no fit or no verdict."""
+    """Why a group has no fit or no verdict, and what makes a curve doubtful."""
 
 
 def study(groups: Sequence[Points], metric: str) -> Study:
-    """Fit each group, and judge it against the first on its text. Raises InputError if none can be fitted."""
-    found, baselines = Study(metric), dict[str | None, Fit]()
+    """Judge each group against the first on its text. Raises InputError if that gives neither a law nor a verdict.
+
+    Where each of a text's groups has one size their curves are compared, and otherwise their laws.
+    """
+    found, fits, firsts = Study(metric), dict[str | None, Fit](), dict[str | None, Points]()
     for seed, points in enumerate(groups):
+        its = [it for it in groups if it.corpus == points.corpus and it.runs]
         try:
-            found.fits.append(each := fit(points, seed))
+            if points.runs and len(its) > 1 and all(it.has_one_size for it in its):
+                curves.check_curve(points)
+                found.curves.append(points)
+                if (first := firsts.setdefault(points.corpus, points)) is not points:
+                    found.verdicts.append(judge_curves(first, points))
+            else:
+                found.fits.append(each := fit(points, seed))
+                if (baseline := fits.setdefault(points.corpus, each)) is not each:
+                    found.verdicts.append(judge(baseline, each))
         except InputError as error:
             found.notes.append(str(error))
-            continue
-        if (baseline := baselines.setdefault(points.corpus, each)) is each:
-            continue
-        if verdict := judge(baseline, each):
-            found.verdicts.append(verdict)
-        else:
-            found.notes.append(f"{points.name} shares no range of compute with {baseline.points.group}.")
-    if not found.fits:
-        if len(groups) > 1 and all(it.group and len(set(it.parameters)) == 1 for it in groups):
-            raise InputError("--by fits each of its values apart, and each has only one size. Leave it out.")
+    if not (found.fits or found.verdicts):
         raise InputError(*found.notes or ["there are no runs to fit a scaling law to"])
+    found.notes += [f"{it.name}: {note}" for it in found.curves for note in it.notes]
+    if lone := [it.name for it in found.curves if min(map(len, it.by_seed)) < 2]:
+        found.notes.append(f"One run at a length gives no interval and no verdict: {listed(lone)}. Add seeds.")
     return found
 
 
@@ -119,6 +136,10 @@ class Questions:
             raise InputError("a prediction for a number of tokens also needs a size. Add --parameters.")
         return asked
 
+    def check_answerable(self, found: Study) -> None:
+        if (self.budgets or self.parameters) and not found.fits:
+            raise InputError("--budget and --parameters need a law, and runs of one size give none. Leave them out.")
+
     def budgets_for(self, found: Fit) -> Sequence[float]:
         """By default, the largest that was trained and four times that."""
         largest = float(f"{found.points.flops.max():.2g}")
@@ -142,6 +163,7 @@ class Questions:
 
 def as_json(found: Study, questions: Questions) -> dict[str, Any]:
     """The study as JSON values. Where there is one fit, its keys are also at the top."""
+    questions.check_answerable(found)
 
     def spread(estimates: dict[str, Estimate]) -> dict[str, float | None]:
         return {key: value for name, it in estimates.items() for key, value in it.as_json(name).items()}
@@ -163,9 +185,15 @@ def as_json(found: Study, questions: Questions) -> dict[str, Any]:
     ]
     verdicts = [
         {"corpus": it.corpus, "group": it.group, "baseline": it.baseline, "verdict": it.verdict, "trend": it.trend}
-        | {"smallest_flops": it.flops[0], "largest_flops": it.flops[1]}
+        | {"smallest_flops": it.flops[0], "largest_flops": it.flops[-1], "flops": it.flops[1]}
+        | dict(zip(("loss_at_smallest", "loss", "loss_at_largest"), it.losses, strict=True))
         | spread({"saving": it.at_middle, "saving_at_smallest": it.at_smallest, "saving_at_largest": it.at_largest})
         for it in found.verdicts
     ]
-    whole = {"metric": found.metric, "fits": fits, "verdicts": verdicts, "notes": found.notes}
+    points = [
+        {"corpus": it.corpus, "group": it.group, "runs": it.runs}
+        | {name: getattr(it, name).tolist() for name in ("tokens", "flops", "losses")}
+        for it in found.curves
+    ]
+    whole = {"metric": found.metric, "fits": fits, "curves": points, "verdicts": verdicts, "notes": found.notes}
     return (fits[0] if len(fits) == 1 else {}) | whole

@@ -1,19 +1,24 @@
 """The report's section on scaling: loss against compute, each budget's curve over size, and the fit's residuals."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import altair as alt
 import numpy as np
 
 from tinygpt.analysis.grouping.selection import Selection
+from tinygpt.analysis.scaling.curves import curve
 from tinygpt.analysis.scaling.fit import Fit
 from tinygpt.analysis.scaling.from_sweeps import sweep_points
-from tinygpt.analysis.scaling.points import flops_text
+from tinygpt.analysis.scaling.points import Points, flops_text
 from tinygpt.analysis.scaling.study import Questions, study
 from tinygpt.reports.html.charts import LARGE_AS_POWERS, empty_chart, fitted_scale, panel
 from tinygpt.reports.html.renderer import Chart
+from tinygpt.reports.text.formatting import visible
+from tinygpt.reports.text.parts import PALETTE
 from tinygpt.reports.text.scaling import answers, checks, coefficients_sentence, law_sentence, verdict_sentence
+from tinygpt.settings.resolve import LENGTHS
 from tinygpt.system.errors import InputError
 
 MOST_FITS = 4
@@ -24,20 +29,39 @@ _MOST_BUDGETS = 8
 
 
 def scaling_section(selection: Selection) -> dict[str, Any] | None:
-    """What the template needs. None unless the runs determine a law.
+    """What the template needs. None unless the runs determine a law, or arms of one size have several lengths.
 
     Arms are fitted apart where each has several sizes, and together where the arms are the sizes.
     """
-    if selection.runs["parameters"].n_unique() < 3 or selection.runs["tokens_seen"].n_unique() < 3:
+    has_lengths = any(key in LENGTHS for each in selection.configurations.values() for key in each.varied)
+    if selection.runs["tokens_seen"].n_unique() < 3 or not (has_lengths or selection.runs["parameters"].n_unique() > 2):
         return None
+    studies = []
     for by in (["arm"], []):
-        try:
-            found = study(*sweep_points(selection, by))
-        except InputError:
-            continue
-        fits = [fit_part(fit, found.metric) for fit in found.fits[:MOST_FITS]]
-        return {"sentences": [*map(verdict_sentence, found.verdicts), *found.notes], "fits": fits}
-    return None
+        with suppress(InputError):
+            studies.append(study(*sweep_points(selection, by)))
+            if studies[-1].fits:
+                break
+    if not studies or not ((found := studies[-1]).fits or has_lengths):
+        return None
+    parts = [fit_part(fit, found.metric) for fit in found.fits[:MOST_FITS]]
+    for text in list(dict.fromkeys(it.corpus for it in found.curves))[:MOST_FITS]:
+        parts.append(curves_part([it for it in found.curves if it.corpus == text], found.metric))
+    return {"sentences": [*(verdict_sentence(it, found.metric) for it in found.verdicts), *found.notes], "fits": parts}
+
+
+def curves_part(groups: Sequence[Points], metric: str) -> dict[str, Any]:
+    rows, names = [], [visible(it.group) for it in groups[: len(PALETTE)]]
+    for name, points in zip(names, groups, strict=False):
+        flops, losses = np.exp(curve(points))
+        rows += _rows("dot", x=points.flops, y=points.losses, group=name) + _rows("line", x=flops, y=losses, group=name)
+    colour = alt.Color("group:N", title=None, scale=alt.Scale(domain=names, range=PALETTE))
+    return {
+        "name": groups[0].corpus,
+        "sentences": [],
+        "charts": [_drawn(rows, _log_axis("training FLOPs"), metric, colour, colours_lines=True)],
+        "caption": "One dot for each length. The saving is the distance from one curve to another, at one height.",
+    }
 
 
 def fit_part(fit: Fit, metric: str) -> dict[str, Any]:

@@ -48,22 +48,25 @@ def checks(fit: Fit, questions: Questions) -> Iterator[str]:
     yield from questions.warnings_for(fit)
 
 
-def verdict_sentence(verdict: Verdict) -> str:
+def verdict_sentence(verdict: Verdict, metric: str) -> str:
     """The factors are the compute of the one that is behind over that of the one ahead."""
     is_ahead = verdict.at_middle.value >= 1
     ahead, behind = (verdict.group, verdict.baseline) if is_ahead else (verdict.baseline, verdict.group)
 
     def factor(saving: Estimate) -> str:
         inverse = Estimate(*(1 / it if it else math.inf for it in (saving.value, saving.high, saving.low)))
-        return _with_interval(saving if is_ahead else inverse, "{:.3g}".format)
+        shown = saving if is_ahead else inverse
+        return f"{shown.value:.3g}" if shown[1:] == (0, math.inf) else _with_interval(shown, "{:.3g}".format)
 
     where = f" on {verdict.corpus}" if verdict.corpus else ""
     trend = _TRENDS[verdict.trend] if verdict.verdict != "undecided" else _TRENDS[verdict.trend].replace("lead", "gap")
-    smallest, largest = map(flops_text, verdict.flops)
+    smallest, middle, largest = map(flops_text, verdict.flops)
+    highest, loss, lowest = map(number_text, verdict.losses)
     return (
-        f"{verdict.group} against {verdict.baseline}{where}: {verdict.verdict}. For the same loss, {behind} needs "
-        f"{factor(verdict.at_middle)} times the compute of {ahead}. {trend}: that factor is "
-        f"{factor(verdict.at_smallest)} at {smallest} FLOPs, and {factor(verdict.at_largest)} at {largest}."
+        f"{verdict.group} against {verdict.baseline}{where}: {verdict.verdict}. For a {metric} of {loss}, which "
+        f"{verdict.baseline} reaches with {middle} FLOPs, {behind} needs {factor(verdict.at_middle)} times the compute "
+        f"of {ahead}. {trend}: that factor is {factor(verdict.at_smallest)} for {highest} ({smallest} FLOPs), and "
+        f"{factor(verdict.at_largest)} for {lowest} ({largest})."
     )
 
 
@@ -86,7 +89,14 @@ def coefficients_sentence(fit: Fit) -> str:
 
 
 def as_terminal(study: Study, questions: Questions) -> str:
-    blocks: list[Passage | Table] = [Passage([verdict_sentence(it)]) for it in study.verdicts]
+    questions.check_answerable(study)
+    blocks: list[Passage | Table] = [Passage([verdict_sentence(it, study.metric)]) for it in study.verdicts]
+    for points in study.curves:
+        columns = points.flops, points.tokens, points.losses, map(len, points.by_seed)
+        rows = [
+            [flops_text(c, 3), _count(d), number_text(loss), f"{n:,}"] for c, d, loss, n in zip(*columns, strict=True)
+        ]
+        blocks.append(Table(points.name, ["FLOPs", "tokens", study.metric, "runs"], rows))
     for fit in study.fits:
         name = [fit.points.name] if fit.points.group or fit.points.corpus else []
         rows = [[key, *(f"{it:.4g}" for it in fit.coefficient(key))] for key in COEFFICIENTS]
