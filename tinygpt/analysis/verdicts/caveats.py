@@ -19,7 +19,7 @@ from tinygpt.system.errors import counted
 
 Rows = Mapping[Group, Mapping[str, Any]]
 
-_MOST_NAMED = 4
+MOST_NAMED = 4
 _ADVISED_SEEDS = 8
 _GONE_WRONG = (RunStatus.DIVERGED, RunStatus.FAILED)
 _LENGTHS = {*LENGTHS, "training.max_steps"}
@@ -28,8 +28,8 @@ _LENGTHS = {*LENGTHS, "training.max_steps"}
 def listed(names: Iterable[str]) -> str:
     """Join the first few names for use in a sentence, and count the rest."""
     every = list(names)
-    rest = f"; and {len(every) - _MOST_NAMED:,} more" if every[_MOST_NAMED:] else ""
-    return "; ".join(every[:_MOST_NAMED]) + rest
+    rest = f"; and {len(every) - MOST_NAMED:,} more" if every[MOST_NAMED:] else ""
+    return "; ".join(every[:MOST_NAMED]) + rest
 
 
 def names_in_sentences(groups: Sequence[Group]) -> dict[Group, str]:

@@ -11,8 +11,9 @@ import polars as pl
 
 from tinygpt.analysis.grouping.conditions import as_text, shown
 from tinygpt.analysis.grouping.groups import Group
+from tinygpt.analysis.verdicts.caveats import MOST_NAMED
 from tinygpt.analysis.verdicts.comparison import Comparison
-from tinygpt.analysis.verdicts.costs import is_uneven, ratio_text
+from tinygpt.analysis.verdicts.costs import cost_phrase, is_uneven, ratio_text
 from tinygpt.analysis.verdicts.tuning import unsearched_rate
 from tinygpt.reports.text.formatting import number_text, spreadsheet_text
 from tinygpt.reports.text.parts import Part, Row, is_baseline, parts_of
@@ -124,7 +125,10 @@ def verdicts_table(part: Part) -> Table:
     costs = [heading for heading, key in _RATIO_HEADINGS.items() if any(is_uneven(row[key]) for row in rows)]
     pairing = [words for is_paired, words in _PAIRING.items() if any(row["paired"] is is_paired for row in rows)]
     headings = ["verdict", "difference", "interval", *["paired"] * (len(pairing) > 1), "wins", *waiting, *costs]
-    return _table(part, caption, rows, headings, ["params", "paired", "wins"])._replace(remark=" ".join(pairing))
+    # A note repeats the ratios of the first few groups.
+    is_noted = sum(bool(cost_phrase(row)) for row in part.comparison.table.iter_rows(named=True)) <= MOST_NAMED
+    optional = ["params", "paired", *["FLOPs"] * is_noted, "wins"]
+    return _table(part, caption, rows, headings, optional)._replace(remark=" ".join(pairing))
 
 
 def tuning_tables(comparison: Comparison) -> Iterator[Table]:
