@@ -226,3 +226,21 @@ def test_commands_in_notes_are_set_as_code_and_names_stay_text(sweeps):
     page = render_report(sweeps.selection(), SimpleNamespace(draw=lambda chart: None))
     assert "<code>tinygpt evaluate</code>" in page and "&lt;code" not in page and "<b>" not in page
     assert "context=4 on `&lt;b&gt;`" in page
+
+
+def test_metrics_are_plotted_as_far_as_there_is_room(sweeps, renderer):
+    sweeps.add([2.0, 2.1], extra={"final_metrics": {NAME: {"batch": 1.0}}})
+    names = [*(f"0{number}" for number in range(19)), NAME]
+    sweeps.rows["metrics"] += [
+        {"run_id": run["run_id"], "step": step, "split": "batch", "name": name, "value": 10.0**-step}
+        for run in sweeps.rows["runs"]
+        for name in names
+        for step in range(1, 5)
+    ]
+    found = compare(selection := sweeps.selection(), metric=NAME, maximize=True)
+    panels, count = charts.metric_charts(selection, parts_of(found)[0], 2)
+    assert count == 20 and [it["title"] for it in panels] == [[NAME.replace("\x07", "\\x07")], ["00"]]
+    assert [row["mean"] for row in panels[0]["datasets"]["rows"]] == pytest.approx([0.1, 0.01, 1e-3, 1e-4])
+    page = render_report(selection, renderer, found)
+    assert "Showing 16 of 20 metrics" in page and "higher is better" in page and "could not be drawn" not in page
+    assert "<script" not in page and "\x07" not in page

@@ -23,6 +23,7 @@ def measure(factory: Factory, vocabulary: int, context: int) -> Sizes:
         other_work = {name: work // len(tokens) for name, work in trace.other_work.items()}
         with trace.following(tokens):  # Training may have skipped layers.
             trace.found_logits(model.eval()(tokens))
+        metrics = [name for is_training in (False, True) for name in model.train(is_training).output(tokens).metrics]
     roles, layers, counted, embeddings = trace.roles(), [], set[nn.Parameter](), 0
     outer = {it for name, it in model.plain.named_parameters() if name in roles and roles[name].name != "matrix"}
     for name, module in model.plain.named_modules():
@@ -46,6 +47,7 @@ def measure(factory: Factory, vocabulary: int, context: int) -> Sizes:
         activations=activations // len(tokens),
         uncounted_share=sum(other_work.values()) / max(1, sum(layer[-1] for layer in layers)),
         uncounted_operation=max(other_work, key=other_work.__getitem__, default=""),
+        metrics=frozenset(map(str, metrics)),
     )
 
 

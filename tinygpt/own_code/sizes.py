@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
     """Roughly the work that the layers' FLOPs leave out, as a multiple of them."""
     uncounted_operation: str
     """The one that does most of that work."""
-    metrics: tuple[str, ...] = ()
+    metrics: frozenset[str]
     """The names of the metrics that it returns, in training or in evaluation."""
 
 
