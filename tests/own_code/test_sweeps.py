@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import pytest
 
@@ -86,22 +85,24 @@ def test_code_reaches_dask_workers_through_the_store_and_readers_never_run_it(wr
 
 
 @pytest.mark.slow
-def test_the_tutorial_ends_in_a_verdict(tinygpt, tmp_path):
+def test_the_tutorial_ends_in_a_verdict(tinygpt, tinygpt_here, tmp_path):
     page = (ROOT / "docs" / "tutorial.md").read_text()
-    for name, language in (("shifted_gpt.py", "python"), ("shift.toml", "toml")):
-        assert f"```{language}\n{(EXAMPLES / name).read_text()}```" in page
-        shutil.copy(EXAMPLES / name, tmp_path)
-    [describe, sweep, compare] = [line.split() for line in re.findall("^tinygpt (.*)$", page, re.MULTILINE)[:3]]
-    assert "blocks.0.shift" in tinygpt(*describe).stdout
-    tinygpt(*sweep, *SMALL, "--seeds", "0-2")
-    rows = {row["group"]: row for row in json.loads(tinygpt(*compare, "--json").stdout)}
-    assert len(rows) == 3
-    assert sum(row["verdict"] in ("better", "worse", "equivalent", "undecided") for row in rows.values()) == 2
+    [new, first, second] = [line.split() for line in re.findall("^tinygpt (.*)$", page, re.MULTILINE)]
+    [(old_line, new_line)] = re.findall(r"^```diff\n-(.*)\n\+(.*)$", page, re.MULTILINE)
+    tinygpt_here(*new)
+    tinygpt(*first, *SMALL, "--seeds", "0-2")
+    model = tmp_path / "study" / "model.py"
+    model.write_text(model.read_text().replace(old_line, new_line))
+    verdict = r"Against code=\w+ .*\n.*\n\w+ +(better|worse|equivalent|undecided) .* \d of 3"
+    assert re.search(verdict, tinygpt(*second, *SMALL, "--seeds", "0-2").stdout)
 
-    leaky = (tmp_path / "shifted_gpt.py").read_text().replace("(0, 0, 1, -1)", "(0, 0, -1, 1)")
-    (tmp_path / "shifted_gpt.py").write_text(leaky)
-    [message] = re.findall(r"^error: (shifted_gpt\.py, line \d+: the model can see the future)", page, re.MULTILINE)
-    assert message in tinygpt(*describe, status=2).stderr
+    [arms] = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "arms.toml").write_text(arms)
+    assert "baseline" in tinygpt_here(*second, "arms.toml", *SMALL, "--dry-run").stdout
+
+    model.write_text(model.read_text().replace("(0, 0, 1, -1)", "(0, 0, -1, 1)"))
+    [message] = re.findall(r"^error: (model\.py, line \d+: the model can see the future)", page, re.MULTILINE)
+    assert message in tinygpt_here(*second, *SMALL, status=2).stderr
 
 
 @pytest.mark.slow
