@@ -162,6 +162,8 @@ def test_every_chart_becomes_a_figure_with_its_names_as_text(renderer, nightly, 
     page = render_report(nightly, SimpleNamespace(draw=lambda chart: "<svg></svg>"))
     assert len(paths) == 2 * (page.count('class="chart"') + page.count('class="rows"'))
     assert edited in paths and (folder / "figures.earlier-1" / edited.name).read_text() == "edited"
+    assert write_figures(nightly, compare(nightly), renderer, folder) == paths
+    assert len(list(folder.glob("*/*"))) == 1
     for svg, pdf in zip(paths[::2], paths[1::2], strict=True):
         assert svg.parent == folder and pdf.read_bytes().startswith(b"%PDF")
         if not svg.name.startswith("ranges"):

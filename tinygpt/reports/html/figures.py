@@ -27,21 +27,24 @@ _WIDTH, _ROW, _LINE = 360, 26, 17
 
 def write_figures(selection: Selection, comparison: Comparison, renderer: Renderer, folder: Path) -> list[Path]:
     """Write each chart as SVG and PDF, and return the paths. A file that would change is kept, as it may be edited."""
-    files, uses = dict[Path, bytes](), Counter[str]()
+    files, uses = dict[Path, tuple[bytes, bytes]](), Counter[str]()
     for title, chart in _charts(page_contents(selection, comparison)):
         uses[name := slug(title).lower()] += 1
         if not (svg := renderer.draw(chart)) or not (pdf := renderer.as_pdf(svg)):
             raise TinyGPTError("--figures: the charts could not be drawn, so nothing was written.")
-        files |= {folder / f"{name}-{uses[name]}.svg": svg.encode(), folder / f"{name}-{uses[name]}.pdf": pdf}
+        files[folder / f"{name}-{uses[name]}.svg"] = svg.encode(), pdf
     if not files:
         raise InputError(f"--figures: {comparison.title} has no completed run to draw.")
     earlier = EarlierFiles(folder / "figures")
     try:
-        for path, content in files.items():
-            write_whole(path, content, earlier=earlier)
+        for path, (drawing, document) in files.items():
+            # A PDF's bytes differ each time, so the SVG says whether the chart has changed.
+            if not (path.is_file() and path.read_bytes() == drawing and path.with_suffix(".pdf").is_file()):
+                write_whole(path.with_suffix(".pdf"), document, earlier=earlier)
+                write_whole(path, drawing, earlier=earlier)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Give --figures another folder.") from None
-    return list(files)
+    return [path.with_suffix(suffix) for path in files for suffix in (".svg", ".pdf")]
 
 
 def _charts(page: Mapping[str, Any]) -> Iterator[tuple[str, Chart]]:
