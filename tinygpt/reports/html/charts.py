@@ -14,7 +14,7 @@ import polars as pl
 
 from tinygpt.analysis.grouping.conditions import as_text
 from tinygpt.analysis.grouping.frame import flops_per_token
-from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS
+from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS, is_accuracy
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import token_unit
 from tinygpt.analysis.verdicts.comparison import Comparison, compare
@@ -234,7 +234,7 @@ def metric_charts(selection: Selection, part: Part, most: int) -> tuple[list[Cha
     for name in names[:most]:
         split, curves = _bands(points.lazy().filter(pl.col("name") == name))
         if not curves.is_empty():
-            is_wide = _is_wide([*curves["low"], *curves["high"]], 100)
+            is_wide = _is_wide([*curves["low"], *curves["high"]], 100) and not is_accuracy(name)
             layers = _curve_layers(curves, "step", f"{split} value", _colour(), log=False, log_y=is_wide)
             data = curves.select("colour", "step", "mean", "low", "high").to_dicts()
             panels.append(panel(layers.properties(title=_lines(name)[:3]), data))
