@@ -80,6 +80,8 @@ def test_a_leak_is_put_down_to_the_block_that_has_it(write, settings_of):
         ("optimizer.kind=rules.py:nothing", r"rules\.py, line 8: it should make a torch\.optim\.Optimizer"),
         ("optimizer.kind=rules.py:Fixed", "cannot follow the schedule"),
         ("optimizer.kind=rules.py:Stuck", "cannot follow the schedule"),
+        ("optimizer.kind=rules.py:First optimizer.groups.g.match=*.bias", "head.bias the rate that optimizer.groups"),
+        ("optimizer.kind=torch.optim:Rprop optimizer.groups.g={match='*',weight_decay=1}", "have no weight_decay"),
         ("optimizer.kind=rules.py:Forgetful", "a resumed run would differ"),
         ("model.kind=drawn.py:Net", "not in its state_dict"),
         ("model.kind=single.py:Net precision=float64", "The run is in float64; try precision=float32"),
@@ -102,6 +104,10 @@ def test_other_mistakes_get_their_cause(write, settings_of, changes, message):
                 super().step()
         class Stuck(Fixed):
             train = eval = lambda self: None
+        class First(torch.optim.SGD):
+            def step(self):
+                self.param_groups[-1]["lr"] = self.param_groups[0]["lr"]
+                super().step()
         class Forgetful(torch.optim.Adam):
             def state_dict(self):
                 return super().state_dict() | {"state": {}}

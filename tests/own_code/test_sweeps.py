@@ -46,7 +46,9 @@ def test_an_edit_during_a_sweep_changes_nothing_even_in_later_rounds(write, tmp_
 
     write()
     monkeypatch.setattr("tests.rigs.stores.handle_request", edit_and_train)
+    write("rate.py", "def rate(step, steps):\n    return 1 - step / steps")
     tuning = {"tune.trials": 3, "tune.space.optimizer.options.momentum": [0, 0.5, 0.9], "tune.sampler": "grid"}
+    tuning["optimizer.schedule"] = "rate.py:rate"
     summary = sweep_here(store := str(tmp_path / "store"), **OWN, **tuning, **{"optimizer.kind": "torch.optim:SGD"})
     assert (summary.trained, summary.failed) == (5, 0)
     assert len({json.loads(it)["model"]["code"] for it in table(store)["settings"]}) == 1
@@ -69,6 +71,9 @@ def test_code_reaches_dask_workers_through_the_store_and_readers_never_run_it(wr
     write("helper.py", f"open({str(ran := tmp_path / 'ran')!r}, 'w').close()")
     write(init="import helper")
     sweep = ("sweep", "--recipe", "nanogpt-cpu", "--set", "model.kind=idea.py:Net", "--seeds", "0-1", *SMALL)
+    write("loss.py", "def loss(logits, targets):\n    return -logits.gather(-1, targets[..., None]).mean()")
+    write("rate.py", "def rate(step, steps):\n    return 1 - step / steps")
+    sweep += ("--set", "training.loss=loss.py:loss", "--set", "optimizer.schedule=rate.py:rate")
     with dask_cluster(1) as (address, _):
         assert json.loads(tinygpt(*sweep, "--store", s3_store, "--dask", address, "--json").stdout)["trained"] == 2
     write(init="import helper", body="x = 2 * x")

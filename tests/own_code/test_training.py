@@ -131,6 +131,8 @@ def disturb(seed):
         ("", "leanexe"),
         (f"model.kind={EXAMPLES}/lstm.py:LSTM model.options.width=8 optimizer.kind=muon", "nanogpt-cpu"),
         (f"model.kind=gpt model.width=8 model.layers=1 optimizer.kind={EXAMPLES}/lion.py:Lion", "nanogpt-cpu"),
+        (f"model.kind={EXAMPLES}/experts.py:Net optimizer.kind={EXAMPLES}/schedule_free.py:ScheduleFree", "speedrun-2"),
+        ("optimizer.kind=idea.py:Pair optimizer.groups.g.match=*.bias optimizer.groups.g.rate=3", "nanogpt-cpu"),
         ("model.kind=gpt optimizer.kind=torch.optim:RMSprop optimizer.options.momentum=0.5", "leanexe"),
     ],
 )

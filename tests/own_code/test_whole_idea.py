@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 import tinygpt
+from tests.own_code.test_training import EXAMPLES
 from tests.rigs.stores import bits, sweep_here, table
+from tinygpt.data.reading.corpora import read_corpus
 from tinygpt.engines.registry import make_engine
 from tinygpt.outcomes import TAKEN_NAMES
 from tinygpt.store.tables.schemas import SCHEMAS
 from tinygpt.system.errors import InputError
 from tinygpt.training.checks import check_dataset
 from tinygpt.training.loop import Stopped, run
+from tinygpt.training.own_code import run_isolated
 
 PARTS = """\
     import torch
@@ -93,6 +96,7 @@ def test_a_schedule_gives_every_rate_and_keeps_the_fused_engine(write, job, capl
 def test_an_optimizer_is_given_the_model(write, job):
     write(), write("parts.py", PARTS)
     settings, dataset = job("optimizer.kind=parts.py:by_name optimizer.groups.g.match=*.bias optimizer.groups.g.rate=0")
+    check_dataset(settings, dataset, "prose")
     engine = make_engine(settings, dataset.tokenizer.vocabulary, 0)
     before = engine.weights()
     engine.advance(dataset.training, np.full(2, 0.01))
@@ -100,9 +104,6 @@ def test_an_optimizer_is_given_the_model(write, job):
 
 
 def test_all_of_it_resumes_exactly(write, job, text_file):
-    from tinygpt.data.reading.corpora import read_corpus
-    from tinygpt.training.own_code import run_isolated
-
     write(body=METRICS), write("parts.py", PARTS)
     settings, _ = job(f"{ALL} data.tokenizer=bytes evaluation.every=4 training.steps=12")
     arguments, states, steps = (settings, read_corpus(str(text_file), text_file.parent), None), [], [0]
@@ -144,11 +145,13 @@ def test_the_lines_that_an_error_shows_adapt_the_model(write, job):
             def __init__(self, config):
                 super().__init__()
                 self.table = nn.Embedding(config.vocab_size, config.vocab_size)
+                self.last_loss = None
             def forward(self, ids, targets=None):
                 if targets is None:
                     return self.table(ids[:, [-1]]), None
                 logits = self.table(ids)
-                return logits, F.cross_entropy(logits.mT, targets)
+                self.last_loss = F.cross_entropy(logits.mT, targets)
+                return logits, self.last_loss
         """
     for name, message in (("Model", "vocab_size=vocabulary, max_seq_len=context"), ("Adapted", "last position")):
         write(text=source)
@@ -188,3 +191,36 @@ def test_a_sweep_stores_them_and_its_bundle_and_its_checkpoints_run_them_again(w
     outcome = tinygpt.train("builtin:prose", "next.safetensors", start_from=checkpoint, steps=2, trust_code=True)
     first, second = (it.learning_rate for it in outcome.curve if it.split == "batch")
     assert first == 2 * second
+
+
+def test_the_penalty_of_the_example_evens_the_load_of_its_experts(job):
+    def trained(balance):
+        options = f"model.kind={EXAMPLES}/experts.py:Net model.options={{width=16,layers=1,balance={balance}}}"
+        length = "training.steps=60 training.batch_size=16 optimizer.learning_rate=0.02 evaluation.windows=32"
+        settings, dataset = job(f"{options} {length}")
+        if balance:
+            check_dataset(settings, dataset, "prose")
+        outcome = run(settings, dataset)
+        assert outcome.figures.validation_loss < outcome.figures.validation_loss_before - 0.5
+        return outcome.final_metrics["busiest_expert"]["validation"]
+
+    assert trained(0.1) < 0.4 < 0.5 < trained(0)  # An even load is 0.25.
+
+
+def test_the_schedule_free_example_saves_the_average_of_its_iterates(write, job):
+    write(
+        text="""\
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self, vocabulary, context):
+                super().__init__()
+                self.still, self.pushed = torch.zeros(vocabulary), torch.nn.Parameter(torch.zeros(()))
+            def forward(self, tokens):
+                return {"logits": self.still.expand(*tokens.shape, -1), "penalty": -self.pushed}
+        """
+    )
+    settings, dataset = job(f"optimizer.kind={EXAMPLES}/schedule_free.py:ScheduleFree optimizer.clip=none")
+    engine = make_engine(settings, dataset.tokenizer.vocabulary, 0)
+    engine.advance(dataset.training, np.full(5, 0.1))  # The iterates are 0.1, 0.2, … 0.5.
+    assert engine.model.plain.pushed.item() == pytest.approx(0.9 * 0.3 + 0.1 * 0.5)
+    assert engine.weights()["pushed"] == pytest.approx(0.3)

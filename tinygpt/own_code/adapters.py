@@ -45,7 +45,9 @@ def for_constructor(make: Callable[..., Any], name: str) -> str | None:
     if not inspect.isclass(make):
         return _shown("def adapted(vocabulary, context, **options):", f"    return {name}({call})")
     header = f"class Adapted({name}):", "    def __init__(self, vocabulary, context, **options):"
-    return _shown(*header, f"        super().__init__({call})")
+    # Some leave it to their training script to draw the weights.
+    draws = hasattr(make, "init_weights") and len(required(make.init_weights)) == 1
+    return _shown(*header, f"        super().__init__({call})", *["        self.init_weights()"] * draws)
 
 
 def _sizes(names: Iterable[str]) -> str:
@@ -55,12 +57,14 @@ def _sizes(names: Iterable[str]) -> str:
     return ", ".join([*(f"{theirs}={ours}" for ours, theirs in found.items() if theirs), "**options"])
 
 
-def for_targets(name: str) -> str:
+def for_targets(model: object) -> str:
     """An adapter for a `forward` that needs targets, or gives only the last position's logits without them."""
+    losses = [name for name, value in vars(model).items() if "loss" in name and value is None]
     return _shown(
-        f"class WithoutTargets({name}):",
+        f"class WithoutTargets({type(model).__name__}):",
         "    def forward(self, tokens):",
         "        output = super().forward(tokens, tokens)  # Any targets will do: only the logits are used.",
+        *(f"        self.{name} = None" for name in losses),
         "        return output[0] if isinstance(output, tuple) else output",
     )
 

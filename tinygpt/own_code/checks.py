@@ -80,7 +80,7 @@ def _check_logits(model: WrappedModel, tokens: Tensor) -> None:
         if list(logits.shape) != wanted:
             is_last_only = list(logits.shape) in ([len(inputs), 1, model.vocabulary], [len(inputs), model.vocabulary])
             if is_last_only and len(adapters.arguments_of(model.plain.forward)) > 1:
-                adapter = adapters.for_targets(type(model.plain).__name__)
+                adapter = adapters.for_targets(model.plain)
                 raise model.mistake(f"without targets, forward gives only the last position's logits. {adapter}")
             raise model.mistake(
                 f"for tokens of shape {list(inputs.shape)}, the logits should have shape "

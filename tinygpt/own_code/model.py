@@ -55,7 +55,7 @@ class WrappedModel(nn.Module):
         self.plain, self.kind = made, factory.kind
         self.where = definition(made.forward) or factory.kind
         if extra := adapters.required(made.forward)[1:]:
-            adapter = adapters.for_targets(type(made).__name__)
+            adapter = adapters.for_targets(made)
             raise self.mistake(f"forward is given only the tokens, and also needs {', '.join(extra)}. {adapter}")
         # Unlike `to`, these leave complex tensors complex.
         (self.double if dtype == torch.float64 else self.float)()

@@ -35,6 +35,7 @@ from tinygpt.training.schedules import own_shares
 _log = logging.getLogger(__name__)
 _CHECKED_WINDOWS = 4
 _CHECKED_UPDATES = 100_000
+_TRIED_RATE = 0.125
 
 
 def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
@@ -47,7 +48,7 @@ def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
     optimizer = settings.optimizer
     # A user's optimizer is tried with the groups, at values that a search over them does not change.
     groups = {
-        name: ParameterGroup(match=it.match, rate=0.5, weight_decay=None if it.weight_decay is None else 0.1)
+        name: ParameterGroup(match=it.match, rate=_TRIED_RATE, weight_decay=None if it.weight_decay is None else 0.0)
         for name, it in optimizer.groups.items()
         if optimizer.is_own
     }
@@ -127,8 +128,9 @@ def _checked(trial: str, vocabulary: int, folder: Path) -> _Findings | str:
     except InputError as error:
         is_about_types = settings.precision != "float32" and "type" in str(error).partition("RuntimeError")[2]
         advice = f". The run is in {settings.precision}; try precision=float32." if is_about_types else ""
-        first, newline, adapter = str(error).partition("\n")
-        return f"{first}{advice}{_options_note(settings.model)}{_options_note(settings.optimizer)}{newline}{adapter}"
+        if "\n" in str(error):  # It ends in lines to copy.
+            return str(error)
+        return f"{error}{advice}{_options_note(settings.model)}{_options_note(settings.optimizer)}"
     for warning in found.warnings:
         warn_once(warning)
     return found
@@ -175,6 +177,8 @@ def _check(settings: Settings, vocabulary: int) -> _Findings:
     if settings.own_code().keys() != {"schedule"}:
         warnings += _try_updates(settings, vocabulary, tokens)
     follows_rate = not optimizer.is_own or _follows_rate(settings, vocabulary, tokens)
+    if optimizer.groups:
+        _check_groups_count(settings, vocabulary, tokens)
     snapshots = [allowed_snapshot(code) for code in settings.own_code().values()]
     options = [it for it in tree_leaves([model.options, optimizer.options]) if isinstance(it, str)]
     return _Findings(warnings, inputs_read(snapshots, options), follows_rate)
@@ -189,6 +193,26 @@ def _check_schedule(schedule: str, code: str | None, span: int) -> None:
             f"{definition(load(schedule, code)) or schedule}: it gives another rate when it is asked again, so a "
             "resumed run would differ from an unbroken one. Compute the rate from step and steps alone."
         )
+
+
+def _check_groups_count(settings: Settings, vocabulary: int, tokens: Tokens) -> None:
+    """An optimizer may take every rate from its first group. Then its first update shows the wrong ones slowed."""
+    from tinygpt.engines.pytorch.engine import TorchEngine
+
+    def distances(optimizer: OptimizerSettings) -> dict[str, float]:
+        engine = TorchEngine(settings.model_copy(update={"optimizer": optimizer}), vocabulary, 0, lambda: None)
+        weights = {name: (it, it.detach().clone()) for name, it in engine.model.plain.named_parameters()}
+        engine.advance(tokens, np.full(1, 0.1))
+        return {name: float((now.detach() - before).abs().sum()) for name, (now, before) in weights.items()}
+
+    optimizer = settings.optimizer
+    grouped, usual = distances(optimizer), distances(optimizer.model_copy(update={"groups": {}}))
+    for name in usual:
+        if usual[name] > 1e-5 and (grouped[name] < usual[name] / 2) != (optimizer.group_of(name).rate == _TRIED_RATE):
+            raise InputError(
+                f"{optimizer.kind} does not give {name} the rate that optimizer.groups asks for. In step, read each "
+                'parameter\'s rate from its own group["lr"].'
+            )
 
 
 def _follows_rate(settings: Settings, vocabulary: int, tokens: Tokens) -> bool:
