@@ -1,5 +1,6 @@
 """The notes under a comparison, which warn of whatever makes it incomplete or unfair."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from statistics import fmean
@@ -74,7 +75,7 @@ def caveats(
     if same := [names[group] for group, row in rows.items() if row["verdict"] == "identical"]:
         yield f"Exactly the baseline's results on every seed, so the change did nothing in these runs: {listed(same)}."
     yield from _on_metric(grouping, names, asked)
-    yield from _on_costs(grouping, baselines, rows, costs, names)
+    yield from _on_costs(selection, grouping, baselines, rows, costs, names)
     yield from _on_tokens(grouping, names)
     yield from _on_missing_runs(grouping, baselines, rows, names)
     yield from _on_edits(grouping, names)
@@ -116,6 +117,7 @@ def _on_metric(grouping: Grouping, names: Mapping[Group, str], asked: bool) -> I
 
 
 def _on_costs(
+    selection: Selection,
     grouping: Grouping,
     baselines: Mapping[str, Group],
     rows: Rows,
@@ -129,6 +131,8 @@ def _on_costs(
     has_budget = all(group.newest.values.get("training.flops") for group in rows)
     if uneven and not has_budget and _LENGTHS.intersection(grouping.axes) <= set(grouping.edited):
         options = evening_options(grouping.groups, costs[baselines[uneven[0].scored_on]].flops)
+        if given := re.search(r"--steps\b|--set training\.(steps|epochs|tokens)\b", " ".join(selection.commands)):
+            options += f" in place of {given[0]}"
         advice = f" Sweep with {options} to give each the baseline's FLOPs."
     yield f"Against the baseline, {listed(phrases)}.{advice}"
 

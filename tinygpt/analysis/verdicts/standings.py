@@ -69,7 +69,7 @@ def judge(group: Group, base: Group, margin: float, error_rate: float, *, count_
         "verdict": "undecided" if withheld else verdict,
         "seeds_needed": difference.seeds_needed(margin) if count_seeds and verdict == "undecided" else None,
         "withheld": withheld,
-        "partial": is_paired and mine.keys() != theirs.keys(),
+        "partial": difference.paired and not is_identical and mine.keys() != theirs.keys(),
     }
 
 
