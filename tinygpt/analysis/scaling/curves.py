@@ -39,7 +39,7 @@ def curve(points: Points, without: int | None = None) -> tuple[Floats, Floats]:
     from scipy.interpolate import PchipInterpolator  # Importing it takes longer than most fits.
 
     means = [fmean(np.log([loss for seed, loss in its.items() if seed != without])) for its in points.by_seed]
-    flops = np.linspace(*np.log(points.flops[[0, -1]]), _PLACES)
+    flops = np.log(np.geomspace(points.flops[0], points.flops[-1], _PLACES))
     return flops, PchipInterpolator(np.log(points.flops), means)(flops)
 
 
