@@ -28,7 +28,7 @@ def field(sweeps):
 def test_each_standing(field):
     found = compare(field)
     standings = ["out", "contender", "leader", "equivalent", "blew up", "no score", "contender"]
-    assert [found.standings[group] for group in found.groups] == standings
+    assert found.table["standing"].to_list() == standings
     assert found.table["rank"].to_list() == [4, 3, 1, 2, 5, None, None]
     assert found.table["contender"].to_list() == [False, True, True, True, False, False, True]
     for text in (as_terminal(found), as_markdown(found)):
@@ -83,12 +83,12 @@ def test_a_group_that_loses_to_a_runner_up_is_out_though_the_leader_is_too_noisy
     for width, (mean, std) in enumerate([(3, 2), (1.9, 1), (2, 0.01), (2.1, 0.01)]):
         sweeps.add([mean - std, mean + std] * 3, {"model.width": width})
     found = compare(sweeps.selection())
-    assert [found.standings[group] for group in found.groups] == ["contender", "leader", "contender", "out"]
+    assert found.table["standing"].to_list() == ["contender", "leader", "contender", "out"]
     assert re.search(r"Behind a group that is out[^*]*width=0\.", as_terminal(found))
 
 
 def test_a_rejected_group_is_no_contender_and_gets_no_more_seeds(sweeps):
     sweeps.add(noisy(2, 0), {RATE: 1}).add(["failed"] * 3, {RATE: 2}, error=str(Rejected("it sees the future")))
     found = compare(sweeps.selection())
-    assert (list(found.standings.values()), found.undecided) == (["leader", "rejected"], set())
+    assert (found.table["standing"].to_list(), found.undecided) == (["leader", "rejected"], set())
     assert found.table["contender"].to_list() == [True, False] and "learning_rate=1 is the best" in as_terminal(found)

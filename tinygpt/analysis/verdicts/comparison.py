@@ -85,7 +85,6 @@ class Comparison:
     """The runs behind each row."""
     headlines: tuple[str, ...]
     """What to say before any table: why verdicts are missing, and which groups are not tuned."""
-    standings: Mapping[Group, Standing]
     winners: Sequence[Winner]
     short_names: Mapping[str, str]
     """What labels call each axis."""
@@ -163,7 +162,6 @@ def compare(
         undecided=undecided,
         groups=groups,
         headlines=headlines or ("There are no runs to compare.",) * (not groups),
-        standings=standings,
         winners=tuned,
         short_names={key: grouping.keys.short(key) for key in ("corpus", *grouping.axes)},
     )
