@@ -283,7 +283,8 @@ def nights_charts(part: Part) -> list[Chart]:
     if (count := runs["night"].n_unique()) < 2:
         return []
     value = pl.col("value")
-    nights = runs.group_by("colour", "night").agg(mean=value.mean(), low=value.min(), high=value.max()).sort("night")
+    nights = runs.group_by("colour", "night").agg(mean=value.mean(), low=value.min(), high=value.max())
+    nights = nights.sort("night", "colour")
     days = alt.Axis(format="%b %d", tickCount=min(5, count - 1))
     base = empty_chart().encode(x=alt.X("night:T", scale=alt.Scale(type="utc", padding=8), axis=days), color=_colour())
     y = alt.Y("low:Q", title=_lines(metric, 38), scale=fitted_scale())
