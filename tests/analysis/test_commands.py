@@ -121,7 +121,7 @@ def test_audit_of_a_sweep_and_of_one_of_its_runs(tinygpt_here, store):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["compare", "--format", "xml"], "table, markdown, csv, json"),
+        (["compare", "--format", "xml"], "table, markdown, latex, csv, json"),
         (["report", "--output", "."], "is a folder"),
         (["audit", "context"], "Did you mean 'contexts'"),
         (["audit", "contexts", "--corpus", "builtin:prose"], "is for a checkpoint"),
