@@ -66,7 +66,7 @@ class Metrics:
 
 
 TAKEN_NAMES = frozenset(it.name for it in fields(Metrics)) | {
-    *("gradient_norm", "loss", "accuracy", "exact_match", "flops", "non_embedding_parameters", "step", "arm"),
+    *("gradient_norm", "loss", "flops", "non_embedding_parameters", "step", "arm"),
     *("run_id", "config_id", "parent_run_id", "sweep", "sweep_id", "status", "recipe", "engine", "numerics_version"),
     *("device", "precision", "tokenizer", "corpus", "corpus_sha256", "context", "seed", "batch_size", "learning_rate"),
     *("finished_at", "checkpoint", "settings", "extra"),

@@ -176,20 +176,22 @@ class Net(nn.Embedding):
         super().__init__(vocabulary, vocabulary)
         self.level = level
     def forward(self, tokens):
-        return {"logits": super().forward(tokens), "metrics": {"level": -self.level if self.training else self.level}}
+        metrics = dict.fromkeys(["accuracy", "exact_match"], -self.level if self.training else self.level)
+        return {"logits": super().forward(tokens), "metrics": metrics}
 """
 
 
 def test_a_models_metric_is_checked_before_training_and_judged_on_validation(tmp_path):
     (tmp_path / "idea.py").write_text(MEASURED)
-    text = 'recipe = "speedrun-2"\ncontexts = [4]\noptimizer.kind = "adamw"\nmetric = "level"\nmaximize = true\n'
+    text = 'recipe = "speedrun-2"\ncontexts = [4]\noptimizer.kind = "adamw"\nmetric = "accuracy"\n'
     text += "".join(f'[arms.at{it}]\nmodel = {{ kind = "idea.py:Net", options.level = {it} }}\n' for it in (1, 2))
-    with pytest.raises(InputError, match=r"Did you mean 'level'\? Choose from: .*gradient_norm, level\.$"):
-        plan_of(text, tmp_path, metric="levle")
-    with pytest.raises(InputError, match="arm=plain returns no level to be tuned by"):
+    with pytest.raises(InputError, match=r"Did you mean 'accuracy'\? Choose from: .*norm, accuracy, exact_match\.$"):
+        plan_of(text, tmp_path, metric="acuracy")
+    with pytest.raises(InputError, match="arm=plain returns no accuracy to be tuned by"):
         plan_of(f'{text}[arms.plain]\ntune.space."optimizer.learning_rate" = [0.1, 0.2]', tmp_path)
 
     (file := tmp_path / "levels.toml").write_text(text)
     sweep_here(store := tmp_path / "store", "0", files=[file])
-    assert tinygpt.results(store).compare()["mean", "rank"].rows() == [(1, 2), (2, 1)]
-    assert set(table(store, "metrics").filter(name="level", split="batch")["value"]) == {-1, -2}
+    for metric in (None, "exact_match"):
+        assert tinygpt.results(store).compare(metric=metric)["mean", "rank"].rows() == [(1, 2), (2, 1)]
+    assert set(table(store, "metrics").filter(name="accuracy", split="batch")["value"]) == {-1, -2}
