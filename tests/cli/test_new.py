@@ -9,14 +9,12 @@ import pytest
 import torch
 from scipy.stats import ks_2samp
 
-from tests.rigs.stores import sweep_in_process
 from tinygpt.models.build import build_model
 from tinygpt.models.registry import layers, non_embedding_parameters, parameter_count
 from tinygpt.own_code.measuring import measure
 from tinygpt.settings.layers import Layer, as_toml, read_layer
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.resolve import is_setting, recipe_names, resolve
-from tinygpt.sweeps.spec.request import SweepRequest
 from tinygpt.training.schedules import learning_rates
 
 VOCABULARY = 50
@@ -152,22 +150,9 @@ def test_nothing_is_overwritten_and_a_mistake_writes_nothing(tinygpt_here):
     assert Path("taken/sweep.toml").read_text() == "mine"
 
 
-@pytest.mark.slow
-def test_a_sweep_after_an_edit_is_judged_against_the_first_of_its_length(tinygpt_here, tmp_path):
-    Path('a "text".txt').write_text(" ".join(map(str, range(999))))
-    files = json.loads(tinygpt_here("new", 'ideas/my "idea"', "--corpus", 'a "text".txt', "--json").stdout)
-
-    def sweep(steps):
-        small = {"context": 8, "training.steps": steps, "evaluation.windows": 8}
-        with sweep_in_process(SweepRequest([files["sweep"]], {"seeds": "0"}, small, tmp_path / "store", 1)) as it:
-            it.work()
-        assert it.state.plan.sweep == 'my "idea"'
-        return it.comparison.table
-
-    sweep(1)
-    [first] = sweep(3)["mean"]
-    model = Path(files["model"])
-    model.write_text(model.read_text().replace("F.silu", "F.relu"))
-    table = sweep(3)
-    assert table["mean"][0] == first != table["mean"][1]
-    assert table["baseline"].to_list() == [table["group"][0]] * 2
+def test_the_sweep_file_has_the_folders_name_and_finds_the_corpus_from_there(tinygpt_here):
+    (text := Path('a "text".txt')).write_text("text")
+    files = json.loads(tinygpt_here("new", 'ideas/my "idea"', "--corpus", text, "--json").stdout)
+    layer = read_layer(Path(files["sweep"]))
+    assert layer.values["name"] == 'my "idea"' and Path(files["model"]).samefile(layer.folder / "model.py")
+    assert [(layer.folder / it).samefile(text) for it in layer.values["corpora"]] == [True]

@@ -7,13 +7,15 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.rigs.servers import dask_cluster
-from tests.rigs.stores import handle_request, harm, sweep_here, table
+from tests.rigs.stores import TINY, handle_request, harm, sweep_here, sweep_in_process, table
 from tinygpt.data.datasets import prepare_dataset
 from tinygpt.data.reading.corpora import read_corpus
+from tinygpt.reports.text.comparison import as_terminal
 from tinygpt.store.store import Store
 from tinygpt.store.tables.schemas import run_size
 from tinygpt.store.upkeep.pruning import prune
 from tinygpt.store.upkeep.verification import verify
+from tinygpt.sweeps.spec.request import SweepRequest
 from tinygpt.training.description import describe
 
 EXAMPLES = ROOT / "examples"
@@ -89,17 +91,37 @@ def test_code_reaches_dask_workers_through_the_store_and_readers_never_run_it(wr
     assert ran.exists()
 
 
+def swept(files, store, seeds, **settings):
+    with sweep_in_process(SweepRequest(files, {"seeds": seeds}, TINY | {"context": 8} | settings, store, 1)) as sweep:
+        sweep.work()
+    return sweep
+
+
+def test_an_edit_is_judged_against_the_first_version_of_its_length_though_the_file_has_a_loss_too(write, tmp_path):
+    source = write().read_text() + "def loss(logits, targets):\n    return F.cross_entropy(logits.mT, targets)\n"
+    own = OWN | {"corpora": "builtin:prose", "training.loss": "idea.py:loss"}
+    write(text=source)
+    swept([], store := tmp_path / "store", "0", **own, **{"training.steps": 1})
+    [first] = swept([], store, "0", **own).comparison.table["mean"]
+    write(text=source.replace("head(x)", "head(2 * x)"))
+    found = (sweep := swept([], store, "0", **own)).comparison.table
+    assert found["mean"][0] == first != found["mean"][1]
+    assert found["baseline"].to_list() == [found["group"][0]] * 2
+    assert f"{tmp_path}/idea.py:loss" in sweep.state.plan.command
+
+
 @pytest.mark.slow
-def test_the_tutorial_ends_in_a_verdict(tinygpt, tinygpt_here, tmp_path):
+def test_the_tutorial_ends_in_a_verdict(tinygpt_here, tmp_path):
     page = (ROOT / "docs" / "tutorial.md").read_text()
     [new, first, second] = [line.split() for line in re.findall("^tinygpt (.*)$", page, re.MULTILINE)]
     [(old_line, new_line)] = re.findall(r"^```diff\n-(.*)\n\+(.*)$", page, re.MULTILINE)
-    tinygpt_here(*new)
-    tinygpt(*first, *SMALL, "--seeds", "0-2")
+    file = json.loads(tinygpt_here(*new, "--json").stdout)["sweep"]
+    assert first == second == ["sweep", file]
+    swept([file], store := tmp_path / "store", "0-1")
     model = tmp_path / "study" / "model.py"
     model.write_text(model.read_text().replace(old_line, new_line))
-    verdict = r"Against code=\w+ .*\n.*\n\w+ +(better|worse|equivalent|undecided) .* \d of 3"
-    assert re.search(verdict, tinygpt(*second, *SMALL, "--seeds", "0-2").stdout)
+    verdict = r"Against code=\w+ .*\n.*\n\w+ +undecided .* \d of 2"
+    assert re.search(verdict, as_terminal(swept([file], store, "0-1").comparison))
 
     [arms] = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     (tmp_path / "arms.toml").write_text(arms)
@@ -107,7 +129,14 @@ def test_the_tutorial_ends_in_a_verdict(tinygpt, tinygpt_here, tmp_path):
 
     model.write_text(model.read_text().replace("(0, 0, 1, -1)", "(0, 0, -1, 1)"))
     [message] = re.findall(r"^error: (model\.py, line \d+: the model can see the future)", page, re.MULTILINE)
-    assert message in tinygpt_here(*second, *SMALL, status=2).stderr
+    assert message in tinygpt_here(*second, *SMALL, "--dry-run", status=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "runs"), [("shift", 15), ("experts", 8)])
+def test_the_example_sweeps_pass_their_checks(tinygpt_here, name, runs):
+    done = tinygpt_here("sweep", EXAMPLES / f"{name}.toml", *SMALL, "--dry-run", "--json")
+    assert json.loads(done.stdout)["planned"] == runs
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from datetime import date
 from typing import Any
 
 from tinygpt.settings.identity import digest, is_identifying
-from tinygpt.settings.own_code import TABLES
+from tinygpt.settings.own_code import CODE_KEYS, TABLES
 from tinygpt.store.parquet import read_packed
 from tinygpt.store.records import Configuration, Plan
 from tinygpt.store.store import Store
@@ -18,7 +18,8 @@ from tinygpt.system.errors import DamageError, InputError, did_you_mean
 from tinygpt.system.store_paths import plan_copy_key, plan_key, slug, slug_of, sweep_of
 
 _log = logging.getLogger(__name__)
-_MAY_DIFFER = (*TABLES, "seed", "engine")
+_MAY_DIFFER = (*(f"{table}." for table in TABLES), "training.loss", "seed", "engine")
+"""How the keys begin in which versions of a sweep may differ."""
 
 
 def write_plan(store: Store, plan: Plan) -> None:
@@ -75,7 +76,7 @@ def find_plans(store: Store, sweeps: str | Sequence[str] | None) -> list[Plan]:
 
 
 def versions(store: Store, plan: Plan) -> list[str]:
-    """The ids of a sweep and of its other versions, which differ from it only in the model or the optimizer.
+    """The ids of a sweep and of its other versions, which differ from it only in the model, optimizer or loss.
 
     Only a sweep of a user's own code that varies nothing has versions, since it has no baseline within itself.
     """
@@ -86,10 +87,10 @@ def versions(store: Store, plan: Plan) -> list[str]:
 
 def _shared_by_versions(plan: Plan) -> set[str] | None:
     every = plan.configurations
-    has_code = any(each.values.get(f"{table}.code") for each in every for table in TABLES)
+    has_code = any(each.values.get(key) for each in every for key in CODE_KEYS)
     if not has_code or plan.night or plan.searches or any(each.varied.keys() - {"corpus"} for each in every):
         return None
-    keys = [key for key in every[0].values if is_identifying(key) and key.partition(".")[0] not in _MAY_DIFFER]
+    keys = [key for key in every[0].values if is_identifying(key) and not key.startswith(_MAY_DIFFER)]
     return {repr([each.corpus_sha256, *(each.values.get(key) for key in sorted(keys))]) for each in every}
 
 

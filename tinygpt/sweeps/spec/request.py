@@ -11,6 +11,7 @@ from typing import Any
 from tinygpt.data.reading.corpora import locate
 from tinygpt.own_code.snapshots import Reference
 from tinygpt.settings.layers import Layer, as_toml, flatten, parse_assignments, read_layer
+from tinygpt.settings.own_code import PIECES
 from tinygpt.store.store import locate_store
 from tinygpt.sweeps.spec.corpus_entries import located_entry
 from tinygpt.sweeps.spec.starting_weights import locate_source
@@ -23,6 +24,7 @@ _FLAGS = {
     "training.steps": "--steps",
     **{key: f"--{key.replace('_', '-')}" for key in ("recipe", "max_seeds", "baseline", "metric", "margin", "where")},
 }
+_NAMING_CODE = tuple(piece.name_key for piece in PIECES.values())
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def _as_flags(key: str, value: Any, folder: Path) -> list[str]:
         return [word for source in located for word in ("--corpus", source)]
     if key in ("validation", "data.validation") and str(value).lower() != "none":
         return ["--validation", locate(os.fspath(value), folder)]
-    if key.endswith(("model.kind", "optimizer.kind")) and isinstance(value, str) and Reference.parse(value).is_file:
+    if key.endswith(_NAMING_CODE) and isinstance(value, str) and Reference.parse(value).is_file:
         value = os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111
     if key == "start_from":
         return ["--from", locate_source(os.fspath(value), folder)]
