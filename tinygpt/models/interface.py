@@ -79,9 +79,8 @@ class LanguageModel(nn.Module, ABC):
         It reads no tensor's values in Python, so that it can be compiled or traced.
         """
         logits, penalty, metrics = self.output(inputs)
-        lowered = cross_entropy = F.cross_entropy(
-            (logits.detach() if loss else logits).flatten(0, 1), targets.flatten()
-        )
+        scored = logits.detach() if loss else logits
+        lowered = cross_entropy = F.cross_entropy(scored.flatten(0, 1), targets.flatten())
         if loss:  # It gets at least float32, and tensors that it can `view`.
             exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
             lowered = loss(exact.contiguous(), targets.contiguous()).reshape(())

@@ -42,10 +42,8 @@ def weight_shapes(settings: ModelSettings, vocabulary: int, context: int) -> Sha
 
 def trained_parameters(settings: ModelSettings, vocabulary: int, context: int) -> dict[str, tuple[str, int]]:
     """Each one's role (see `ModelSpec.roles`) and number of axes, by name."""
-    shapes, roles = (
-        weight_shapes(settings, vocabulary, context),
-        model_spec(settings).roles(settings, vocabulary, context),
-    )
+    shapes = weight_shapes(settings, vocabulary, context)
+    roles = model_spec(settings).roles(settings, vocabulary, context)
     return {name: (role, len(shapes.get(name, ()))) for name, role in roles.items()}
 
 

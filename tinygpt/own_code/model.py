@@ -107,11 +107,11 @@ class WrappedModel(nn.Module):
         )
 
     def _number(self, value: Any, what: str) -> Tensor:
-        if not (
-            value.numel() == 1 and not value.is_complex() if isinstance(value, Tensor) else isinstance(value, Real)
-        ):
-            raise self.mistake(f"{what} should be a single number. Take its mean or its sum.")
-        return value.reshape(()) if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64)
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+            return value.reshape(())
+        if isinstance(value, Real):
+            return torch.tensor(float(value), dtype=torch.float64)
+        raise self.mistake(f"{what} should be a single number. Take its mean or its sum.")
 
     def next_logits(self, text: Tensor) -> Tensor:
         """Those that follow texts [B, T] of any length up to the context."""

@@ -22,8 +22,7 @@ def inputs_of(user: Configuration | RunRecord) -> set[str]:
     keys |= {f"tokens/{user.tokens}"} if user.tokens else set()
     keys |= {f"parents/{user.parent.sha256}"} if user.parent else set()
     keys |= {f"corpora/{sha256}"} if (sha256 := user.settings["data"].get("validation_sha256")) else set()
-    keys |= {f"code/{sha256}" for sha256 in code_hashes([user])}
-    return keys
+    return keys | {f"code/{sha256}" for sha256 in code_hashes([user])}
 
 
 def put_input(store: Store, folder: str, path: Path, sha256: str | None = None) -> None:

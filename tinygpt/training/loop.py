@@ -177,10 +177,8 @@ class _Run:
         history, last = self.history, self.length.steps
         steps = history.step + 1 + np.arange(len(losses))
         on_curve = (steps % max(1, last // 100) == 0) | (steps == 1) | (steps == last)
-        history.curve += [
-            LossPoint(int(steps[i]), "batch", float(losses[i]), float(rates[i])) for i in np.flatnonzero(on_curve)
-        ]
         for i in np.flatnonzero(on_curve):
+            history.curve.append(LossPoint(int(steps[i]), "batch", float(losses[i]), float(rates[i])))
             self.record_metrics(int(steps[i]), "batch", {name: float(it[i]) for name, it in metrics.items()})
         for i in np.flatnonzero((steps % BATCH_EVENT_STEPS == 0) | (steps == last)):
             self.emit("batch", step=int(steps[i]), loss=float(losses[i]), learning_rate=float(rates[i]))

@@ -35,6 +35,11 @@ def is_accuracy(metric: str | None) -> bool:
     return says_so and {"loss", "error", "gap", "drop"}.isdisjoint(words)
 
 
+def is_maximized(metric: str | None, maximize: bool | None) -> bool:
+    """Whether higher is better: as the user said, or else as the metric's name implies."""
+    return is_accuracy(metric) if maximize is None else maximize
+
+
 def last_values(finals: Mapping[str, FinalMetrics], name: str) -> dict[str, float | None]:
     """A logged metric by run id. To be comparable, all are of one split: validation, if any run has that."""
     split = "validation" if any("validation" in its.get(name, ()) for its in finals.values()) else "batch"

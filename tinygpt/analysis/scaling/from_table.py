@@ -30,9 +30,9 @@ def table_points(path: Path, by: Sequence[str] = ()) -> list[Points]:
     cells = [{key: "".join(row[at : at + 1]).strip() for key, at in places.items()} for _, row in rows]
     has_decimal_comma = any("," in it["loss"] for it in cells) and not any("." in it["loss"] for it in cells)
     problems, groups, diverged = Problems(), dict[str, dict[tuple[float, float], Observation]](), []
+    last = max([*places.values(), *map(names.index, by)])
     for (line, row), its in zip(rows, cells, strict=True):
         with problems.gather(f"{path}, line {line}: "):
-            last = max([*places.values(), *map(names.index, by)])
             if any(cell.strip() for cell in row[len(names) :]) or last >= len(row):
                 raise InputError(f"it has {len(row)} cells, and the first row has {len(names)}")
             if its["loss"].lower().lstrip("+-") in _DIVERGED:

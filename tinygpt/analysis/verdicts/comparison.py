@@ -11,7 +11,7 @@ import polars as pl
 
 from tinygpt.analysis.grouping.conditions import Conditions, as_list
 from tinygpt.analysis.grouping.groups import Group, group_runs
-from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS, check_metric, is_accuracy, metric_name
+from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS, check_metric, is_accuracy, is_maximized, metric_name
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.baselines import check_baseline, choose_baselines, is_best
 from tinygpt.analysis.verdicts.caveats import caveats, too_few_seeds
@@ -111,7 +111,7 @@ def compare(
     check_options([], metric=metric, margin=margin, logged=logged)
     if maximize and not metric:
         raise InputError("--maximize needs a --metric, since the default is a loss.")
-    maximize = is_accuracy(metric) if maximize is None else maximize
+    maximize = is_maximized(metric, maximize)
     grouping, wanted = group_runs(selection, by, where, metric_name(metric), maximize=maximize), as_list(baseline)
     groups, by_text = grouping.groups, grouping.by_text
     margin = _default_margin(grouping.metric, groups) if margin is None else margin

@@ -37,9 +37,8 @@ def select_and_compare(
     """
     selection = select(store, sweeps)
     selection = replace(selection, scores=scores) if scores else with_comparable_bits(store, selection)
-    rules = list(
-        {plan.sweep: DecisionRule.of(DecisionRule.of(plan.rule).recorded()) for plan in selection.plans}.values()
-    )
+    newest = {plan.sweep: DecisionRule.of(plan.rule) for plan in selection.plans}
+    rules = [DecisionRule.of(it.recorded()) for it in newest.values()]  # So a default margin equals one that is given.
     rule, notes = dict[str, Any](), []
     for key, given in {"baseline": baseline or None, "metric": metric, "margin": margin, "maximize": maximize}.items():
         bearing = [each for each in rules if _bears_on(each, key, rule.get("metric"))] or [DecisionRule()]

@@ -25,7 +25,7 @@ from tinygpt.reports.text.parts import GREY, PALETTE, Part, Row, parts_of
 from tinygpt.store.records import Range
 
 MOST_NIGHTS = 90
-_INK, _FAINT = "#222b35", "#5d6875"
+INK, _FAINT = "#222b35", "#5d6875"
 _WIDTH, _HEIGHT = 350, 250
 _MOST_STEPS = 50
 _MOST_PICTURED = 4
@@ -39,7 +39,7 @@ STYLE = {
         "titleFontSize": 12,
         "titleFontWeight": "normal",
         "titlePadding": 8,
-        "labelColor": _INK,
+        "labelColor": INK,
         "titleColor": _FAINT,
         "gridColor": "#edf0f3",
         "domain": False,
@@ -51,7 +51,7 @@ STYLE = {
         "tickCount": 5,
     },
     "legend": {"orient": "right", "labelFontSize": 12, "labelLimit": 0, "symbolOpacity": 1, "rowPadding": 6},
-    "title": {"fontSize": 13, "fontWeight": "normal", "anchor": "start", "color": _INK},
+    "title": {"fontSize": 13, "fontWeight": "normal", "anchor": "start", "color": INK},
 }
 _ON_LINES = "split(datum.label, '\\n')"
 LARGE_AS_POWERS = "datum.label && datum.value >= 1e9 ? replace(format(datum.value, '.2~e'), '+', '') : datum.label"
@@ -124,7 +124,7 @@ def axis_charts(part: Part) -> list[Chart]:
             y=alt.Y("mean:Q", title=_lines(part.comparison.metric, 38), scale=fitted_scale()),
         )
         others = base.transform_filter("datum.line > 0").mark_line(color="#ccd2d9", strokeWidth=1)
-        best = base.transform_filter("datum.line == 0").mark_line(color=_INK, strokeWidth=1.5)
+        best = base.transform_filter("datum.line == 0").mark_line(color=INK, strokeWidth=1.5)
         size = alt.condition(f"datum.colour == '{GREY}'", alt.value(24), alt.value(80))
         dots = base.mark_circle(opacity=1).encode(color=_colour(), size=size)
         panels.append(panel(alt.layer(others.encode(detail="line:N"), best, dots), data))
@@ -313,7 +313,7 @@ def trial_charts(winner: Winner, colour: str) -> list[Chart]:
         {"score": sign * min(cost, edge), "shape": "circle" if cost <= worst else beyond, "colour": GREY, "size": 50}
         for cost in costs
     ]
-    marks[-1] |= {"shape": "diamond", "colour": colour if colour != GREY else _INK, "size": 170}
+    marks[-1] |= {"shape": "diamond", "colour": colour if colour != GREY else INK, "size": 170}
     length = "" if search.rungs[0] == 1 else f" at {search.rungs[0]:.0%} of the length"
     dots = (
         empty_chart()

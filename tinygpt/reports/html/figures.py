@@ -11,7 +11,7 @@ from typing import Any
 
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.comparison import Comparison
-from tinygpt.reports.html.charts import STYLE
+from tinygpt.reports.html.charts import INK, STYLE
 from tinygpt.reports.html.page import page_contents
 from tinygpt.reports.html.renderer import Chart, Renderer
 from tinygpt.reports.html.row_charts import RowChart
@@ -20,7 +20,6 @@ from tinygpt.system.errors import InputError, TinyGPTError
 from tinygpt.system.paths import EarlierFiles, write_whole
 from tinygpt.system.store_paths import slug
 
-_INK = "#222b35"
 _WIDTH, _ROW, _LINE = 360, 26, 17
 """In pixels: a chart of rows, one of its rows, and a line of text."""
 
@@ -71,7 +70,7 @@ def _marks(kind: str, channels: str, rows: Sequence[Sequence[Any]], **style: Any
     encoding: dict[str, Any] = {name: {"field": name} for name in names}
     for name in encoding.keys() & {"x", "y", "color"}:
         encoding[name] |= {"type": "nominal" if name == "color" else "quantitative", "scale": None}
-    mark = {"type": kind, "color": _INK, "opacity": 1, **({"fontSize": 12} if kind == "text" else {}), **style}
+    mark = {"type": kind, "color": INK, "opacity": 1, **({"fontSize": 12} if kind == "text" else {}), **style}
     return {
         "data": {"values": [dict(zip(names, row, strict=True)) for row in rows]},
         "mark": mark,

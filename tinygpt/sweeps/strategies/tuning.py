@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tinygpt.analysis.grouping.metrics import is_accuracy, metric_name
+from tinygpt.analysis.grouping.metrics import is_maximized, metric_name
 from tinygpt.analysis.grouping.texts import default_metric
 from tinygpt.analysis.verdicts.comparison import DecisionRule
 from tinygpt.settings.identity import TUNING_SEEDS, digest, experiment_id, run_id
@@ -52,7 +52,7 @@ def tuned_group(point: Point, options: TuneOptions, rule: DecisionRule, configur
         space=space,
         sampler=sampler,
         metric=metric_name(rule.metric) or default_metric(space),
-        maximize=is_accuracy(rule.metric) if rule.maximize is None else rule.maximize,
+        maximize=is_maximized(rule.metric, rule.maximize),
         rungs=list(filled.rungs),
         seeds=list(TUNING_SEEDS[: options.seeds_per_trial]),
         budget=budget,
