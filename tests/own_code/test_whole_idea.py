@@ -178,6 +178,7 @@ def test_a_sweep_stores_them_and_its_bundle_and_its_checkpoints_run_them_again(w
     summary = sweep_here(store := tmp_path / "store", seeds="0", files=[file])
     runs = {json.loads(it["settings"])["optimizer"]["schedule"]: it for it in table(store).iter_rows(named=True)}
     assert table(store)["validation_loss"].n_unique() == 3 and runs["parts.py:rate"]["engine"] == "fused"
+    assert tinygpt.results(store).compare()["completed"].to_list() == [1, 1, 1]
     parts.unlink()
     tinygpt_here("verify", "--store", store)
     tinygpt_here("bundle", summary.sweep_id, "--store", store, "--output", "shared")
