@@ -143,8 +143,8 @@ LOAD = """
 import time
 import tinygpt.engines.registry
 began = time.perf_counter()
-from tinygpt.engines.fused.gpt.engine import entry_point
-entry_point()
+from tinygpt.engines.fused.float32.engine import entry_point
+entry_point("gpt")
 print(time.perf_counter() - began)
 """
 # getrusage would count the parent's memory too, so this reads Linux's figure for the program itself.

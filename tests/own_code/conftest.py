@@ -46,10 +46,10 @@ def write(tmp_path, monkeypatch):
 
 @pytest.fixture
 def settings_of():
-    """The settings of a small run of `idea.py:Net`, with changes as space-separated KEY=VALUE text."""
+    """The settings of a small run of `idea.py:Net` on PyTorch, with changes as space-separated KEY=VALUE text."""
 
     def make(changes="", recipe="nanogpt-cpu"):
-        layers = [f"recipe={recipe} optimizer.warmup_steps=2 {SMALL}", "model.kind=idea.py:Net", changes]
+        layers = [f"recipe={recipe} engine=torch optimizer.warmup_steps=2 {SMALL}", "model.kind=idea.py:Net", changes]
         return resolve_auto(resolve([parse_assignments(layer.split()) for layer in layers]))
 
     return make

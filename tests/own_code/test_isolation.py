@@ -133,7 +133,7 @@ def test_a_built_in_run_that_once_shared_a_process_with_users_code_is_trained_ag
 def test_runs_that_were_never_checked_have_a_note_and_then_give_way(write, tmp_path, caplog):
     write()
     with mock.patch("tinygpt.engines.pytorch.spec.OWN_CODE_NUMERICS_VERSION", 1):
-        old = sweep_here(tmp_path, "0-1", **OWN)
+        old = sweep_here(tmp_path, "0-1", engine="torch", **OWN)
     sweep_here(tmp_path, "0", **OWN)
     assert package.results(tmp_path).compare("sweep")["completed"].to_list() == [1] and "0.2.0" not in caplog.text
     assert package.results(tmp_path).compare(old.sweep_id)["completed"].to_list() == [2] and "0.2.0" in caplog.text

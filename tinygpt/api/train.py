@@ -26,7 +26,7 @@ from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.limits import allowed_threads
 from tinygpt.system.paths import scratch_folder
 from tinygpt.training import parents
-from tinygpt.training.checks import check_dataset, check_device, check_memory, resolve_auto
+from tinygpt.training.checks import check_dataset, check_device, check_memory, resolve_auto, with_fallback
 from tinygpt.training.history import DamagedState, resume_newest, run_of_state
 from tinygpt.training.loop import Stopped, run
 from tinygpt.training.output import Output, finished_outcome
@@ -169,6 +169,7 @@ def _prepare(
         parents.check_unseen(parent, settings, corpus)
     dataset = prepare_dataset(corpus, settings, scratch, parent.tokenizer if parent else None)
     with problems.gather():
+        settings = with_fallback(asked, lambda _: dataset.tokenizer.vocabulary)
         check_dataset(settings, dataset, corpus.name)
 
     if resume:

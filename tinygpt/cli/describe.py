@@ -38,18 +38,20 @@ def describe(
     from tinygpt.data.reading.sources import read_for_run
     from tinygpt.settings.resolve import builtin_recipe, recipe_names, resolve, warn_of_replaced_values
     from tinygpt.training import description
-    from tinygpt.training.checks import check_dataset, resolve_auto
+    from tinygpt.training.checks import check_dataset, resolve_auto, with_fallback
 
     flags = {"--recipe": recipe, "--context": context, "--engine": engine, "--device": device}
     layers = run_layers(config, assignments, flags | {"--steps": steps, "--batch-size": batch_size})
     warn_of_replaced_values(layers)
-    settings, dataset = resolve_auto(resolve(layers)), None
+    asked, dataset = resolve(layers), None
+    settings = resolve_auto(asked)
     if corpus is not None:
         with scratch_folder() as scratch:
             text, found = read_for_run(corpus, layers, scratch)
-            settings = resolve_auto(resolve([*layers, found]))
-            dataset = prepare_dataset(text, settings, scratch)
-            check_dataset(settings, dataset, text.name)
+            dataset = prepare_dataset(text, resolve_auto(asked := resolve([*layers, found])), scratch)
+    settings = with_fallback(asked, lambda it: description.vocabulary_of(it, dataset))
+    if dataset:
+        check_dataset(settings, dataset, text.name)
     facts = description.describe(settings, dataset)
     facts["recipes"] = {name: builtin_recipe(name).values["description"] for name in recipe_names()}
     if as_json:

@@ -108,7 +108,7 @@ class EngineSpec(ABC):
         """About how much GPU memory such a run needs; None if it needs none of its own."""
         return None
 
-    def sampling_multiple(self) -> int | None:
+    def sampling_multiple(self, settings: Settings) -> int | None:
         """For an engine that samples without PyTorch: the multiple of tokens that it computes at once. Else None."""
         return None
 

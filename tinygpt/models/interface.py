@@ -43,6 +43,9 @@ def show(probe: Probe | None, **activations: Tensor) -> None:
 class LanguageModel(nn.Module, ABC):
     """The base of every PyTorch model. Its parameters hold no values until `models.build` draws or loads them."""
 
+    is_traced = False
+    """Whether its operations are recorded for the fused engine, where other ways of computing are the quickest."""
+
     def __init__(self, settings: ModelSettings, vocabulary: int, context: int) -> None:
         super().__init__()
         self.settings = settings
@@ -72,6 +75,11 @@ class LanguageModel(nn.Module, ABC):
     def output(self, tokens: Tensor) -> Output:
         """The logits, with the model's penalty and metrics if it has any."""
         return Output(self(tokens), None, {})
+
+    def audited_output(self, tokens: Tensor, probe: Probe) -> Output:
+        """Like `output`, while `probe` is shown each activation just as it is."""
+        self(tokens, probe)
+        return self.output(tokens)
 
     def objective(self, inputs: Tensor, targets: Tensor, loss: Loss | None = None) -> Objective:
         """What a training step computes from a batch [B,T], under a user's own `loss` if there is one.

@@ -71,6 +71,11 @@ class Attributes:
         self._owners, self._parameters = owners(model, optimizers), list(model.parameters())
         self._first = {name: self._digest(value) for name, value in attributes(self._owners)}
 
+    def changed(self) -> list[str]:
+        """The names of those that have changed, as a user would write them."""
+        found = (name for name, value in attributes(self._owners) if self._digest(value) != self._first.get(name))
+        return [name.rpartition(":")[2] for name in found]
+
     def state(self) -> dict[str, Tensor]:
         """Those that have changed."""
         changed, unsaved = {}, []
@@ -139,7 +144,7 @@ class Attributes:
 
 def saved_names(state: Mapping[str, Any]) -> list[str]:
     """The names of the changed attributes in an engine's state, as a user would write them."""
-    _, *pairs = json.loads(state[f"attributes/{_LAYOUT}"].tobytes())
+    pairs = json.loads(state[key].tobytes())[1:] if (key := f"attributes/{_LAYOUT}") in state else []
     return [name.rpartition(":")[2] for name, _ in pairs]
 
 

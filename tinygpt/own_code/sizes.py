@@ -1,7 +1,6 @@
 """The sizes of a user's model. Another process measures them, once for each set of options."""
 
-from functools import cache
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from tinygpt.own_code.isolation import try_out
 from tinygpt.own_code.loading import Factory
@@ -28,7 +27,11 @@ class Sizes(NamedTuple):
     """The names of the metrics that it returns, in training or in evaluation."""
 
 
-@cache
+known_sizes: dict[tuple[Factory, int, int], Sizes] = {}
+"""By the arguments of `sizes_of`. A process that has run the model for another reason adds to it."""
+
+
 def sizes_of(model: Factory, vocabulary: int, context: int) -> Sizes:
-    code = {model.kind: model.code}
-    return cast(Sizes, try_out(code, "tinygpt.own_code.measuring:measure", model, vocabulary, context))
+    if (key := (model, vocabulary, context)) not in known_sizes:
+        known_sizes[key] = try_out({model.kind: model.code}, "tinygpt.own_code.measuring:measure", *key)
+    return known_sizes[key]

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from tinygpt.checkpoints import leanexe_json
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import read_tokenizer_file
-from tinygpt.engines.registry import choose_engine, engine_spec, process_bytes
+from tinygpt.engines.fused.spec import is_traced
+from tinygpt.engines.registry import ENGINES, choose_engine, engine_spec, process_bytes
 from tinygpt.inference.sampling import usable_prompt
 from tinygpt.models.registry import trained_parameters
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, Problems
 from tinygpt.system.hardware import has_device, known_gpus
 from tinygpt.system.limits import available_memory, readable_bytes
-from tinygpt.training.own_code import check_own_code, check_schedule, warn_once
+from tinygpt.training.own_code import check_own_code, check_schedule, tracing_obstacle, warn_once
 from tinygpt.training.schedules import run_length
 
 
@@ -29,6 +30,29 @@ def resolve_auto(settings: Settings, choose: Callable[[Settings], Settings] = ch
         settings = settings.model_copy(update={"data": data})
     _check_context(settings)
     return choose(settings)
+
+
+def fallback_reason(asked: Settings, chosen: Settings, vocabulary: Callable[[], int]) -> str | None:
+    """Why a model that `auto` would trace for the fused engine must train on the CPU with PyTorch instead."""
+    if chosen.device != "cpu" or asked.engine == "torch" or not is_traced(chosen):
+        return None
+    if chosen.engine == "torch":
+        needs = ENGINES["fused"].obstacles(asked)
+        return f"the fused engine needs {' and '.join(needs)}" if needs else None
+    return tracing_obstacle(chosen, vocabulary()) if chosen.own_code() else None
+
+
+def with_fallback(
+    asked: Settings, vocabulary: Callable[[Settings], int], resolve: Callable[[Settings], Settings] = resolve_auto
+) -> Settings:
+    """Like `resolve`, but a model that cannot be traced faithfully goes to the torch engine, with a line on why."""
+    chosen = resolve(asked)
+    if not (reason := fallback_reason(asked, chosen, lambda: vocabulary(chosen))):
+        return chosen
+    if asked.engine == "fused":
+        raise InputError(f"{reason}. Use the torch engine instead.")
+    warn_once(f"{reason}, so it trains on the slower torch engine")
+    return resolve(asked.model_copy(update={"engine": "torch"}))
 
 
 def _check_context(settings: Settings) -> None:

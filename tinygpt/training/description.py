@@ -18,7 +18,7 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
 
     Without a dataset, the values that depend on the corpus are None.
     """
-    vocabulary = dataset.tokenizer.vocabulary if dataset else _assumed_vocabulary(settings)
+    vocabulary = vocabulary_of(settings, dataset)
     check_model(settings, vocabulary)
     own = sizes_of(settings.model.factory, vocabulary, settings.context) if settings.model.is_own else None
     per_step = PASSES * settings.training.batch_size
@@ -64,7 +64,10 @@ def _updates(settings: Settings, vocabulary: int) -> list[dict[str, Any]]:
     return rows
 
 
-def _assumed_vocabulary(settings: Settings) -> int:
+def vocabulary_of(settings: Settings, dataset: Dataset | None) -> int:
+    """Without a dataset, the one that the settings suggest."""
+    if dataset:
+        return dataset.tokenizer.vocabulary
     data = settings.data
     if data.tokenizer == "file":
         return load_tokenizer_file(data).vocabulary

@@ -15,6 +15,7 @@ from tinygpt.checkpoints.formats import read_checkpoint
 from tinygpt.data.datasets import open_dataset
 from tinygpt.data.reading.corpora import Corpus
 from tinygpt.data.windows import evenly_spaced, gather, overlapping_windows
+from tinygpt.engines.fused.spec import is_traced
 from tinygpt.engines.interface import Engine, Floats, Tokens
 from tinygpt.engines.registry import make_engine
 from tinygpt.models.registry import model_spec
@@ -23,7 +24,7 @@ from tinygpt.outcomes import Outcome, RunStatus
 from tinygpt.own_code.inputs import hash_inputs, inputs_read
 from tinygpt.own_code.isolation import isolated, try_out
 from tinygpt.own_code.loading import allow, allowed_snapshot, definition, load
-from tinygpt.own_code.sizes import sizes_of
+from tinygpt.own_code.sizes import Sizes, known_sizes, sizes_of
 from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
 from tinygpt.settings.own_code import PIECES, OwnCodeSection
 from tinygpt.settings.run import Settings, TrainingSettings
@@ -45,6 +46,30 @@ def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
     """
     if not settings.own_code():
         return []
+    optimizer, found = settings.optimizer, _findings(settings, vocabulary)
+    if isinstance(found, str):
+        raise InputError(found)
+    if not found.follows_rate and (optimizer.schedule != "constant" or optimizer.warmup_steps):
+        raise InputError(
+            f"{optimizer.kind} moves the weights even at a rate of almost 0, so it cannot follow the schedule. Read "
+            'the rate from each group["lr"] in step, or set optimizer.schedule=constant and optimizer.warmup_steps=0.'
+        )
+    if settings.model.is_own:
+        kind, sizes = settings.model.kind, sizes_of(settings.model.factory, vocabulary, settings.context)
+        if optimizer.kind == "muon" and not sizes.matrix_inputs:
+            warn_once(f"{kind} has no hidden matrix for Muon, so AdamW trains all of it")
+        if settings.training.flops:
+            _check_flops_are_counted(kind, sizes.uncounted_share, sizes.uncounted_operation)
+    return found.inputs
+
+
+def tracing_obstacle(settings: Settings, vocabulary: int) -> str | None:
+    """Why the fused engine, which these settings name, cannot train their code faithfully. The check finds that out."""
+    found = _findings(settings, vocabulary) if settings.own_code() else None
+    return found.obstacle if isinstance(found, _Findings) else None
+
+
+def _findings(settings: Settings, vocabulary: int) -> "_Findings | str":
     optimizer = settings.optimizer
     # A user's optimizer is tried with the groups, at values that a search over them does not change.
     groups = {
@@ -63,21 +88,10 @@ def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
         ),
         training=TrainingSettings(batch_size=2, loss=settings.training.loss, loss_code=settings.training.loss_code),
     )
-    found = _checked(trial.model_dump_json(), vocabulary, starting_folder())
-    if isinstance(found, str):
-        raise InputError(found)
-    if not found.follows_rate and (optimizer.schedule != "constant" or optimizer.warmup_steps):
-        raise InputError(
-            f"{optimizer.kind} moves the weights even at a rate of almost 0, so it cannot follow the schedule. Read "
-            'the rate from each group["lr"] in step, or set optimizer.schedule=constant and optimizer.warmup_steps=0.'
-        )
-    if settings.model.is_own:
-        kind, sizes = settings.model.kind, sizes_of(settings.model.factory, vocabulary, settings.context)
-        if optimizer.kind == "muon" and not sizes.matrix_inputs:
-            warn_once(f"{kind} has no hidden matrix for Muon, so AdamW trains all of it")
-        if settings.training.flops:
-            _check_flops_are_counted(kind, sizes.uncounted_share, sizes.uncounted_operation)
-    return found.inputs
+    # What can be traced depends on these too.
+    is_for_kernel = settings.engine == "fused" and is_traced(settings)
+    batches = (settings.training.batch_size, settings.training.batches) if is_for_kernel else None
+    return _checked(trial.model_dump_json(), vocabulary, batches, starting_folder())
 
 
 def check_schedule(settings: Settings, span: int) -> None:
@@ -117,14 +131,16 @@ class _Findings(NamedTuple):
     warnings: list[str]
     inputs: list[str]
     follows_rate: bool
+    obstacle: str | None
+    sizes: Sizes | None
 
 
 @cache
-def _checked(trial: str, vocabulary: int, folder: Path) -> _Findings | str:
+def _checked(trial: str, vocabulary: int, batches: tuple[int, str] | None, folder: Path) -> _Findings | str:
     """What the check finds, or its error. Relative paths in the code start at `folder`."""
     settings = Settings.model_validate_json(trial)
     try:
-        found: _Findings = try_out(settings.code_by_kind(), _check, settings, vocabulary)
+        found: _Findings = try_out(settings.code_by_kind(), _check, settings, vocabulary, batches)
     except InputError as error:
         is_about_types = settings.precision != "float32" and "type" in str(error).partition("RuntimeError")[2]
         advice = f". The run is in {settings.precision}; try precision=float32." if is_about_types else ""
@@ -133,6 +149,8 @@ def _checked(trial: str, vocabulary: int, folder: Path) -> _Findings | str:
         return f"{error}{advice}{_options_note(settings.model)}{_options_note(settings.optimizer)}"
     for warning in found.warnings:
         warn_once(warning)
+    if found.sizes:
+        known_sizes[settings.model.factory, vocabulary, settings.context] = found.sizes
     return found
 
 
@@ -161,7 +179,7 @@ def run_isolated(settings: Settings, corpus: Corpus, tokens: Path | None, **opti
 # The rest runs where the user's code does.
 
 
-def _check(settings: Settings, vocabulary: int) -> _Findings:
+def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None) -> _Findings:
     from torch.utils._pytree import tree_leaves
 
     from tinygpt.own_code.building import loaded
@@ -181,7 +199,14 @@ def _check(settings: Settings, vocabulary: int) -> _Findings:
         _check_groups_count(settings, vocabulary, tokens)
     snapshots = [allowed_snapshot(code) for code in settings.own_code().values()]
     options = [it for it in tree_leaves([model.options, optimizer.options]) if isinstance(it, str)]
-    return _Findings(warnings, inputs_read(snapshots, options), follows_rate)
+    inputs, why_not = inputs_read(snapshots, options), None
+    if batches:
+        from tinygpt.engines.fused.tracing.building import obstacle
+
+        training = settings.training.model_copy(update={"batch_size": batches[0], "batches": batches[1]})
+        why_not = obstacle(settings.model_copy(update={"training": training}), vocabulary)
+    sizes = sizes_of(model.factory, vocabulary, settings.context) if model.is_own else None
+    return _Findings(warnings, inputs, follows_rate, why_not, sizes)
 
 
 def _check_schedule(schedule: str, code: str | None, span: int) -> None:

@@ -21,7 +21,7 @@ def _next_logits(checkpoint: Checkpoint) -> NextLogits:
     """A run whose engine needs no PyTorch samples on that engine, so that it never imports PyTorch."""
     settings, vocabulary = checkpoint.settings, checkpoint.tokenizer.vocabulary
     # A checkpoint in the original trainer's format names no engine.
-    multiple = None if settings.engine == "auto" else engine_spec(settings).sampling_multiple()
+    multiple = None if settings.engine == "auto" else engine_spec(settings).sampling_multiple(settings)
     if multiple is None:
         from tinygpt.inference.decoder import Decoder
         from tinygpt.models.build import restore_model

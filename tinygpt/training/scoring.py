@@ -14,6 +14,7 @@ from tinygpt.data.reading.corpora import Corpus
 from tinygpt.data.splits import pieces
 from tinygpt.data.tokenizing.encoder import Encoder
 from tinygpt.data.tokenizing.tokenizers import LibraryTokenizer, Tokenizer
+from tinygpt.engines.fused.spec import is_traced
 from tinygpt.engines.interface import Engine, Floats, Tokens
 from tinygpt.engines.registry import make_engine, process_bytes
 from tinygpt.own_code.isolation import isolated
@@ -159,7 +160,9 @@ def scoring_settings(checkpoint: Checkpoint) -> Settings:
         "optimizer": OptimizerSettings() if settings.own_code() else settings.optimizer,
         "generation": settings.generation.model_copy(update={"enabled": False}),
     }
-    return resolve_auto(settings.model_copy(update=changes))
+    settings = settings.model_copy(update=changes)
+    # Tracing and checking a module takes longer than most scoring.
+    return resolve_auto(settings.model_copy(update={"engine": "torch"}) if is_traced(settings) else settings)
 
 
 def scoring_engine(checkpoint: Checkpoint) -> tuple[Settings, Engine]:

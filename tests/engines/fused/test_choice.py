@@ -72,12 +72,12 @@ def test_asking_for_the_fused_engine_names_what_it_needs():
         chosen("engine=fused precision=bfloat16 training.compile=true")
 
 
-def test_a_setting_or_a_value_that_is_not_listed_goes_to_the_torch_engine(monkeypatch):
+def test_a_setting_or_a_value_that_is_not_listed_is_traced_or_goes_to_the_torch_engine(monkeypatch):
     monkeypatch.setattr(fused_spec, "processor_facts", lambda: PROCESSORS["zen3"])
     monkeypatch.delitem(fused_spec.SUPPORTED["model"], "qk_norm")
     monkeypatch.setitem(fused_spec.SUPPORTED["optimizer"], "kind", ("adam", "adamw"))
     assert chosen("").engine == "fused"
-    for change in ("model.qk_norm=true", "optimizer.kind=muon"):
-        assert chosen(change).engine == "torch"
-        with pytest.raises(InputError, match=f"needs {change.partition('=')[0]} to be"):
-            chosen(f"{change} engine=fused")
+    assert fused_spec.is_traced(chosen("model.qk_norm=true")) and not fused_spec.is_traced(chosen(""))
+    assert chosen("optimizer.kind=muon").engine == "torch"
+    with pytest.raises(InputError, match=r"needs optimizer\.kind to be"):
+        chosen("optimizer.kind=muon engine=fused")

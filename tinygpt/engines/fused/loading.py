@@ -1,7 +1,7 @@
 """Get a kernel's machine code, from the cache or from the compiler, and link it into this process.
 
-A kernel is named by its folder: `leanexe` or `gpt`. Numba is imported only by the compiling process, so a worker pays
-for neither its start nor its memory.
+A kernel is named by its folder: `leanexe`, `gpt` or `program`. Numba is imported only by the compiling process, so a
+worker pays for neither its start nor its memory.
 """
 
 import ctypes
@@ -78,7 +78,7 @@ def cache_key(kernel: str, target: Target) -> str:
     """A hash of all that the machine code depends on."""
     parts = [kernel, llvm.get_process_triple(), *target, llvmlite.__version__]
     folder = Path(__file__).parent
-    sources = sorted([*folder.glob("*.py"), *folder.glob(f"{kernel}/*.py")])
+    sources = sorted([*folder.glob("*.py"), *folder.glob("float32/*.py"), *folder.glob(f"{kernel}/*.py")])
     # Numba's version is read from its file: importing Numba, or importlib.metadata, takes longer than all the rest.
     numba = importlib.util.find_spec("numba")
     assert numba is not None and numba.origin is not None

@@ -1,15 +1,17 @@
-"""Which runs the fused engine trains, on which of its two kernels, and what they need.
+"""Which runs the fused engine trains, on which of its kernels, and what they need.
 
 Whether `auto` prefers it is a rule on the processor and the shape, never a timing, so that run ids do not vary.
 """
 
 from collections.abc import Iterator
+from importlib.metadata import version
 
-from tinygpt.engines.fused import gpt, leanexe
-from tinygpt.engines.fused.gpt.grouping import Grouping
-from tinygpt.engines.fused.gpt.layout import TOKEN_MULTIPLE
+from tinygpt.engines.fused import gpt, leanexe, program
+from tinygpt.engines.fused.float32.grouping import Grouping
+from tinygpt.engines.fused.float32.layout import TOKEN_MULTIPLE
 from tinygpt.engines.fused.gpt.memory import Plan
 from tinygpt.engines.interface import Engine, EngineSpec, Heartbeat
+from tinygpt.engines.pytorch.spec import TorchSpec
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
 from tinygpt.models.registry import flops_per_token, parameter_count
 from tinygpt.settings.run import Settings
@@ -38,35 +40,41 @@ SUPPORTED: dict[str, dict[str, tuple[str, ...] | None]] = {
     "optimizer": {
         **dict.fromkeys(("learning_rate", "schedule", "warmup_steps", "hold_share", "final_share", "decay_steps")),
         **dict.fromkeys(("schedule_code", "gamma", "beta1", "beta2", "epsilon", "weight_decay", "clip")),
-        **dict.fromkeys(("muon_learning_rate", "muon_momentum", "groups")),
+        **dict.fromkeys(("muon_learning_rate", "muon_momentum", "groups", "options", "code")),
         "kind": ("adam", "adamw", "muon"),
         "decayed": ("all", "matrices"),
     },
     "training": {
         **dict.fromkeys(("steps", "epochs", "tokens", "flops", "max_steps", "epoch_steps", "batch_size")),
-        "deterministic": None,
+        **dict.fromkeys(("deterministic", "loss", "loss_code")),
         "batches": ("random", "sequential"),
         "streams": ("separate", "single"),
     },
 }
-"""By table, the settings that may differ from their defaults, each with its values or None for any. A new setting or
-value sends a run to the torch engine until the kernels compute it and it is listed here."""
+"""By table, the settings that may differ from their defaults, each with its values or None for any. A model with
+another setting or value is traced. Any other new one sends a run to the torch engine until it is listed here."""
 
 _OF_THE_LOOP = {"data", "evaluation", "audit", "checkpoint", "generation"}
 """The tables that mean the same on every engine."""
 
 
-def _unsupported(settings: Settings) -> Iterator[str]:
+def _unsupported(settings: Settings, *, of_model: bool) -> Iterator[str]:
+    """The needs that `SUPPORTED` states and these settings lack: those of the model, or all the others."""
     for key, value in settings.model_dump(exclude_defaults=True, exclude=_OF_THE_LOOP).items():
         table, changed = (key, value) if isinstance(value, dict) else ("", {key: value})
-        for name, it in changed.items():
+        for name, it in changed.items() if (table == "model") == of_model else ():
             values = SUPPORTED.get(table, {}).get(name, ())
-            if values is not None and it not in values:
+            if values is not None and it not in values and not (name == "kind" and settings.optimizer.is_own):
                 yield f"{table}.{name} to be {' or '.join(values) or 'left at its default'}".lstrip(".")
 
 
+def is_traced(settings: Settings) -> bool:
+    """Whether the fused engine would trace this run's PyTorch module, since no kernel is written for it."""
+    return bool(settings.own_code().keys() - {"schedule"}) or any(_unsupported(settings, of_model=True))
+
+
 def uses_leanexe_kernel(settings: Settings) -> bool:
-    """The precision chooses the kernel: float64 is the `leanexe` kernel's, and float32 the GPT kernel's."""
+    """The precision chooses the kernel: float64 is the `leanexe` kernel's, and float32 the others'."""
     return settings.precision == "float64"
 
 
@@ -74,8 +82,10 @@ class FusedSpec(EngineSpec):
     def obstacles(self, settings: Settings) -> list[str]:
         training = settings.training
         needs = {"the cpu device": settings.device in ("cpu", "auto"), "no compilation": not training.compile}
-        needs["a built-in optimizer"] = not settings.optimizer.is_own
-        if uses_leanexe_kernel(settings) and settings.model == LEANEXE_MODEL:
+        if is_traced(settings):
+            needs["float32 precision"] = settings.precision in ("float32", "auto")
+            needs["separate random streams"] = training.streams == "separate"
+        elif uses_leanexe_kernel(settings) and settings.model == LEANEXE_MODEL:
             in_float64 = {
                 "the bytes tokenizer": settings.data.tokenizer == "bytes",
                 "random batches": training.batches == "random",
@@ -85,10 +95,9 @@ class FusedSpec(EngineSpec):
             }
             needs |= {f"{need} (or float32 precision)": met for need, met in in_float64.items()}
         else:
-            needs["a GPT"] = settings.model.kind == "gpt"
             alternative = " (or the leanexe recipe's [model] unchanged)" if uses_leanexe_kernel(settings) else ""
             needs[f"float32 precision{alternative}"] = settings.precision in ("float32", "auto")
-        return [need for need, met in needs.items() if not met] or list(_unsupported(settings))
+        return [need for need, met in needs.items() if not met] or list(_unsupported(settings, of_model=False))
 
     def is_preferred(self, settings: Settings) -> bool:
         if uses_leanexe_kernel(settings):
@@ -104,12 +113,16 @@ class FusedSpec(EngineSpec):
             from tinygpt.engines.fused.leanexe.adapter import LeanexeEngine
 
             return LeanexeEngine(settings, seed)
+        if is_traced(settings):
+            from tinygpt.engines.fused.tracing.building import traced_engine
+
+            return traced_engine(settings, vocabulary, seed, heartbeat)
         from tinygpt.engines.fused.gpt.engine import GPTEngine
 
         return GPTEngine(settings, vocabulary, seed, heartbeat)
 
-    def sampling_multiple(self) -> int:
-        return TOKEN_MULTIPLE
+    def sampling_multiple(self, settings: Settings) -> int | None:
+        return None if is_traced(settings) else TOKEN_MULTIPLE
 
     def warm_up(self, settings: Settings) -> None:
         if uses_leanexe_kernel(settings):
@@ -117,22 +130,30 @@ class FusedSpec(EngineSpec):
 
             entry_points()
         else:
-            from tinygpt.engines.fused.gpt.engine import entry_point
+            from tinygpt.engines.fused.float32.engine import entry_point
 
-            entry_point()
+            entry_point("program" if is_traced(settings) else "gpt")
 
     def numerics_version(self, settings: Settings) -> int:
-        return leanexe.NUMERICS_VERSION if uses_leanexe_kernel(settings) else gpt.NUMERICS_VERSION
+        if is_traced(settings):
+            return program.NUMERICS_VERSION
+        kernel = leanexe.NUMERICS_VERSION if uses_leanexe_kernel(settings) else gpt.NUMERICS_VERSION
+        return kernel + bool(settings.own_code())  # With a user's code, version 1 marks the runs of release 0.2.0.
 
     def environment(self, settings: Settings) -> dict[str, str]:
-        return {}  # Its bits are the same on every CPU.
+        if settings.optimizer.is_own:
+            return TorchSpec().environment(settings)
+        return {"torch": version("torch")} if is_traced(settings) else {}  # Its bits are the same on every CPU.
 
     def host_bytes(self, settings: Settings, vocabulary: int) -> int:
         """With one thread. Further threads take their buffers only if the memory is free."""
         if uses_leanexe_kernel(settings):
             return _LEANEXE_PROCESS_BYTES
-        plan = Plan(settings, vocabulary)
         weights = 4 * parameter_count(settings.model, vocabulary, settings.context)
+        if is_traced(settings):  # PyTorch makes one step beside it, to check it.
+            few = settings.training.model_copy(update={"batch_size": min(4, settings.training.batch_size)})
+            return TorchSpec().host_bytes(settings.model_copy(update={"training": few}), vocabulary) + 5 * weights
+        plan = Plan(settings, vocabulary)
         kept = settings.checkpoint.keep_newest + settings.checkpoint.keep_best
         saving = 3 * (3 + kept) * weights  # the state and the kept checkpoints: copied, packed, and checksummed
         batch = 12 * settings.training.batch_size * (settings.context + 1)
@@ -142,6 +163,8 @@ class FusedSpec(EngineSpec):
     def estimated_seconds(self, settings: Settings, tokens: int) -> float:
         if uses_leanexe_kernel(settings):
             return 1.5e-7 * (tokens + 15_000 * settings.context) * (1 + settings.context / 250)
+        if is_traced(settings):
+            return 0.5 + TorchSpec().estimated_seconds(settings, tokens) / 4
         # The corpus is not known here, and with it the vocabulary: take that of bytes.
         return 0.1 + tokens * flops_per_token(settings.model, 256, settings.context) / _GPT_FLOPS_PER_SECOND
 

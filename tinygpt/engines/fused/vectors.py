@@ -196,6 +196,13 @@ def where_less(a: Any, b: Any, then: Any, otherwise: Any) -> Lowering:
 
 
 @primitive
+def where_equal(a: Any, b: Any, then: Any, otherwise: Any) -> Lowering:
+    return elementwise(
+        lambda builder, a, b, *both: builder.select(builder.fcmp_ordered("==", a, b), *both), a, b, then, otherwise
+    )
+
+
+@primitive
 def or_nan(x: Any, other: Any) -> Lowering:
     """`x`, but NaN wherever `other` is."""
     return elementwise(lambda builder, a, b: builder.select(builder.fcmp_unordered("uno", b, b), b, a), x, other)

@@ -20,7 +20,7 @@ from tinygpt.engines.pytorch.memory import keeps_attention_weights, scoring_rows
 from tinygpt.engines.pytorch.optimizers import Optimizer, clip_gradients
 from tinygpt.models.build import build_model
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
-from tinygpt.models.interface import Objective
+from tinygpt.models.interface import LanguageModel, Objective
 from tinygpt.own_code.attributes import Attributes
 from tinygpt.own_code.building import loaded, seed_python_and_numpy, seeded
 from tinygpt.own_code.loading import located_errors
@@ -33,7 +33,9 @@ _TOKENS_PER_TRANSFER = 2**21
 
 
 class TorchEngine:
-    def __init__(self, settings: Settings, vocabulary: int, seed: int, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self, settings: Settings, vocabulary: int, seed: int, heartbeat: Heartbeat, model: LanguageModel | None = None
+    ) -> None:
         _keep_freed_memory()
         self._settings, self._heartbeat = settings, heartbeat
         self._device = torch.device(settings.device)
@@ -47,7 +49,10 @@ class TorchEngine:
         self._seed, self._has_own_code = seed, bool(settings.own_code().keys() - {"schedule"})
 
         dtype = torch.float64 if settings.precision == "float64" else torch.float32
-        self.model = build_model(settings.model, vocabulary, settings.context, dtype, initial).to(self._device)
+        self.model = (
+            build_model(settings.model, vocabulary, settings.context, dtype, initial) if model is None else model
+        )
+        self.model.to(self._device)
         if single and settings.model.is_own:  # Its batches are then those of the one recipe with a single stream.
             build_model(LEANEXE_MODEL, vocabulary, settings.context, dtype, initial)
         self._trained = {name: it for name, it in self.model.plain.named_parameters() if it.requires_grad}
@@ -88,14 +93,19 @@ class TorchEngine:
             for rate, windows in zip(rates.tolist(), self._draw(tokens, len(rates)), strict=True):
                 if self._has_own_code:
                     self._seed_other_generators()
-                objective = self._objective(windows)
-                torch.autograd.backward(objective.lowered)
+                loss, its_metrics = self._differentiate(windows)
                 norms.append(clip_gradients(self._trained.values(), self._settings.optimizer).to(self._device))
                 self._optimizer.step(rate)
-                losses.append(objective.cross_entropy.detach())
-                metrics.append(objective.metrics)
+                losses.append(loss)
+                metrics.append(its_metrics)
                 sizes.append(len(windows))
         return Updates(_floats(losses), np.array(sizes), {GRADIENT_NORM: _floats(norms)} | _by_name(metrics))
+
+    def _differentiate(self, windows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Give the parameters their gradients, and return the batch's cross-entropy and metrics."""
+        objective = self._objective(windows)
+        torch.autograd.backward(objective.lowered)
+        return objective.cross_entropy.detach(), objective.metrics
 
     def _seed_other_generators(self) -> None:
         """A user's code may draw from more than the device's generator. Each update seeds the others afresh."""
@@ -232,6 +242,10 @@ class TorchEngine:
         self.model.plain.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
         if self._settings.optimizer.is_own:  # It may have kept a copy of the weights that it was given.
             self._start_optimizer()
+        self._weights_were_loaded()
+
+    def _weights_were_loaded(self) -> None:
+        """For an engine that has worked anything out from them."""
 
     def state(self) -> Arrays:
         self._stop_training()
@@ -252,6 +266,7 @@ class TorchEngine:
         self._optimizer.restore(part("optimizer/"))
         if self._attributes and (attributes := part("attributes/")):
             self._attributes.restore(attributes)
+        self._weights_were_loaded()
         self._next_window, self._updates = int(state["random/next_window"]), int(state.get("random/updates", 0))
         try:
             self._batches.set_state(torch.tensor(state["random/batches"]))

@@ -42,13 +42,12 @@ class Optimizer:
         """`product_dtype` is the arithmetic of Muon's matrix products."""
         self._parameters: Parameters = {name: it for name, it in model.plain.named_parameters() if it.requires_grad}
         hidden: dict[Any, int] = model.block_matrices() if settings.kind == "muon" else {}
-        for_muon: dict[tuple[torch.Size, int, Treatment], Parameters] = {}
+        for_muon: dict[tuple[torch.Size, int | None, Treatment], Parameters] = {}
         for_adam: dict[Treatment, Parameters] = {}
         for name, parameter in self._parameters.items():
             treatment = settings.treatment(name, parameter.ndim, parameter in hidden)
             if treatment.uses_muon:
-                inputs = hidden.get(parameter) or math.prod(parameter.shape[1:])
-                for_muon.setdefault((parameter.shape, inputs, treatment), {})[name] = parameter
+                for_muon.setdefault((parameter.shape, hidden.get(parameter), treatment), {})[name] = parameter
             else:
                 for_adam.setdefault(treatment, {})[name] = parameter
         self._groups: list[_Adam | _Muon] = [
@@ -120,7 +119,7 @@ class _Muon:
     def __init__(
         self,
         parameters: Parameters,
-        inputs: int,
+        inputs: int | None,
         settings: OptimizerSettings,
         treatment: Treatment,
         product_dtype: torch.dtype,
@@ -128,9 +127,7 @@ class _Muon:
         self._parameters, self._settings, self._product_dtype = parameters, settings, product_dtype
         self._treatment = treatment
         self._momentum = torch.stack([torch.zeros_like(p) for p in parameters.values()])
-        self._matrix = _matrix_shape(self._momentum.shape[1:], inputs)
-        inputs = inputs if inputs in self._matrix else self._matrix[1]
-        self._scale = math.sqrt(max(1, math.prod(self._matrix) // inputs / inputs))
+        self._matrix, self._scale = muon_matrices(self._momentum.shape[1:], inputs)
 
     def step(self, rate: float) -> None:
         settings, decay = self._settings, self._treatment.weight_decay
@@ -150,6 +147,16 @@ class _Muon:
 
     def state(self) -> Parameters:
         return {f"momentum/{name}": matrix for name, matrix in zip(self._parameters, self._momentum, strict=True)}
+
+
+def muon_matrices(shape: torch.Size, inputs: int | None) -> tuple[tuple[int, int], float]:
+    """The shape of the matrices that Muon sees in a parameter, and its step size over its learning rate.
+
+    `inputs` is how many values each output sums over, if the parameter is a hidden matrix.
+    """
+    matrix = _matrix_shape(shape, inputs := inputs or math.prod(shape[1:]))
+    inputs = inputs if inputs in matrix else matrix[1]
+    return matrix, math.sqrt(max(1, math.prod(matrix) // inputs / inputs))
 
 
 def _matrix_shape(shape: torch.Size, inputs: int) -> tuple[int, int]:

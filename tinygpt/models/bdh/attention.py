@@ -71,11 +71,17 @@ class _StripScores(torch.autograd.Function):
 class TiledAttention:
     """Attention over a whole window. Neighbouring tiles of a row make one strip; tiles left out are skipped."""
 
-    def __init__(self, settings: ModelSettings, decay: Decay, length: int) -> None:
+    def __init__(self, settings: ModelSettings, decay: Decay, length: int, *, as_one_strip: bool = False) -> None:
+        """`as_one_strip` computes every tile, and gives those that are left out a weight of 0."""
         self.rows = computed_strips(settings, length)
         spans = [(rows, run) for rows, runs in self.rows for run in runs]
         self.strips = [(slice(rows.start, rows.stop), slice(run.start, run.stop)) for rows, run in spans]
         self.weights = [decay.between(rows, run) for rows, run in spans]
+        if as_one_strip:
+            whole = decay.slopes.new_zeros(settings.heads, 1, length, length)
+            for weights, (rows, columns) in zip(self.weights, self.strips, strict=True):
+                whole[:, :, rows, columns] = weights
+            self.rows, self.strips, self.weights = [(range(length), [range(length)])], [(slice(None),) * 2], [whole]
 
     def __call__(self, q: Tensor, x: Tensor, start: int) -> Tensor:
         reads = [

@@ -41,7 +41,7 @@ class BDH(LanguageModel):
             parameter.copy_(torch.empty(parameter.shape, dtype=torch.float64).normal_(0, std, generator=generator))
 
     def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:
-        attention = TiledAttention(self.settings, self.decay, tokens.shape[1])
+        attention = TiledAttention(self.settings, self.decay, tokens.shape[1], as_one_strip=self.is_traced)
         logits = F.linear(self._residual(tokens, 0, [attention] * self.settings.layers, probe), self.head)
         show(probe, logits=logits)
         return logits

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tinygpt.models.interface import LanguageModel, Probe, Reader
 from tinygpt.models.spec import Weights
 from tinygpt.outcomes import TAKEN_NAMES
-from tinygpt.own_code.model import Output, WrappedModel
+from tinygpt.own_code.model import Output, WrappedModel, watching
 from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.identity import stream_seed
 from tinygpt.system.errors import InputError
@@ -49,6 +49,12 @@ class OwnModel(LanguageModel):
                 )
             if name.lower() in TAKEN_NAMES:
                 raise self.wrapped.mistake(f"tinygpt has a {name} of its own. Give that metric another name.")
+        return output
+
+    def audited_output(self, tokens: Tensor, probe: Probe) -> Output:
+        with watching(self.plain, probe):
+            output = self.output(tokens)
+        probe("logits", output.logits)
         return output
 
     def block_matrices(self) -> dict[nn.Parameter, int]:

@@ -19,8 +19,9 @@ from tinygpt.store.groups import group_id_of, scored_text_of
 from tinygpt.store.records import Configuration, ParentFile
 from tinygpt.sweeps.planning.corpora import SweepCorpora
 from tinygpt.sweeps.planning.points import Point
+from tinygpt.sweeps.spec.starting_weights import Start
 from tinygpt.system.errors import Problems
-from tinygpt.training.checks import check_dataset, check_device, check_memory
+from tinygpt.training.checks import check_dataset, check_device, check_memory, with_fallback
 from tinygpt.training.naming import name_configuration
 from tinygpt.training.own_code import identified
 from tinygpt.training.parents import check_unseen
@@ -34,6 +35,17 @@ class Configurer:
     """Whether runs must suit this machine's devices and memory."""
     _hashed: Callable[[tuple[str, ...]], dict[str, str]] = field(default_factory=lambda: cache(hash_inputs))
     """Hashes the data that users' code reads, as it was when this sweep first looked."""
+
+    def resolved(self, asked: Settings, corpus_name: str, start: Start | None) -> Settings:
+        """The settings with no `auto` left. Whether a user's model can be traced depends on the vocabulary."""
+        if not (corpus := self.corpora.by_name[corpus_name]):
+            return self.machines.resolve_auto(asked)
+        tokenizer = start.checkpoint.tokenizer if start else None
+        return with_fallback(
+            asked,
+            lambda it: self.corpora.dataset(corpus, it, tokenizer).tokenizer.vocabulary,
+            self.machines.resolve_auto,
+        )
 
     def check(self, point: Point, settings: Settings) -> MemoryNeed:
         """Check that a run can be trained, and return the memory that it needs."""

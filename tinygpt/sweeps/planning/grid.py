@@ -75,7 +75,7 @@ class _Arm:
         return self.start.settings_under(layers) if self.start else resolve(layers)
 
     def settings(self, values: Mapping[str, Any], tuned: Mapping[str, Any] = {}) -> Settings:
-        return self.configurer.machines.resolve_auto(self.asked(self.axes.layers_at({**values, **tuned})))
+        return self.configurer.resolved(self.asked(self.axes.layers_at({**values, **tuned})), self.corpus, self.start)
 
     def data_settings(self, values: Mapping[str, Any]) -> Settings | None:
         layers = [

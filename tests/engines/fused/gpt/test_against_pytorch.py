@@ -136,7 +136,7 @@ def test_losses_logits_ranges_and_gradients(case):
     ids = torch.tensor(windows.astype(np.int64))
     loss = functional.cross_entropy(theirs.model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
     loss.backward()
-    found_loss, gradients = ours.gradients(tokens, starts)
+    [found_loss], gradients = ours.gradients(tokens, starts)
     assert found_loss == pytest.approx(loss.item(), abs=1e-5)
     assert_each_close(gradients, {name: p.grad.numpy() for name, p in theirs.model.named_parameters()}, 5e-5)
 
@@ -208,7 +208,7 @@ def test_gradients_under_dropout_match_finite_differences(context):
 
     def loss_after(name, move):
         engine.load_weights(weights | {name: weights[name] + move})
-        return engine.gradients(tokens, starts)[0]
+        return engine.gradients(tokens, starts)[0][0]
 
     for name, gradient in gradients.items():
         length = norm([gradient])

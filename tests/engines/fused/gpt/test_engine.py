@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tinygpt.engines.fused.gpt import engine as engine_module
-from tinygpt.engines.fused.gpt import portable_math
+from tinygpt.engines.fused.float32 import engine as engine_module
+from tinygpt.engines.fused.float32 import portable_math
+from tinygpt.engines.fused.float32.grouping import Grouping
 from tinygpt.engines.fused.gpt.engine import GPTEngine
-from tinygpt.engines.fused.gpt.grouping import Grouping
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 

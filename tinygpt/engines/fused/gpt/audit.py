@@ -2,8 +2,8 @@
 
 import math
 
-from tinygpt.engines.fused.gpt.layout import LANES
-from tinygpt.engines.fused.gpt.matrices import Matrix, vector_at
+from tinygpt.engines.fused.float32.layout import LANES
+from tinygpt.engines.fused.float32.matrices import Matrix, vector_at
 from tinygpt.engines.fused.primitives import Reference, compiled
 from tinygpt.engines.fused.vectors import at_least, at_most, or_nan, where_less
 

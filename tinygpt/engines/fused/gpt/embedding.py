@@ -1,8 +1,8 @@
 """The token and position tables, forward and backward."""
 
-from tinygpt.engines.fused.gpt.layout import LANES
-from tinygpt.engines.fused.gpt.matrices import transpose, vector_at
-from tinygpt.engines.fused.gpt.threads import begin_turn, end_turn
+from tinygpt.engines.fused.float32.layout import LANES
+from tinygpt.engines.fused.float32.matrices import transpose, vector_at
+from tinygpt.engines.fused.float32.threads import begin_turn, end_turn
 from tinygpt.engines.fused.primitives import Reference, compiled
 
 

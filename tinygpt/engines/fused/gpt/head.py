@@ -1,35 +1,12 @@
 """The cross-entropy of the logits, and the backward pass of it and of the output head."""
 
-import numpy as np
-
-from tinygpt.engines.fused.gpt.elementary import LOG2_E, exp2, log
-from tinygpt.engines.fused.gpt.linear import add_token_sums, add_weight_gradient, multiply_by_transpose, read_stream
-from tinygpt.engines.fused.gpt.matrices import STRIP, STRIP_TOKENS, Matrix, rows_of, strip_at
+from tinygpt.engines.fused.float32.elementary import log
+from tinygpt.engines.fused.float32.linear import add_token_sums, add_weight_gradient, multiply_by_transpose
+from tinygpt.engines.fused.float32.matrices import STRIP_TOKENS, Matrix, rows_of, strip_at, transpose
+from tinygpt.engines.fused.float32.softmax import exponentiate, take_largest
+from tinygpt.engines.fused.gpt.linear import read_stream
 from tinygpt.engines.fused.primitives import Reference, compiled
-from tinygpt.engines.fused.vectors import at_least, at_most, filled, where_less
-
-_TERMS_PER_SUM = 256  # a large vocabulary is summed in parts, or float32 would lose its many small terms
-# How far a logit may lie above the softmax's shift. A power that is cut off there is more than `_LARGEST_TOTAL`.
-_HEADROOM, _LARGEST_TOTAL = 21.0, 2.0**30
-
-
-@compiled
-def _exponentiate(logits: Matrix, shifts: Matrix, totals: Matrix) -> bool:
-    """Replace each logit by exp(logit − shift), and sum those. Say whether all logits were within the headroom."""
-    for t in range(0, logits.columns, STRIP_TOKENS):
-        shift, total = strip_at(shifts, 0, t), filled(STRIP, np.float32(0))
-        for first in range(0, logits.rows, _TERMS_PER_SUM):
-            part = filled(STRIP, np.float32(0))
-            for i in range(first, min(first + _TERMS_PER_SUM, logits.rows)):
-                power = exp2(at_most(strip_at(logits, i, t) - shift, _HEADROOM), LOG2_E)
-                logits[i, t] = power
-                part += power
-            total += part
-        totals[0, t] = total
-    fits = True
-    for t in range(logits.columns):
-        fits &= totals[0, t] < _LARGEST_TOTAL
-    return fits
+from tinygpt.engines.fused.vectors import where_less
 
 
 @compiled
@@ -42,14 +19,10 @@ def cross_entropy(model: Reference, worker: Reference, x: Matrix) -> None:
     logits, losses, shifts, totals = worker.logits, worker.losses, worker.shifts, worker.loss_factors
     for t in range(logits.columns):
         losses[0, t] = shifts[0, t] = logits[worker.targets[t], t]
-    if not _exponentiate(logits, shifts, totals):
+    if not exponentiate(logits, logits, shifts, totals):
         read_stream(model.head, x, logits)
-        for t in range(0, logits.columns, STRIP_TOKENS):
-            largest = strip_at(shifts, 0, t)
-            for i in range(logits.rows):
-                largest = at_least(largest, strip_at(logits, i, t))
-            shifts[0, t] = largest
-        _exponentiate(logits, shifts, totals)
+        take_largest(shifts, logits)
+        exponentiate(logits, logits, shifts, totals)
     for t in range(0, logits.columns, STRIP_TOKENS):
         losses[0, t] = log(strip_at(totals, 0, t)) + (strip_at(shifts, 0, t) - strip_at(losses, 0, t))
 
@@ -78,6 +51,7 @@ def head_backward(model: Reference, worker: Reference, x: Matrix, d_loss: float,
         )
     add_token_sums(model, worker, model.head.bias.gradient, d_logits, factors)
     _scale_tokens(worker.normed, x, factors)
-    add_weight_gradient(model, worker, model.head.weight.gradient, d_logits, worker.normed)
+    transpose(worker.by_token, worker.normed)
+    add_weight_gradient(model, worker, model.head.weight.gradient, d_logits, worker.by_token)
     multiply_by_transpose(d_x, model.head.weight.value, d_logits, rows_of(x, 0, 0), False)
     _scale_tokens(d_x, d_x, factors)

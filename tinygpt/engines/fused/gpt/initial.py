@@ -1,12 +1,12 @@
 """A GPT's initial weights without PyTorch: up to rounding, those that `models/gpt/module.py` draws from a seed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygpt.engines.fused.gpt.portable_math import cos_and_sin, log
+from tinygpt.engines.fused.float32.portable_math import cos_and_sin, log
 from tinygpt.engines.fused.twister import Twister
 from tinygpt.engines.interface import Floats
 from tinygpt.models.registry import weight_shapes
@@ -20,7 +20,7 @@ def initial_weights(
     model: ModelSettings, vocabulary: int, context: int, random: Twister
 ) -> Iterator[tuple[str, Floats]]:
     """Each tensor with its name, in the order in which they are drawn."""
-    normal, shapes = _Normal(random), weight_shapes(model, vocabulary, context)
+    normal, shapes = Normal(random.unit), weight_shapes(model, vocabulary, context)
 
     def table(rows: int, std: float | None) -> Floats:
         size, scale = rows * model.width, model.init_scale
@@ -55,18 +55,19 @@ def initial_weights(
             yield name, np.full(shape, 0.0 if name.endswith("bias") else 1.0)
 
 
-class _Normal:
-    """Standard normal numbers as `Tensor.normal_` draws them in float64, by the Box–Muller transform."""
+class Normal:
+    """Standard normal numbers as `Tensor.normal_` draws them, by the Box–Muller transform."""
 
-    def __init__(self, random: Twister) -> None:
-        self._random = random
+    def __init__(self, unit: Callable[[int], Floats]) -> None:
+        """`unit` draws so many uniform numbers."""
+        self._unit = unit
         self._spare: list[float] = []
 
     def draw(self, size: int, wanted: NDArray[np.int64] | None = None) -> Floats:
         """`size` numbers. With `wanted`, only those at these indices need be right; the stream moves on the same."""
         if size < _BLOCK:
             return np.array([self._single() for _ in range(size)])
-        values = self._random.unit(size)
+        values = self._unit(size)
         # In a block, number j and number j + 8 make a pair.
         pairs = values[: size - size % _BLOCK].reshape(-1, 2, _BLOCK // 2)
         if wanted is None:
@@ -92,7 +93,7 @@ class _Normal:
     def _single(self) -> float:
         """For small tensors PyTorch makes one pair at a time, and keeps its second number for the next request."""
         if not self._spare:
-            for_angle, for_radius = self._random.unit(1), self._random.unit(1)
+            for_angle, for_radius = self._unit(1), self._unit(1)
             self._spare = [float(value[0]) for value in _box_muller(for_radius, for_angle)]
         return self._spare.pop(0)
 

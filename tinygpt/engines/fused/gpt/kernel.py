@@ -1,21 +1,15 @@
-"""The kernel's entry point: one thread's share of a call, which is many training steps or the scoring of windows.
-
-A step has up to three phases of tasks: each group's forward and backward pass; under clipping, each shard's norm; and
-each shard's update, which without clipping takes that norm too. A task starts when all tasks of earlier phases have
-finished.
-"""
-
-import math
+"""The GPT kernel's entry point, and its work on one group of windows."""
 
 import numpy as np
 from numba.core import types
 
-from tinygpt.engines.fused.gpt.dropout import subkey
+from tinygpt.engines.fused.float32.dropout import subkey
+from tinygpt.engines.fused.float32.layout import AUDIT, DIFFERENTIATE, EVALUATE, PREDICT, TRAIN
+from tinygpt.engines.fused.float32.steps import task_runner
+from tinygpt.engines.fused.float32.threads import begin_turn, end_turn
 from tinygpt.engines.fused.gpt.head import cross_entropy
-from tinygpt.engines.fused.gpt.layout import AUDIT, DIFFERENTIATE, EVALUATE, MODEL, PREDICT, TRAIN, WORKER
+from tinygpt.engines.fused.gpt.layout import MODEL, WORKER
 from tinygpt.engines.fused.gpt.model import backward, forward
-from tinygpt.engines.fused.gpt.optimizers import adam, clipping_factor, merge_tied_gradient, muon, sum_of_squares
-from tinygpt.engines.fused.gpt.threads import begin_turn, end_turn, increment, wait_until
 from tinygpt.engines.fused.primitives import Reference, compiled
 from tinygpt.engines.fused.references import ReferenceType
 
@@ -49,7 +43,7 @@ def _write_results(model: Reference, worker: Reference, first: int, count: int) 
 
 
 @compiled
-def _run_group(model: Reference, worker: Reference, step: int, group: int) -> None:
+def _run_group(model: Reference, worker: Reference, step: int, _phase: int, group: int) -> None:
     call = model.call
     start, end = call.batch_starts[step], call.batch_starts[step + 1]
     first = start + group * model.group_windows
@@ -78,42 +72,10 @@ def _run_group(model: Reference, worker: Reference, step: int, group: int) -> No
 
 
 def work(model: Reference, worker: Reference) -> int:
-    """Claim and run tasks until none is left. A non-finite loss ends training before that step's update."""
-    call, optimizer = model.call, model.optimizer
-    updates = optimizer.shard_count if call.mode == TRAIN else 0
-    first_update = call.groups + (updates if optimizer.clip else 0)
-    tasks_per_step = first_update + updates
-    clipping, clipped_step = 1.0, -1
-    while True:
-        worker.task = increment(call.claimed[0])
-        step, index = worker.task // tasks_per_step, worker.task % tasks_per_step
-        if step >= call.steps:
-            return 0
-        # A step's tasks are numbered phase by phase, so the count of finished ones says which phases are over.
-        phase_start = 0 if index < call.groups else call.groups if index < first_update else first_update
-        wait_until(model, call.finished[0], step * tasks_per_step + phase_start)
+    return _run_tasks(model, worker)
 
-        if call.diverged:
-            pass  # but count the task as finished, since other threads may wait for that
-        elif index < call.groups:
-            _run_group(model, worker, step, index)
-        elif not math.isfinite(call.losses[step]):
-            call.diverged = 1
-        else:
-            shard = optimizer.shards[index - phase_start]
-            merge_tied_gradient(shard)
-            if index < first_update or not optimizer.clip:
-                call.squares[step * updates + index - phase_start] = sum_of_squares(shard.gradient)
-            if index >= first_update:
-                rate = call.rates[step] * shard.rate
-                if optimizer.clip and clipped_step != step:
-                    clipping, clipped_step = clipping_factor(optimizer, call, step), step
-                if shard.muon_scale:
-                    muon(optimizer, shard, worker.muon, clipping, rate)
-                else:
-                    adam(optimizer, shard, clipping, rate, optimizer.steps + step + 1)
-        increment(call.finished[0])
 
+_run_tasks = task_runner(_run_group)
 
 # The C signature. engine.py declares the same to ctypes.
 ENTRY_POINTS = {work: types.int64(ReferenceType(MODEL), ReferenceType(WORKER))}

@@ -1,26 +1,21 @@
 """Allocating a run's weights and buffers, and describing them to the kernel in the records of layout.py."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygpt.engines.fused.float32.arena import ABSENT, Arena, MatrixPlace, bytes_needed, fill
+from tinygpt.engines.fused.float32.grouping import Grouping, round_up
+from tinygpt.engines.fused.float32.layout import LANES, LEAST_WEIGHT_BLOCK
+from tinygpt.engines.fused.float32.parameters import Parameters, Places, Stored, lay_out_muon, lay_out_parameters
+from tinygpt.engines.fused.float32.portable_math import cos_and_sin, exp, log
 from tinygpt.engines.fused.gpt import layout
-from tinygpt.engines.fused.gpt.arena import ABSENT, Arena, MatrixPlace, bytes_needed, fill
-from tinygpt.engines.fused.gpt.grouping import Grouping, round_up
-from tinygpt.engines.fused.gpt.layout import LANES, LEAST_WEIGHT_BLOCK
-from tinygpt.engines.fused.gpt.portable_math import cos_and_sin, exp, log
 from tinygpt.models.gpt.leanexe import has_leanexe_shape
 from tinygpt.models.registry import parameter_count, trained_parameters, weight_shapes
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.run import Settings
-
-Places = dict[str, MatrixPlace]
-
-_SHARD_VALUES = 2**14
-_MOST_SHARDS_PER_TENSOR = 64
 
 
 class Plan:
@@ -30,42 +25,34 @@ class Plan:
         self.settings, self.vocabulary = settings, vocabulary
         model, context = settings.model, settings.context
         self.shapes = weight_shapes(model, vocabulary, context)
-        self.treatments = {
-            name: settings.optimizer.treatment(name, axes, role == "matrix")
-            for name, (role, axes) in trained_parameters(model, vocabulary, context).items()
+        self.stored = {
+            name: self._stored(name, role) for name, (role, _) in trained_parameters(model, vocabulary, context).items()
         }
         self.grouping = Grouping(context, settings.training.batch_size, parameter_count(model, vocabulary, context))
         self.activations = activation_names(model)
         self.hidden = 0 if model.feedforward == "linear" else model.hidden_width
 
-    def uses_muon(self, name: str) -> bool:
-        return self.treatments[name].uses_muon
+    def _stored(self, name: str, role: str) -> Stored:
+        shape = self.shapes[name]
+        treatment = self.settings.optimizer.treatment(name, len(shape), role == "matrix")
+        return Stored(
+            shape,
+            (math.prod(shape[:-1]), shape[-1]),
+            # The layers that write to the residual stream are stored [in, out], and the others as PyTorch does.
+            name.endswith(("attention.weight", "contract.weight")),
+            treatment,
+            math.sqrt(max(1, shape[0] / shape[1])) if treatment.uses_muon else 0.0,
+            is_tied=name == "token" and self.settings.model.tied_head,
+        )
 
-    def is_transposed(self, name: str) -> bool:
-        """The layers that write to the residual stream are stored [in, out], and the others as PyTorch does."""
-        return name.endswith(("attention.weight", "contract.weight"))
-
-    def lay_out_shared(self, arena: Arena) -> dict[str, Places]:
-        def tensor(name: str) -> MatrixPlace:
-            shape = self.shapes[name][:: -1 if self.is_transposed(name) else 1]
-            return arena.matrix(math.prod(shape[:-1]), shape[-1])
-
+    def lay_out_tables(self, arena: Arena) -> Places:
         model, tokens = self.settings.model, self.grouping.tokens
         pairs = model.head_width // 2 if model.positions == "rotary" else 0
-        # The kernel prefetches past a matrix's end, so weights and gradients each lie in the order of their use.
-        matrices_first = sorted(self.shapes, key=lambda name: len(self.shapes[name]) == 1)
         return {
-            "value": {name: tensor(name) for name in matrices_first},
-            "tied_gradient": {"token": tensor("token")} if model.tied_head else {},
-            "gradient": {name: tensor(name) for name in reversed(matrices_first)},
-            "tables": {
-                "cosines": arena.matrix(pairs, tokens),
-                "sines": arena.matrix(pairs, tokens),
-                "mask": arena.matrix(self.grouping.score_rows, LANES),
-                "columns": arena.matrix(1, tokens),
-            },
-            "first_moment": {name: tensor(name) for name in self.shapes},
-            "second_moment": {name: tensor(name) for name in self.shapes if not self.uses_muon(name)},
+            "cosines": arena.matrix(pairs, tokens),
+            "sines": arena.matrix(pairs, tokens),
+            "mask": arena.matrix(self.grouping.score_rows, LANES),
+            "columns": arena.matrix(1, tokens),
         }
 
     def lay_out_worker(self, arena: Arena) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -82,9 +69,6 @@ class Plan:
 
         def norm() -> Places:
             return {"unit": stream(), "inverse_deviation": by_token(1)}
-
-        def muon(rows: int) -> MatrixPlace:
-            return arena.matrix(max(rows, LANES), width)._replace(rows=rows)
 
         worker: dict[str, Any] = {name: stream() for name in ("residual", "normed", "d_narrow")}
         worker |= {name: by_token(1) for name in ("variance", "losses", "shifts", "loss_factors")}
@@ -114,14 +98,11 @@ class Plan:
             }
             for _ in range(model.layers)
         ]
-        if self.settings.optimizer.kind == "muon":
-            rows = max(tallest, *(max(shape) * self.uses_muon(name) for name, shape in self.shapes.items()))
-            worker["muon"] = {name: muon(rows) for name in ("update", "spare")}
-            worker["muon"] |= {name: muon(width) for name in ("gram", "factor", "product", "temporary")}
+        worker["muon"] = lay_out_muon(self.stored, arena)
         return worker, tape
 
     def shared_bytes(self) -> int:
-        return bytes_needed(self.lay_out_shared)
+        return bytes_needed(lambda arena: (lay_out_parameters(self.stored, arena), self.lay_out_tables(arena)))
 
     def worker_bytes(self) -> int:
         return bytes_needed(self.lay_out_worker)
@@ -132,22 +113,21 @@ class Plan:
 
 
 class SharedMemory:
-    """The weights, their gradients and the optimizer's moments. `record` is the kernel's `model`."""
+    """What all threads read. `record` is the kernel's `model`."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._arena = plan, Arena(plan.shared_bytes())
-        self._places = plan.lay_out_shared(self._arena)
-        settings, model, optimizer = plan.settings, plan.settings.model, plan.settings.optimizer
+        self._plan, self.parameters, self._arena = (
+            plan,
+            Parameters(plan.stored),
+            Arena(bytes_needed(plan.lay_out_tables)),
+        )
+        self._places, tables = self.parameters.places, plan.lay_out_tables(self._arena)
+        settings, model = plan.settings, plan.settings.model
 
         self._layers = np.zeros(model.layers, layout.LAYER)
         for index, layer in enumerate(self._layers):
             fill(layer, {part: self._affine(f"blocks.{index}.{part}") for part in layout.LAYER.names or ()})
-        # Threads claim shards in order, so the slow ones go first.
-        shards = sorted(self._cut_into_shards(), key=lambda it: (not it["muon_scale"], -it["value"].rows))
-        self._shards = np.zeros(len(shards), layout.SHARD)
-        for record, shard in zip(self._shards, shards, strict=True):
-            fill(record, shard)
-        self._write_tables()
+        self._write_tables({name: self._arena.view(place) for name, place in tables.items()})
 
         head = self._parameter("head")
         if model.tied_head:
@@ -171,34 +151,10 @@ class SharedMemory:
             "norm_final": self._affine("norm_final"),
             "head": {"weight": head, "bias": self._parameter("head_bias")},
             "query_blocks": plan.grouping.query_blocks,
-            **self._places["tables"],
-            "optimizer": {
-                "shards": self._shards,
-                "shard_count": len(shards),
-                "beta1": optimizer.beta1,
-                "beta2": optimizer.beta2,
-                # Any less could be zero in float32, and a weight with no gradient would then get 0 / 0.
-                "epsilon": max(optimizer.epsilon, float(np.finfo(np.float32).tiny)),
-                "decoupled": optimizer.kind != "adam",
-                "clip": optimizer.clip or 0.0,
-                "muon_momentum": optimizer.muon_momentum,
-            },
+            **tables,
+            "optimizer": self.parameters.optimizer(settings.optimizer, list(plan.stored)),
         }
         fill(self.record, description)
-
-    def tensors(self, part: str) -> dict[str, NDArray[np.float32]]:
-        """Writable views of one field of `layout.SHARD` for each tensor that has it, in PyTorch's shapes."""
-        places, plan = self._places[part], self._plan
-        views = {name: self._arena.view(places[name]) for name in plan.shapes if name in places}
-        return {
-            name: view.T if plan.is_transposed(name) else view[0] if len(plan.shapes[name]) == 1 else view
-            for name, view in views.items()
-        }
-
-    def clear_gradients(self) -> None:
-        """Their padding too, where an overflow can leave NaN."""
-        for place in (*self._places["gradient"].values(), *self._places["tied_gradient"].values()):
-            self._arena.view(place._replace(columns=place.stride))[:] = 0
 
     def _parameter(self, name: str) -> Places:
         return {part: self._places[part].get(name, ABSENT) for part in ("value", "gradient")}
@@ -206,23 +162,9 @@ class SharedMemory:
     def _affine(self, name: str) -> dict[str, Places]:
         return {part: self._parameter(f"{name}.{part}") for part in ("weight", "bias")}
 
-    def _cut_into_shards(self) -> Iterator[dict[str, Any]]:
-        for name, shape in self._plan.shapes.items():
-            parts = {part: places[name] for part, places in self._places.items() if name in places}
-            treatment = self._plan.treatments[name]
-            rule = {"rate": treatment.rate, "decay": treatment.weight_decay, "muon_scale": 0.0}
-            if treatment.uses_muon:
-                yield parts | rule | {"muon_scale": math.sqrt(max(1, shape[0] / shape[1]))}
-                continue
-            whole = parts["value"]
-            rows = max(_SHARD_VALUES // whole.columns, 1 + whole.rows // _MOST_SHARDS_PER_TENSOR)
-            for first in range(0, whole.rows, rows):
-                yield {part: it.part(first, rows) for part, it in parts.items()} | rule
-
-    def _write_tables(self) -> None:
+    def _write_tables(self, tables: dict[str, NDArray[np.float32]]) -> None:
         grouping, model = self._plan.grouping, self._plan.settings.model
-        tables = {name: self._arena.view(place) for name, place in self._places["tables"].items()}
-        grouping.write_mask(tables["mask"])
+        tables["mask"][:] = grouping.mask()
         tables["columns"][:] = columns = np.arange(grouping.tokens)
         if pairs := len(tables["cosines"]):
             speeds = exp(-np.arange(pairs) / pairs * log(np.array([model.rotary_base], np.float64)))

@@ -4,15 +4,15 @@
 residual stream in place and keeps what the backward pass needs on a tape. `d_x` is the gradient of the loss by `x`.
 """
 
+from tinygpt.engines.fused.float32.dropout import drop, subkey
+from tinygpt.engines.fused.float32.matrices import Matrix, rows_of
 from tinygpt.engines.fused.gpt.attention import attend, attend_backward
 from tinygpt.engines.fused.gpt.audit import probe
-from tinygpt.engines.fused.gpt.dropout import drop, subkey
 from tinygpt.engines.fused.gpt.embedding import embed, embed_backward
 from tinygpt.engines.fused.gpt.feedforward import expand, expand_backward
 from tinygpt.engines.fused.gpt.head import head_backward
 from tinygpt.engines.fused.gpt.layout import LINEAR
 from tinygpt.engines.fused.gpt.linear import read_stream, read_stream_backward, write_stream, write_stream_backward
-from tinygpt.engines.fused.gpt.matrices import Matrix, rows_of
 from tinygpt.engines.fused.gpt.norm import norm, norm_backward, norm_output
 from tinygpt.engines.fused.primitives import Reference, compiled
 

@@ -37,6 +37,9 @@ class LeanexeEngine:
     def loss(self, tokens: Tokens, starts: Starts) -> float:
         return self._kernel.loss(tokens, starts)
 
+    def metrics(self, tokens: Tokens, starts: Starts) -> dict[str, float]:
+        return {}
+
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
         return self._kernel.token_losses(tokens, starts)
 

@@ -10,8 +10,17 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from tinygpt.engines.fused.gpt.layout import LANES, LEAST_WEIGHT_BLOCK
-from tinygpt.engines.fused.gpt.matrices import FLOAT, VECTOR, Matrix, View, columns_of, emit_load, emit_store, rows_of
+from tinygpt.engines.fused.float32.layout import LANES, LEAST_WEIGHT_BLOCK
+from tinygpt.engines.fused.float32.matrices import (
+    FLOAT,
+    VECTOR,
+    Matrix,
+    View,
+    columns_of,
+    emit_load,
+    emit_store,
+    rows_of,
+)
 from tinygpt.engines.fused.primitives import Lowering, compiled, primitive, target_has
 from tinygpt.engines.fused.references import BYTE, OFFSET
 from tinygpt.engines.fused.vectors import INDEX, call, emit_fma, splat

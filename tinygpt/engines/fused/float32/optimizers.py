@@ -5,9 +5,9 @@ An update also clears its shard's gradient for the next step.
 
 import numpy as np
 
-from tinygpt.engines.fused.gpt.layout import LANES
-from tinygpt.engines.fused.gpt.matrices import Matrix, rows_of, vector_at
-from tinygpt.engines.fused.gpt.newton_schulz import orthogonalize
+from tinygpt.engines.fused.float32.layout import LANES
+from tinygpt.engines.fused.float32.matrices import Matrix, corner, vector_at
+from tinygpt.engines.fused.float32.newton_schulz import orthogonalize
 from tinygpt.engines.fused.primitives import Reference, Vectors, compiled, inlined
 from tinygpt.engines.fused.vectors import absolute, filled, fma, sqrt, sum_lanes, where_less
 
@@ -87,7 +87,7 @@ def adam(optimizer: Reference, shard: Reference, clipping: float, rate: float, s
 @compiled
 def muon(optimizer: Reference, shard: Reference, scratch: Reference, clipping: float, rate: float) -> None:
     weights, gradients, momenta = shard.value, shard.gradient, shard.first_moment
-    update, beta = rows_of(scratch.update, 0, weights.rows), optimizer.muon_momentum
+    update, beta = corner(scratch.update, weights.rows, weights.columns), optimizer.muon_momentum
     for i in range(weights.rows):
         for j in range(0, weights.columns, LANES):
             gradient, momentum = vector_at(gradients, i, j) * clipping, vector_at(momenta, i, j)
@@ -100,7 +100,7 @@ def muon(optimizer: Reference, shard: Reference, scratch: Reference, clipping: f
     for i in range(weights.rows):
         for j in range(0, weights.columns, LANES):
             update[i, j] = _flushed(vector_at(update, i, j) * inverse_norm, _LEAST_GRADIENT)
-    update = orthogonalize(scratch, weights.rows)
+    update = orthogonalize(scratch, update)
 
     shrinkage, step_size = 1 - rate * shard.decay, rate * shard.muon_scale
     for i in range(weights.rows):

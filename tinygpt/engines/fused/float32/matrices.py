@@ -13,7 +13,7 @@ from numba.core import types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 
-from tinygpt.engines.fused.gpt.layout import LANES, MATRIX
+from tinygpt.engines.fused.float32.layout import LANES, MATRIX
 from tinygpt.engines.fused.primitives import Lowering, compiled, define, inlined, primitive, target_has
 from tinygpt.engines.fused.references import OFFSET, VALUE_RECORDS
 from tinygpt.engines.fused.vectors import ROW, VectorsType, pack, shuffle, unpack
@@ -152,6 +152,17 @@ def columns_of(of: Any, _first: Any, _count: Any) -> Lowering:
         return _matrix(builder, view.at(0, first), view.stride, view.rows, count)
 
     return of, emit
+
+
+@inlined
+def corner(of: Matrix, rows: int, columns: int) -> Matrix:
+    return columns_of(rows_of(of, 0, rows), 0, columns)
+
+
+@primitive
+def row_at(_address: Any) -> Lowering:
+    """The row that starts at an address."""
+    return MatrixType(), lambda b, address: _matrix(b, b.inttoptr(address, FLOAT.as_pointer()), *[OFFSET(0)] * 3)
 
 
 def _loading(of: Any, places: list[tuple[int, int]]) -> Lowering:

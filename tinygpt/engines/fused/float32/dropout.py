@@ -4,8 +4,8 @@ from typing import Any
 
 from numba.core import types
 
-from tinygpt.engines.fused.gpt.layout import LANES
-from tinygpt.engines.fused.gpt.matrices import VECTOR, Matrix, vector_at
+from tinygpt.engines.fused.float32.layout import LANES
+from tinygpt.engines.fused.float32.matrices import VECTOR, Matrix, vector_at
 from tinygpt.engines.fused.primitives import Lowering, Vectors, compiled, inlined, primitive
 from tinygpt.engines.fused.references import OFFSET
 from tinygpt.engines.fused.vectors import BITS, VectorsType, fma, pack, splat, where_less

@@ -7,9 +7,9 @@ computed afresh from X after at most three.
 
 import numpy as np
 
-from tinygpt.engines.fused.gpt.layout import LANES
-from tinygpt.engines.fused.gpt.matrices import Matrix, columns_of, rows_of, transpose, vector_at
-from tinygpt.engines.fused.gpt.products import WEIGHT_BLOCK, multiply
+from tinygpt.engines.fused.float32.layout import LANES
+from tinygpt.engines.fused.float32.matrices import Matrix, columns_of, corner, rows_of, transpose, vector_at
+from tinygpt.engines.fused.float32.products import WEIGHT_BLOCK, multiply
 from tinygpt.engines.fused.primitives import Reference, compiled
 from tinygpt.engines.fused.vectors import fma
 
@@ -42,10 +42,12 @@ def _polynomial(factor: Matrix, gram: Matrix) -> None:
 
 
 @compiled
-def orthogonalize(scratch: Reference, rows: int) -> Matrix:
-    """Bring the singular values of the first rows of `scratch.update`, which are at most 1, near 1."""
-    x, spare = rows_of(scratch.update, 0, rows), rows_of(scratch.spare, 0, rows)
-    gram, factor, product, temporary = scratch.gram, scratch.factor, scratch.product, scratch.temporary
+def orthogonalize(scratch: Reference, x: Matrix) -> Matrix:
+    """Bring the singular values of x, which are at most 1, near 1. The result is x or a part of `scratch`."""
+    rows, size = x.rows, x.columns
+    spare, temporary = corner(scratch.spare, rows, size), corner(scratch.temporary, size, size)
+    gram, factor = corner(scratch.gram, size, size), corner(scratch.factor, size, size)
+    product = corner(scratch.product, size, size)
     nothing = rows_of(x, 0, 0)
     # `product` is that of the factors so far, and `latest` the last of them. The transposes are of symmetric matrices.
     at_once = 3 if rows >= 2 * x.columns else 1

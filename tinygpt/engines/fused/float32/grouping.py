@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygpt.engines.fused.gpt.layout import LANES, QUERY_BLOCK, TOKEN_MULTIPLE
+from tinygpt.engines.fused.float32.layout import LANES, QUERY_BLOCK, TOKEN_MULTIPLE
 
 _MOST_PACKED_TOKENS = 512
 _CACHED_PARAMETERS = 2**20
@@ -47,8 +47,12 @@ class Grouping:
         self.query_blocks["query_offset"] = np.cumsum(queries) - queries
         self.score_rows = int(keys.sum())
 
-    def write_mask(self, mask: NDArray[np.float32]) -> None:
-        """Fill [score_rows, LANES] with 0 where a query sees a key, and −∞ elsewhere."""
+    def mask(self, bias: NDArray[Any] | None = None) -> NDArray[np.float32]:
+        """[score_rows, LANES]: −∞ where a query cannot see a key, and elsewhere 0, or `bias[query, key]`."""
+        mask = np.empty((self.score_rows, LANES), np.float32)
         for index, (first_key, keys, offset, *_) in enumerate(self.query_blocks.tolist()):
             key, query = first_key + np.arange(keys)[:, None], index * LANES + np.arange(LANES)
-            mask[offset : offset + keys] = np.where((self._first_keys[query] <= key) & (key <= query), 0, -np.inf)
+            first = self._first_keys[query]
+            seen = 0 if bias is None else bias[query - first, (key - first).clip(0, self.context - 1)]
+            mask[offset : offset + keys] = np.where((first <= key) & (key <= query), seen, -np.inf)
+        return mask

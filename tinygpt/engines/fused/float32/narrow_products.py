@@ -9,8 +9,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from tinygpt.engines.fused.gpt.matrices import VECTOR, Matrix, View, emit_load, emit_store, shuffle_quarters
-from tinygpt.engines.fused.gpt.products import advance, emit_loop, emit_products, emit_unrolled, variable
+from tinygpt.engines.fused.float32.matrices import VECTOR, Matrix, View, emit_load, emit_store, shuffle_quarters
+from tinygpt.engines.fused.float32.products import advance, emit_loop, emit_products, emit_unrolled, variable
 from tinygpt.engines.fused.primitives import Lowering, compiled, primitive, target_has
 from tinygpt.engines.fused.references import OFFSET
 from tinygpt.engines.fused.vectors import emit_fma, pack, splat, unpack

@@ -1,0 +1,54 @@
+"""Making the engine of a traced run, and finding out beforehand whether that can be done."""
+
+import numpy as np
+
+from tinygpt.engines.fused.program.graph import Untraceable
+from tinygpt.engines.fused.tracing.checks import Changes, check_hooks, check_state, compare, count_forward_hooks
+from tinygpt.engines.fused.tracing.engine import TracedEngine, portable_model
+from tinygpt.engines.fused.tracing.own_optimizer import OwnOptimizerEngine
+from tinygpt.engines.interface import Engine, Heartbeat
+from tinygpt.models.interface import LanguageModel
+from tinygpt.own_code.building import loaded
+from tinygpt.own_code.loading import definition, explain, located_errors, origin
+from tinygpt.settings.run import Settings
+from tinygpt.system.errors import TinyGPTError
+
+
+def traced_engine(settings: Settings, vocabulary: int, seed: int, heartbeat: Heartbeat) -> Engine:
+    """Each run traces its own module, whose constants may depend on the seed."""
+    model = portable_model(settings, vocabulary, seed)
+    with located_errors():
+        try:
+            return _engine(settings, model, seed, heartbeat)
+        except Untraceable as error:
+            raise TinyGPTError(f"{_sentence(settings, model, error)}. Set engine=torch.") from None
+
+
+def obstacle(settings: Settings, vocabulary: int) -> str | None:
+    """Why the kernel cannot train this code faithfully, with the user's file and line. None if it can."""
+    model, training = portable_model(settings, vocabulary, 0), settings.training
+    tokens, hooks = np.arange(2 * settings.context + 2) % vocabulary, count_forward_hooks(model.plain)
+    try:
+        loss = loaded(training.loss, training.loss_code) if training.loss else None
+        check_state(model, loss, may_keep_values=not settings.optimizer.is_own)
+        engine = _engine(settings, model, 0, lambda: None)
+        engine.ranges(tokens[None, : settings.context])
+        check_hooks(model.plain, hooks)
+        changes = Changes(model.plain)
+        engine.advance(tokens, np.full(2, settings.optimizer.learning_rate))
+        if name := next(iter(changes), None):
+            raise Untraceable(f"has an optimizer that changes {name}, which a trace would freeze")
+    except Exception as error:  # The same code has just run on PyTorch, so the fault is the tracer's.
+        return _sentence(settings, model, error)
+    return None
+
+
+def _engine(settings: Settings, model: LanguageModel, seed: int, heartbeat: Heartbeat) -> Engine:
+    compare(kernel := TracedEngine(settings, model, seed))
+    kernel.heartbeat = heartbeat
+    return OwnOptimizerEngine(settings, kernel, seed, heartbeat) if settings.optimizer.is_own else kernel
+
+
+def _sentence(settings: Settings, model: LanguageModel, error: Exception) -> str:
+    what = str(error) if isinstance(error, Untraceable) else f"fails when it is traced ({explain(error)})"
+    return f"{origin(error) or definition(model.plain.forward) or settings.model.kind}: the model {what}"
