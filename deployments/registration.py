@@ -55,6 +55,7 @@ STANDARD = (
     nightly_spec("default", DEFAULT_CRON, "UTC"),
     DeploymentSpec(flows.report, "on-demand"),
     DeploymentSpec(flows.sweep, "first", parameters={"name": "first", **tomllib.loads(_FIRST_SWEEP.read_text())}),
+    DeploymentSpec(flows.try_idea, "on-demand"),
 )
 
 

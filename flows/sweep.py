@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict
 from typing import Any
 
 from tinygpt.prefect_server import form_fields as form
@@ -62,7 +61,7 @@ def sweep(
 
 
 def run_sweep(sweep: Sweep, on_results: Callable[[], None] = lambda: None) -> dict[str, Any]:
-    """Returns the sweep's id and its counts of runs."""
+    """Returns the sweep's `outcome`."""
     with sweep:
         # Check everything, record the plan, and find out which runs the store lacks.
         run_step(sweep.planning)
@@ -75,4 +74,4 @@ def run_sweep(sweep: Sweep, on_results: Callable[[], None] = lambda: None) -> di
         # Write the report, and put the verdicts on the flow run's page.
         publish(sweep.selection, sweep.comparison, sweep.state.store, sweep.report_key)
     sweep.state.raise_if_runs_failed()
-    return asdict(sweep.state.summary())
+    return sweep.outcome()

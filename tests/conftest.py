@@ -98,7 +98,7 @@ def tinygpt(tmp_path, request):
 
     def run(*arguments, status=0, env=None, input=None):
         variables = os.environ | (env or {})
-        if arguments[:1] == ("sweep",) and "PREFECT_API_URL" not in variables:
+        if arguments[:1] in (("sweep",), ("try",)) and "PREFECT_API_URL" not in variables:
             variables["PREFECT_API_URL"] = request.getfixturevalue("prefect_url")
         command = [COMMAND, *map(str, arguments)]
         done = subprocess.run(

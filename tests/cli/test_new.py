@@ -3,6 +3,7 @@
 import json
 import runpy
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tinygpt.own_code.measuring import measure
 from tinygpt.settings.layers import Layer, as_toml, read_layer
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.resolve import is_setting, recipe_names, resolve
+from tinygpt.store.studies import Decision
 from tinygpt.training.schedules import learning_rates
 
 VOCABULARY = 50
@@ -156,3 +158,13 @@ def test_the_sweep_file_has_the_folders_name_and_finds_the_corpus_from_there(tin
     layer = read_layer(Path(files["sweep"]))
     assert layer.values["name"] == 'my "idea"' and Path(files["model"]).samefile(layer.folder / "model.py")
     assert [(layer.folder / it).samefile(text) for it in layer.values["corpora"]] == [True]
+
+
+def test_the_page_for_an_agent_names_the_users_store_and_replaces_no_other(tinygpt_here, monkeypatch):
+    monkeypatch.delenv("TINYGPT_STORE", raising=False)
+    page = Path(json.loads(tinygpt_here("new", "a/b", "--json").stdout)["instructions"]).read_text()
+    assert "tinygpt try sweep.toml --store ../../tinygpt-store --json --note" in page
+    assert all(f"`{decision}`" in page for decision in get_args(Decision))
+    Path("AGENTS.md").write_text("mine")
+    assert json.loads(tinygpt_here("new", ".", "--json").stdout)["instructions"] is None
+    assert Path("AGENTS.md").read_text() == "mine"

@@ -110,7 +110,7 @@ def test_it_says_where_it_is_and_what_runs_next(service):
     assert f"The UI is at {service.url}" in service.process.out and f"{tomorrow}T02:00:00+00:00" in service.process.out
     first = service.api.deployment("sweep/first")["parameters"]
     assert first == {"name": "first", "store": str(service.store), **tomllib.loads(FIRST_SWEEP.read_text())}
-    for name in ("sweep/on-demand", "train/on-demand", "nightly/default", "report/on-demand"):
+    for name in ("sweep/on-demand", "train/on-demand", "nightly/default", "report/on-demand", "try_idea/on-demand"):
         deployment = service.api.deployment(name)
         assert deployment["parameters"] == {"store": str(service.store)}
         fields = deployment["parameter_openapi_schema"]["properties"].values()

@@ -15,6 +15,7 @@ from tinygpt.api.load import TrainedModel
 from tinygpt.api.results import Results
 from tinygpt.cli.main import app
 from tinygpt.settings.resolve import fields, recipe_names
+from tinygpt.store.tables import ideas
 from tinygpt.store.tables.schemas import SCHEMAS
 
 RECORDED = Path(__file__).with_name("surface.json")
@@ -38,7 +39,7 @@ def surface():
     for kind in (Results, TrainedModel):
         methods = inspect.getmembers(kind, inspect.isfunction)
         functions |= {f"{kind.__name__}.{name}": method for name, method in methods if name[0] != "_"}
-    tables = SCHEMAS | {"compare": COLUMNS}
+    tables = SCHEMAS | {"compare": COLUMNS, "ideas": ideas.SCHEMA}
     return {
         "functions": {name: _signature(function) for name, function in functions.items()},
         "flags": dict(_flags(get_command(app), "tinygpt")),

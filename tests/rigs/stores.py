@@ -16,6 +16,7 @@ from tinygpt.store.store import Store
 from tinygpt.sweeps.loop import Sweep
 from tinygpt.sweeps.preparing import prepare
 from tinygpt.sweeps.spec.request import SweepRequest
+from tinygpt.sweeps.studies.attempt import Attempt, TryOptions
 
 QUICK = {"training.steps": 20, "audit.windows": 8}
 TINY = {"training.steps": 3, "training.batch_size": 8, "audit.windows": 2, "evaluation.windows": 8}
@@ -77,13 +78,13 @@ class _QueueHere(RunQueue):
 
 
 @contextmanager
-def sweep_in_process(request, stop_after=None):
+def sweep_in_process(request, stop_after=None, kind=Sweep):
     """The real loop, with no trainer processes. A run then takes a fiftieth of a second."""
     queue = lambda _, pool_spec: nullcontext(_QueueHere(pool_spec, math.inf if stop_after is None else stop_after))  # noqa: E731
     with (
         mock.patch("tinygpt.execution.pool.Pool.warm_up"),
         mock.patch("tinygpt.sweeps.loop.open_queue", queue),
-        Sweep(request) as sweep,
+        kind(request) as sweep,
     ):
         yield sweep
 
@@ -118,6 +119,18 @@ def sweep_here(store, seeds="0-1", name="sweep", *, files=(), night=None, stop_a
         sweep.work()
     sweep.state.raise_if_runs_failed()
     return sweep.state.summary()
+
+
+def attempt_in_process(file, store, settings=None, stop_after=None, **options):
+    request = SweepRequest([file], {}, settings, store, 1)
+    return sweep_in_process(request, stop_after, lambda it: Attempt(it, TryOptions(**options)))
+
+
+def try_here(file, store, settings=None, stop_after=None, **options):
+    """What `tinygpt try --json` would print."""
+    with attempt_in_process(file, store, settings, stop_after, **options) as attempt:
+        attempt.work()
+    return attempt.outcome()
 
 
 def plan_of(text, folder, store=None, night=None, **overrides):

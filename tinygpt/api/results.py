@@ -17,7 +17,9 @@ from tinygpt.reports.text.formatting import visible
 from tinygpt.store.plans import find_plans, read_plans
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
+from tinygpt.store.studies import Study, find_study, study_names
 from tinygpt.store.tables.evaluations import read_evaluations
+from tinygpt.store.tables.ideas import ideas_frame
 from tinygpt.store.tables.schemas import SCHEMAS, trials_frame
 
 _log = logging.getLogger(__name__)
@@ -63,6 +65,11 @@ class Results:
     def evaluations(self, sweep: str | Sequence[str] | None = None) -> pl.LazyFrame:
         """One row per run and text that `tinygpt evaluate` has scored."""
         return read_evaluations(self._store, select_plans(self._store, self._plans(sweep)).runs).lazy()
+
+    def ideas(self, study: str | None = None) -> pl.LazyFrame:
+        """One row per idea that `tinygpt try` has judged: of the study with this name, or of all."""
+        names = study_names(self._store) if study is None else [find_study(self._store, study).name]
+        return ideas_frame(*(Study(self._store, it) for it in names)).lazy()
 
     def compare(
         self,

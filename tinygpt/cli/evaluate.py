@@ -17,7 +17,7 @@ from tinygpt.cli.audit import names_a_sweep
 from tinygpt.cli.compare import BaselineOption, ByOption, MarginOption, WhereOption
 from tinygpt.cli.options import JsonOption, StoreOption, TrustCodeOption
 from tinygpt.reports.text.formatting import number_text, visible
-from tinygpt.reports.text.terminal import print_table
+from tinygpt.reports.text.terminal import print_table, terminal_page
 from tinygpt.system.errors import InputError, Problems, counted
 from tinygpt.system.paths import scratch_folder
 
@@ -64,7 +64,8 @@ def evaluate(
 ) -> None:
     """Score a checkpoint, a run or a whole sweep on any text.
 
-    A stored run's score is kept, and never computed twice. A sweep ends with its comparison on that text.
+    A stored run's score is kept, and never computed twice. A sweep ends with its comparison on that text, and a
+    study with how much of each champion's gain holds there.
 
     \b
     Example:
@@ -72,9 +73,12 @@ def evaluate(
     """
     from tinygpt.analysis.grouping.selection import select
     from tinygpt.analysis.verdicts.stored_sweeps import select_and_compare
+    from tinygpt.analysis.verdicts.transfer import champions_runs, transfer
     from tinygpt.api import evaluate as api
     from tinygpt.reports.text.comparison import as_terminal
+    from tinygpt.reports.text.ideas import transfer_table
     from tinygpt.store.store import Store
+    from tinygpt.store.studies import Study
     from tinygpt.system.limits import usable_cores
     from tinygpt.training.sources import fetch
 
@@ -84,7 +88,17 @@ def evaluate(
     given = [flag for flag, value in judging.items() if value is not None]
     workers, compare = workers or usable_cores(), None
     score: Callable[[Corpus], pl.DataFrame]
-    if names_a_sweep(source, store):
+    study = None
+    if (
+        (is_sweep := names_a_sweep(source, store))
+        and not given
+        and (its := Study(Store.existing(store), source)).champions
+    ):
+        study, opened = its, its.store
+        runs = api.runs_to_score(select(opened, [idea.sweep_id for idea in study.champions]), [])
+        runs = runs.filter(runs["run_id"].is_in(champions_runs(study)))
+        score = partial(_score_runs, opened, runs, workers, trust_code)
+    elif is_sweep:
         opened = Store.existing(store)
         runs = api.runs_to_score(select(opened, [source]), where or [])
         compare = partial(select_and_compare, opened, source, by, where, _METRICS.get(metric or ""), baseline, margin)
@@ -109,13 +123,19 @@ def evaluate(
             rows = score(text)
             for note in api.unknown_character_notes(rows, text):
                 _log.warning("%s", note)
+            if study:
+                champions = transfer(study, runs, api.comparable_scores(rows, text))
+                if not as_json:
+                    print("\n" * bool(found) + terminal_page([transfer_table(study, champions)]), flush=True)
+                found += champions
+                continue
             if compare and not as_json:
                 _, comparison = compare(scores=api.comparable_scores(rows, text))
                 print("\n" * bool(found) + as_terminal(comparison), flush=True)
             found += rows.select(_JSON_COLUMNS).to_dicts()
     if as_json:
         print(json.dumps(found))
-    elif not compare:
+    elif not compare and not study:
         _print_scores(found)
 
 

@@ -16,6 +16,7 @@ from tinygpt.cli.compare import compare
 from tinygpt.cli.describe import describe
 from tinygpt.cli.evaluate import evaluate
 from tinygpt.cli.export import export
+from tinygpt.cli.ideas import ideas, try_idea
 from tinygpt.cli.listings import runs, sweeps
 from tinygpt.cli.new import new
 from tinygpt.cli.report import report
@@ -43,6 +44,8 @@ app = typer.Typer(
 
 for command in (
     new,
+    try_idea,
+    ideas,
     sweep,
     train,
     sweeps,
@@ -62,7 +65,7 @@ for command in (
     verify,
     prune,
 ):
-    app.command()(command)
+    app.command("try" if command is try_idea else None)(command)
 app.add_typer(schedule, name="schedule")
 
 

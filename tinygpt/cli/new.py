@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from tinygpt.settings.run import Settings
 
 _SWEEP_FILE = """\
-# Sweep this once before you edit model.py. Later versions are judged against that first one.
+# Give this to `tinygpt try` before you edit model.py, and after each edit. The best version so far is kept.
 name = {name}
 recipe = {recipe}  # everything but the model: the tokenizer, batches, optimizer and schedule
 corpora = [{corpus}]
-seeds = "0-7"
+seeds = "0-7"  # for `tinygpt sweep`; `tinygpt try` chooses its own
 
 [model]
 kind = "model.py:Net"
@@ -40,6 +40,8 @@ def new(
 ) -> None:
     """Write a recipe's model as plain PyTorch to edit, with a sweep file that trains it.
 
+    AGENTS.md, beside them, tells a coding agent how to try ideas on it.
+
     Example: tinygpt new study --recipe speedrun-2 --corpus builtin:prose
     """
     from tinygpt.models.source import model_source
@@ -51,6 +53,8 @@ def new(
     folder = Path(os.path.expanduser(folder))  # noqa: PTH111
     model, sweep = folder / "model.py", folder / "sweep.toml"
     texts = {model: model_source(settings.model), sweep: _sweep_file(folder, recipe.strip(), corpus.strip(), settings)}
+    if not os.path.lexists(instructions := folder / "AGENTS.md"):  # A project may have its own.
+        texts[instructions] = _instructions(folder)
     try:
         files = {path: text.encode() for path, text in texts.items()}
     except UnicodeEncodeError:
@@ -63,12 +67,29 @@ def new(
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     if as_json:
-        print(json.dumps({"model": str(model), "sweep": str(sweep)}))
+        page = str(instructions) if instructions in files else None
+        print(json.dumps({"model": str(model), "sweep": str(sweep), "instructions": page}))
     else:
-        command = shlex.join(["tinygpt", "sweep", "./" * str(sweep).startswith("-") + str(sweep)])
+        command = shlex.join(["tinygpt", "try", "./" * str(sweep).startswith("-") + str(sweep)])
         print(visible(f"Wrote {model} and {sweep}. Train the baseline:"))
         print(visible(f"  {command}"))
         print("Then edit the model, and give the same command again for a verdict.")
+        if instructions in files:
+            print(visible(f"{instructions} tells a coding agent how to do that."))
+
+
+def _instructions(folder: Path) -> str:
+    """Its commands run in the folder, and name the store that the user's own would use from here."""
+    from jinja2 import Template
+
+    from tinygpt.store.store import locate_store
+
+    store = locate_store(None)
+    place = store if "://" in store or os.environ.get("TINYGPT_STORE") else os.path.relpath(store, folder.resolve())
+    ending = ["sweep.toml", "--store", place, "--json"]
+    commands = {word: shlex.join(["tinygpt", word, *ending]) for word in ("try", "ideas")}
+    page = Path(__file__).with_name("AGENTS.md.jinja").read_text(encoding="utf-8")
+    return str(Template(page, keep_trailing_newline=True).render(name=folder.resolve().name, **commands))
 
 
 def _sweep_file(folder: Path, recipe: str, corpus: str, settings: "Settings") -> str:

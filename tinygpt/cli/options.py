@@ -24,6 +24,8 @@ SetOption = Annotated[
 EngineOption = Annotated[str | None, Option("--engine", metavar="E", help="auto, fused or torch.")]
 DeviceOption = Annotated[str | None, Option("--device", metavar="D", help="cpu, cuda, mps or auto.")]
 StepsOption = Annotated[str | None, Option("--steps", metavar="N", help="Optimizer updates per run.")]
+WorkersOption = Annotated[str | None, Option(metavar="N", help="Runs at once. Default: one per usable core.")]
+DaskOption = Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")]
 TrustCodeOption = Annotated[
     bool, Option("--trust-code", help="Run the Python code that is stored with the checkpoint.")
 ]

@@ -28,7 +28,8 @@ def bundle(
 ) -> None:
     """Write a folder that gives a sweep's run ids anywhere.
 
-    It has a sweep.toml, and the corpora, recipes, tokenizers, code and weights that the file names.
+    It has a sweep.toml, and the corpora, recipes, tokenizers, code and weights that the file names. For a study,
+    that is the sweep in which its champion won, with the record and every idea's files.
 
     \b
     Example:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from tinygpt.cli.options import (
+    DaskOption,
     DeviceOption,
     EngineOption,
     JsonOption,
@@ -20,6 +21,7 @@ from tinygpt.cli.options import (
     SetOption,
     StepsOption,
     StoreOption,
+    WorkersOption,
 )
 from tinygpt.cli.quiet import quiet_prefect
 from tinygpt.prefect_server.discovery import may_have_server
@@ -46,10 +48,10 @@ def sweep(
     recipe: RecipeOption = None,
     assignments: SetOption = None,
     name: Annotated[str | None, Option(metavar="N", help="The name to compare by. Default: the file's.")] = None,
-    workers: Annotated[str | None, Option(metavar="N", help="Runs at once. Default: one per usable core.")] = None,
+    workers: WorkersOption = None,
     engine: EngineOption = None,
     device: DeviceOption = None,
-    dask: Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")] = None,
+    dask: DaskOption = None,
     until_decided: Annotated[bool, Option("--until-decided", help="Add seeds to undecided groups in rounds.")] = False,
     max_seeds: Annotated[
         int | None, Option(metavar="N", help="With --until-decided: the most seeds for a group.")
@@ -122,10 +124,8 @@ def sweep(
 
 def _submit(request: "SweepRequest", *, as_json: bool) -> None:
     from tinygpt.cli.display.sweep_progress import print_results, terminal_progress
-    from tinygpt.reports.html.renderer import Renderer
-    from tinygpt.sweeps.loop import Sweep, store_report
+    from tinygpt.sweeps.loop import Sweep
 
-    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
     sweep, has_results, failure = Sweep(request, terminal_progress()), False, None
 
     def show_results() -> None:
@@ -134,20 +134,7 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
         has_results = True
 
     try:
-        with quiet_prefect(), sweep:
-            store = sweep.submission.store  # A mistake is reported before Prefect is imported.
-            has_server = _has_working_server()
-            sweep.work(until=lambda: sweep.progress.has_begun)
-            # A finished sweep is not worth starting a server.
-            is_worth_showing = has_server or not (sweep.is_over and sweep.has_current_report())
-            if not (is_worth_showing and _run_as_flow(sweep, show_results)):
-                sweep.work()
-                show_results()
-                if not sweep.has_current_report():
-                    with Renderer() as renderer:
-                        store_report(sweep.selection, sweep.comparison, renderer, store, sweep.report_key)
-        if not has_results:
-            raise TinyGPTError("the Prefect server ended the flow early. Submit again.")
+        run_with_flow(sweep, "sweep", show_results)
         sweep.state.raise_if_runs_failed()
     except (TinyGPTError, KeyboardInterrupt) as error:
         if hasattr(sweep, "state") and not has_results:
@@ -163,6 +150,26 @@ def _submit(request: "SweepRequest", *, as_json: bool) -> None:
         raise failure
 
 
+def run_with_flow(sweep: "Sweep", flow: str, show_results: Callable[[], None]) -> None:
+    """Take a sweep to its end and its report, as a run of the flow of this name if a server can be had."""
+    from tinygpt.reports.html.renderer import Renderer
+    from tinygpt.sweeps.loop import store_report
+
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")  # No result is worth a long wait for Prefect.
+    with quiet_prefect(), sweep:
+        store = sweep.submission.store  # A mistake is reported before Prefect is imported.
+        has_server = _has_working_server()
+        sweep.work(until=lambda: sweep.progress.has_begun)
+        # A finished sweep is not worth starting a server.
+        is_worth_showing = has_server or not (sweep.is_over and sweep.has_current_report())
+        if not (is_worth_showing and _run_as_flow(sweep, flow, show_results)):
+            sweep.work()
+            show_results()
+            if not sweep.has_current_report():
+                with Renderer() as renderer:
+                    store_report(sweep.selection, sweep.comparison, renderer, store, sweep.report_key)
+
+
 def _has_working_server() -> bool:
     """Raises InputError if one is configured and does not answer."""
     if not may_have_server():
@@ -173,28 +180,35 @@ def _has_working_server() -> bool:
     return has_server()
 
 
-def _run_as_flow(sweep: "Sweep", show_results: Callable[[], None]) -> bool:
-    """Go on with the sweep while a server boots, and then as a run of the `sweep` flow. False if that never began."""
+def _run_as_flow(sweep: "Sweep", flow: str, show_results: Callable[[], None]) -> bool:
+    """Go on with the sweep while a server boots, and then as a run of that flow. False if that never began."""
     from tinygpt import flows
     from tinygpt.flows.sweep import run_sweep
     from tinygpt.prefect_server.connection import booting_server
     from tinygpt.prefect_server.flow_runs import tinygpt_flow
 
-    has_begun = False
+    has_begun = has_results = False
 
-    @wraps(flows.sweep.body)
+    def on_results() -> None:
+        nonlocal has_results
+        show_results()
+        has_results = True
+
+    @wraps(getattr(flows, flow).body)
     def go_on(*_: object, **__: object) -> object:
         nonlocal has_begun
         has_begun = True
-        return run_sweep(sweep, show_results)
+        return run_sweep(sweep, on_results)
 
     with booting_server() as is_ready:
         import_module("tinygpt.reports.html.page")  # After the last run, this would leave every other core idle.
         sweep.work(until=is_ready)
         try:
-            tinygpt_flow(go_on, sweep.state.plan.sweep_id)(**sweep.request.flow_parameters())
+            tinygpt_flow(go_on, sweep.state.plan.sweep_id)(**sweep.flow_parameters())
         except TinyGPTError as error:
             if has_begun:
                 raise
             _log.warning("going on without Prefect, so its UI will not show this sweep: %s", error)
+    if has_begun and not has_results:
+        raise TinyGPTError("the Prefect server ended the flow early. Submit again.")
     return has_begun

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _KINDS = {
     "sweeps": "plans, tables and reports",
+    "studies": "records of ideas",
     "runs": "runs that no kept sweep uses",
     "corpora": "corpora and other inputs that no kept sweep uses",
     "damaged": "damaged files that were set aside",
@@ -67,6 +68,7 @@ def prune(
     """Free space in a store. Shows what would go, and asks.
 
     With no sweep named, only leftovers and damaged files go. What a kept or running sweep needs always stays.
+    A study's record and its champions go only if it is named, without --older-than.
 
     \b
     Example:
@@ -74,13 +76,17 @@ def prune(
     """
     from tinygpt.store.plans import find_plans, read_plans
     from tinygpt.store.store import Store
+    from tinygpt.store.studies import study_names
     from tinygpt.store.upkeep import pruning
 
     opened = Store.existing(store)
     plans = find_plans(opened, sweeps) if sweeps else [] if older_than is None else read_plans(opened)
     now = datetime.now(UTC)
     chosen = {it.sweep_id for it in plans if not it.pruned and (now - it.submitted_at).days >= (older_than or 0)}
-    found = (pruning.prune if yes else pruning.preview)(opened, chosen)
+    studies = set(sweeps or ()).intersection(study_names(opened)) if older_than is None else set()
+    if older_than is not None:
+        chosen -= pruning.champions_sweeps(opened).keys()
+    found = (pruning.prune if yes else pruning.preview)(opened, chosen, studies)
     sizes = {key: size for files in found.files.values() for key, size in files.items()}
     if as_json:
         print(
@@ -91,7 +97,7 @@ def prune(
     else:
         _print_summary(found)
         if not yes and sys.stdin.isatty() and (yes := confirm("Delete these?", err=True)):
-            pruning.prune(opened, chosen)
+            pruning.prune(opened, chosen, studies)
         print("Deleted." if yes else "Nothing was deleted. Add --yes to delete these.")
 
 

@@ -8,6 +8,7 @@ from pydantic import WithJsonSchema
 
 from tinygpt.analysis.grouping.metrics import BUILT_IN
 from tinygpt.analysis.verdicts.comparison import DEFAULT_MARGIN
+from tinygpt.analysis.verdicts.series import DEFAULT_MAX_SEEDS
 from tinygpt.settings.resolve import recipe_names
 
 
@@ -68,5 +69,13 @@ Where = Annotated[
     _field("string", "If start_from is a sweep: continue only its runs with this value, such as context=64."),
 ]
 TrustCode = Annotated[bool | None, _field("boolean", "With start_from: run the model's code that was stored with it.")]
+Note = Annotated[str | None, _field("string", "What the idea is, for the record.")]
+IdeaSeeds = Annotated[int | None, _field("integer", f"The most seeds for its test. Default: {DEFAULT_MAX_SEEDS}.")]
+OwnLength = Annotated[
+    bool | None, _field("boolean", "Train the idea for as long as its file says, not for the champion's FLOPs.")
+]
+TrustChampion = Annotated[
+    bool | None, _field("boolean", "Run a champion's stored code that was not tried on this machine.")
+]
 Night = Annotated[str | None, _field("string", "The night to train, as 2031-05-17. Default: the scheduled date.")]
 Sweep = Annotated[str | None, _field("string", "A sweep's name or id. Default: the newest.")]

@@ -28,11 +28,11 @@ def _seal(fields: dict[str, Any]) -> str:
     return sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
-class _Frozen(BaseModel):
+class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Record(_Frozen):
+class Record(Frozen):
     """A whole JSON file. Reading one checks its hash and its version."""
 
     format: ClassVar[str]
@@ -58,13 +58,13 @@ class Record(_Frozen):
         return cls.model_validate({"release": None} | fields)
 
 
-class StoredFile(_Frozen):
+class StoredFile(Frozen):
     name: str
     size: int
     sha256: str
 
 
-class ParentFile(_Frozen):
+class ParentFile(Frozen):
     """The checkpoint that a run starts from."""
 
     run_id: str | None
@@ -118,7 +118,7 @@ class Audit(Record):
     ranges: dict[str, tuple[float, float]]
 
 
-class ScoredText(_Frozen):
+class ScoredText(Frozen):
     """What a configuration's validation loss is measured on, in words."""
 
     validation: str | None = None
@@ -131,7 +131,7 @@ class ScoredText(_Frozen):
     """Which windows are scored, unless they cover the whole text."""
 
 
-class Configuration(_Frozen):
+class Configuration(Frozen):
     """The runs of a sweep that differ only in their seed."""
 
     config_id: str
@@ -167,7 +167,7 @@ class Configuration(_Frozen):
         return [run_id(self.config_id, seed) for seed in self.seeds]
 
 
-class Range(_Frozen):
+class Range(Frozen):
     """The values from `low` to `high`, both included. They are whole numbers if the two ends are."""
 
     low: int | float
@@ -179,7 +179,7 @@ Space = dict[str, Range | list[Any]]
 """What a search may try for each setting, by dotted key: a range, or a list of choices."""
 
 
-class Attempt(_Frozen):
+class Attempt(Frozen):
     """A trial's runs at one rung."""
 
     config_id: str | None
@@ -198,13 +198,13 @@ class Attempt(_Frozen):
         return math.inf if (score := self.score) is None else -score if maximize else score
 
 
-class Trial(_Frozen):
+class Trial(Frozen):
     values: dict[str, Any]
     attempts: list[Attempt]
     """One for each rung that it has reached."""
 
 
-class Search(_Frozen):
+class Search(Frozen):
     """The tuning of one group."""
 
     search_id: str
@@ -250,6 +250,8 @@ class Plan(Record):
     """How the sweep is judged, and up to how many seeds it adds until every verdict is in."""
     pruned: bool = False
     """The sweep is gone, but runs that it trained are kept for other sweeps."""
+    study: bool = False
+    """Whether it is a try, whose decision goes into the record of the study that has its name."""
     configurations: list[Configuration]
     searches: list[Search] = []
 
@@ -294,7 +296,7 @@ class Plan(Record):
         return self.model_copy(update={"configurations": groups})
 
 
-class RunEntry(_Frozen):
+class RunEntry(Frozen):
     """What is known of one planned run."""
 
     status: RunStatus = RunStatus.PENDING

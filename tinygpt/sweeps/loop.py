@@ -7,8 +7,9 @@ wait for a server: it lets the loop `work` meanwhile, and the flow is first give
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.comparison import Comparison
@@ -19,7 +20,7 @@ from tinygpt.reports.html.renderer import Renderer
 from tinygpt.store.inputs import code_hashes, fetch_corpus, put_code, put_corpus, put_input, put_tokens
 from tinygpt.store.plans import versions
 from tinygpt.store.store import Store
-from tinygpt.sweeps.preparing import prepare
+from tinygpt.sweeps.preparing import Draft, prepare, submission_of
 from tinygpt.sweeps.progress import Progress
 from tinygpt.sweeps.run_requests import early_trainers
 from tinygpt.sweeps.spec.request import SweepRequest
@@ -56,6 +57,7 @@ Event = Step | RunsQueued | SweepEvent
 class Sweep(ExitStack):
     """Use it in a `with` block. However that ends, the trainers are stopped and the tables are written."""
 
+    compares_each_round = True
     state: SweepState
     queue: RunQueue
     """These two exist once `planning` has run."""
@@ -77,11 +79,28 @@ class Sweep(ExitStack):
             yield from self._staging()
             yield from self._train_missing()
             yield Step("gather tables", self._gather_tables)
-            yield Step("compare", self._compare)
+            if self.compares_each_round:
+                yield Step("compare", self._compare)
             # A strategy may add a round: more trials for tuning, or more seeds where a verdict is still open.
-            if not self.state.extend_plan(self.comparison.undecided):
-                self.is_over = True
-                return
+            if not self.state.extend_plan(self.comparison.undecided if self.compares_each_round else set()):
+                break
+        yield from self._ending()
+        self.is_over = True
+
+    def _ending(self) -> Iterator[Event]:
+        """What follows the last round."""
+        yield from ()
+
+    def _submission(self, draft: Draft) -> Submission:
+        return submission_of(draft)
+
+    def flow_parameters(self) -> dict[str, Any]:
+        """The request, as its flow run's page shows it."""
+        return self.request.flow_parameters()
+
+    def outcome(self) -> dict[str, Any]:
+        """What its flow returns: the sweep's id and its counts of runs."""
+        return asdict(self.state.summary())
 
     def rounds(self) -> Iterator[Event]:
         """Everything after planning, from the beginning. While runs train, an event comes four times a second."""
@@ -103,7 +122,7 @@ class Sweep(ExitStack):
     @cached_property
     def submission(self) -> Submission:
         """Checks the request, and writes nothing to the store."""
-        submission = self.enter_context(prepare(self.request))
+        submission = self.enter_context(prepare(self.request, self._submission))
         self.enter_context(early_trainers(submission))
         return submission
 

@@ -3,9 +3,9 @@
 import logging
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from tinygpt.execution.cluster import Machines, machines_at
 from tinygpt.execution.placement import MemoryNeed
 from tinygpt.execution.pool import PoolSpec
 from tinygpt.settings.identity import TUNING_SEEDS, is_tuning_seed
+from tinygpt.settings.layers import Layer
 from tinygpt.settings.run import LARGEST_SEED
 from tinygpt.store.plans import sweep_id_of
 from tinygpt.store.records import Plan
@@ -42,14 +43,29 @@ MOST_WORKERS = 1024
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A request that has passed its checks, and is not planned yet."""
+
+    request: SweepRequest
+    layers: Sequence[Layer]
+    spec: SweepSpec
+    rule: DecisionRule | None
+    store: Store
+    points: Sequence[Point]
+    configurer: Configurer
+    workers: int | None
+    memory: MemoryNeed
+
+
 @contextmanager
-def prepare(request: SweepRequest) -> Iterator[Submission]:
+def prepare(request: SweepRequest, plan: Callable[[Draft], Submission] | None = None) -> Iterator[Submission]:
     """Raises one InputError with every mistake. Writes only to a scratch folder, which lasts as long as the block."""
     with scratch_folder() as scratch, machines_at(request.dask) as machines:
-        yield _submission(request, scratch, machines)
+        yield (plan or submission_of)(_draft(request, scratch, machines))
 
 
-def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Submission:
+def _draft(request: SweepRequest, scratch: Path, machines: Machines) -> Draft:
     # Each step notes its mistakes and carries on with what is left, so that one attempt reports them all.
     problems, paths = Problems(), request.paths()
     default_name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
@@ -99,19 +115,26 @@ def _submission(request: SweepRequest, scratch: Path, machines: Machines) -> Sub
 
     assert store
     configurer.corpora.warn()
-    strategy: Strategy | None = UntilDecided(max_seeds, points) if max_seeds else None
+    return Draft(request, written, spec, rule, store, points, configurer, workers, memory)
+
+
+def submission_of(draft: Draft, strategy: Strategy | None = None) -> Submission:
+    """Plan the first round. Any tuning comes before the strategy, which by default is that of the sweep's rule."""
+    request, spec, rule, points, configurer = draft.request, draft.spec, draft.rule, draft.points, draft.configurer
+    if rule and rule.max_seeds:
+        strategy = UntilDecided(rule.max_seeds, points)
     plan = _plan(request, spec.name, rule, points, configurer)
     if spec.tune and any(point.space for point in points):
         from tinygpt.sweeps.strategies.tuning import begin_tuning  # Optuna takes a moment to import.
 
         # An arm that fixes a tuned setting has had its warning.
         untuned = (it.varied.get("arm") for it in points if not it.space)
-        for arm in dict.fromkeys(arm for arm in untuned if arm and not spec.arms[arm].fixed):
+        for arm in dict.fromkeys(arm for arm in untuned if arm in spec.arms and arm and not spec.arms[arm].fixed):
             _log.warning("arm %s is not tuned, which flatters those that are. Move a space up into [tune].", arm)
-        strategy, plan = begin_tuning(plan, points, spec.tune, configurer, store, strategy)
+        strategy, plan = begin_tuning(plan, points, spec.tune, configurer, draft.store, strategy)
     cuda = any(point.settings.device == "cuda" for point in points)
-    pool_spec = PoolSpec(secrets.token_hex(8), workers, memory, cuda, spec.stall_seconds)
-    return Submission(request, store, plan, configurer, pool_spec, strategy, points)
+    pool_spec = PoolSpec(secrets.token_hex(8), draft.workers, draft.memory, cuda, spec.stall_seconds)
+    return Submission(request, draft.store, plan, configurer, pool_spec, strategy, points)
 
 
 def _logged_metrics(metric: str, points: Sequence[Point], configurer: Configurer) -> set[str]:

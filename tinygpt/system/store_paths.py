@@ -10,6 +10,7 @@ import unicodedata
 _SWEEP = r"[\w-]+-[0-9a-f]{12}"
 _RUN = "[0-9a-f]{20}"
 _HASH = "[0-9a-f]{64}"
+_FOLDERS = "corpora|parents|code|tokens|runs|sweeps|studies|tables"
 _SHAPES = [
     f"(corpora|parents|code)/{_HASH}",
     f"tokens/[0-9a-f]{{32}}/{_HASH}",
@@ -17,15 +18,17 @@ _SHAPES = [
     rf"sweeps/{_SWEEP}/(plan\.json|plan-copy\.json|outcomes\.json|report\.html)",
     rf"tables/(runs|losses|metrics|audits|members|trials)/{_SWEEP}\.parquet",
     rf"tables/evaluations/{_SWEEP}\.[0-9a-f]{{16}}\.parquet",
+    rf"tables/ideas/{_SWEEP}\.parquet",
+    rf"studies/{_SWEEP}/\d{{6}}(-copy)?\.json",
     rf"reports/{_SWEEP}\.html",
     r"packs/(plans|tables-[\w-]+)\.pack",
     r"running/[\w-]+\.[0-9a-f]{16}",
     r"sweeps/\.seen-[0-9a-f]{16}",
-    r"(corpora|parents|code|tokens|runs|sweeps|tables|reports|packs|running|damaged)/([^/]+/)?\.[0-9a-f]{16}\.partial",
-    rf"damaged/({_RUN}-\d+/[^/]+|(corpora|parents|code|tokens|runs|sweeps|tables)-[^/]*[0-9a-f]{{12}}[^/]*)",
+    rf"({_FOLDERS}|reports|packs|running|damaged)/([^/]+/)?\.[0-9a-f]{{16}}\.partial",
+    rf"damaged/({_RUN}-\d+/[^/]+|({_FOLDERS})-[^/]*[0-9a-f]{{12}}[^/]*)",
 ]
 _OWN = re.compile("|".join(_SHAPES))
-_OWN_FOLDER = re.compile(rf"runs/{_RUN}|tokens/[0-9a-f]{{32}}|sweeps/{_SWEEP}|damaged(/{_RUN}-\d+)?")
+_OWN_FOLDER = re.compile(rf"runs/{_RUN}|tokens/[0-9a-f]{{32}}|(sweeps|studies)/{_SWEEP}|damaged(/{_RUN}-\d+)?")
 
 
 def is_own(key: str) -> bool:
@@ -54,7 +57,16 @@ def report_key(sweep_id: str) -> str:
 
 def pooled_report_key(name: str) -> str:
     """The report on everything that a name or an id stands for, where that is not one sweep's own report."""
-    return f"reports/{slug(name)}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}.html"
+    return f"reports/{study_id_of(name)}.html"
+
+
+def study_id_of(name: str) -> str:
+    """A name as it stands in a path. No two names share it."""
+    return f"{slug(name)}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}"
+
+
+def ideas_key(study_id: str) -> str:
+    return f"tables/ideas/{study_id}.parquet"
 
 
 def table_key(table: str, sweep_id: str) -> str:
@@ -83,6 +95,6 @@ def slug_of(sweep_id: str) -> str:
 def sweep_of(key: str) -> str | None:
     """The id of the sweep whose plan, outcomes, report or table this file is."""
     top, *rest = key.split("/")
-    if top == "tables" and key.endswith(".parquet"):
+    if top == "tables" and key.endswith(".parquet") and rest[0] != "ideas":
         return rest[-1].partition(".")[0]
     return rest[0] if top == "sweeps" and len(rest) == 2 and not key.endswith(".partial") else None

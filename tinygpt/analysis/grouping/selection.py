@@ -1,5 +1,6 @@
 """The plans and rows of some sweeps: what every analysis starts from."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +14,14 @@ from tinygpt.settings.identity import TUNING_SEEDS
 from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Configuration, Plan, Search
 from tinygpt.store.store import Store
+from tinygpt.store.studies import Study
 from tinygpt.store.tables.reader import SweepRows
 from tinygpt.store.tables.schemas import final_metrics
 from tinygpt.store.upgrade import replaced_configurations, with_groups
+from tinygpt.system.errors import DamageError
 from tinygpt.system.urls import without_secrets
+
+_log = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
@@ -51,6 +56,8 @@ class Selection:
     """If set, those three cover only this many of the newest sweeps."""
     scores: Scores | None = None
     """If set, these take the place of the runs' own `validation_loss` and `bits_per_byte`."""
+    studies: Sequence[Study] = ()
+    """The records of the studies that any of the sweeps are tries of."""
 
     @property
     def title(self) -> str:
@@ -137,4 +144,25 @@ def select(store: Store, sweeps: str | Sequence[str] | None) -> Selection:
 def select_plans(store: Store, plans: Sequence[Plan]) -> Selection:
     rows = SweepRows(store, plans)
     commands = list(dict.fromkeys(without_secrets(plan.command) for plan in plans if plan.command))
-    return Selection(list(map(with_groups, plans)), rows.members, rows.runs, rows.rows, commands)
+    studies = {}
+    for name in dict.fromkeys(plan.sweep for plan in plans if plan.study):
+        try:
+            studies[name] = Study(store, name)
+        except DamageError as damage:
+            _log.warning("the record of %s is left out: %s", name, damage)
+    numbers = {name: study.numbers() for name, study in studies.items()}
+    plans = [with_groups(_numbered(plan, numbers.get(plan.sweep, {})) if plan.study else plan) for plan in plans]
+    decided = [study for study in studies.values() if study.ideas]
+    return Selection(plans, rows.members, rows.runs, rows.rows, commands, studies=decided)
+
+
+def _numbered(plan: Plan, numbers: Mapping[str, int]) -> Plan:
+    """A try is planned before its idea has a number. This calls its two arms by theirs, which are by config_id."""
+    known = (it for it in plan.configurations if it.config_id in numbers and not it.only_tunes)
+    names = {it.varied.get("arm"): f"idea {numbers[it.config_id]}" for it in known}
+
+    def renamed(parts: Sequence[Configuration | Search]) -> list[Configuration | Search]:
+        arms = (names.get(arm := it.varied.get("arm"), arm) for it in parts)
+        return [it.model_copy(update={"varied": it.varied | {"arm": arm}}) for it, arm in zip(parts, arms, strict=True)]
+
+    return plan.model_copy(update={"configurations": renamed(plan.configurations), "searches": renamed(plan.searches)})

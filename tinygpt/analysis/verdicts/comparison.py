@@ -114,7 +114,8 @@ def compare(
     maximize = is_maximized(metric, maximize)
     grouping, wanted = group_runs(selection, by, where, metric_name(metric), maximize=maximize), as_list(baseline)
     groups, by_text = grouping.groups, grouping.by_text
-    margin = _default_margin(grouping.metric, groups) if margin is None else margin
+    if margin is None:
+        margin = default_margin(grouping.metric, (score for group in groups for score in group.scores.values()))
     rankings = {text: ranking(its) for text, its in by_text.items()}
     # Any group could have come out ahead by luck, so every pair of groups has a share of the 5%, as if compared.
     rate_of_pairs = ERROR_RATE / max(1, sum(math.comb(len(its), 2) for its in by_text.values()))
@@ -195,9 +196,9 @@ def _logged_names(selection: Selection) -> set[str]:
     return {*filter(None, planned), *(name for its in selection.final_metrics.values() for name in its)}
 
 
-def _default_margin(metric: str, groups: Sequence[Group]) -> float:
+def default_margin(metric: str, scores: Iterable[float]) -> float:
     """A logged metric may have any scale, so its margin is at most about 1% of its usual size."""
-    sizes = [abs(score) for group in groups for score in group.scores.values() if score]
+    sizes = [abs(score) for score in scores if score]
     if metric in METRICS or is_accuracy(metric) or not sizes:
         return DEFAULT_MARGIN
     return min(DEFAULT_MARGIN, float(f"{median(sizes) / 100:.1g}"))

@@ -49,6 +49,10 @@ def select_and_compare(
             notes.append(f"These sweeps do not agree on their {key}, so the default is used. Choose with --{key}.")
         elif key != "metric" or not scores or first in ("validation_loss", "bits_per_byte"):
             rule[key] = first
+    for study in selection.studies:
+        notes.append("The verdicts pool all seeds and allow for no other idea. `tinygpt ideas` has the decisions.")
+        if selection.plans[1:] and study.champions and not rule.get("baseline"):
+            rule["baseline"] = [f"arm=idea {study.champions[-1].number}"]
     found = _by_rule(selection, DecisionRule(**rule), by or (), where or (), needs_baseline=bool(baseline))
     if any(is_unchecked(each) for group in found.groups for each in group.configurations):
         notes.append("Release 0.2.0 trained these runs of your own code, which may be wrong. Submit the sweep again.")

@@ -21,9 +21,11 @@ from tinygpt.outcomes import STORED, RunStatus
 from tinygpt.reports.html import charts, row_charts
 from tinygpt.reports.html.renderer import Renderer
 from tinygpt.reports.html.scaling_charts import scaling_section
+from tinygpt.reports.html.series_chart import series_figure
 from tinygpt.reports.text.comparison import results_table, tuning_tables, verdicts_table
 from tinygpt.reports.text.envelope import findings, range_tables
 from tinygpt.reports.text.formatting import visible
+from tinygpt.reports.text.ideas import record_table
 from tinygpt.reports.text.parts import PALETTE, Part, is_baseline, parts_of
 from tinygpt.reports.text.terminal import Table
 from tinygpt.reports.text.verdict_sentences import overview, verdict_sentences, who_leads
@@ -82,6 +84,7 @@ def page_contents(
         finished=selection.runs["finished_at"].max(),
         dates=selection.members["night"].drop_nulls().unique().sort().to_list(),
         verdicts=[_verdicts(part, draw=any(part is it for it in drawn)) for part in parts],
+        ideas=[series_figure(study) | {"table": record_table(study)} for study in selection.studies],
         tuning_tables=list(tuning_tables(comparison)),
         searches=[
             (it.name, importance_sentence(it.search), charts.trial_charts(it, colours[it.group]))

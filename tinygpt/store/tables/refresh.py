@@ -1,13 +1,17 @@
 """Bringing other sweeps' tables up to date: those that share runs with this one, and those whose process died."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from tinygpt.store.leases import PRUNING, leases
 from tinygpt.store.plans import read_plan, read_plans
 from tinygpt.store.records import Outcomes, Plan
 from tinygpt.store.store import Store
+from tinygpt.store.studies import Study
+from tinygpt.store.tables.ideas import write_ideas
 from tinygpt.store.tables.schemas import derived_keys
 from tinygpt.store.tables.sweep_tables import MOST_REWRITES, SweepTables
+from tinygpt.system.errors import DamageError
 from tinygpt.system.store_paths import outcomes_key
 
 
@@ -61,4 +65,7 @@ def finish_interrupted_work(store: Store) -> None:
                     refresh_tables(store, plan.sweep_id)
         elif tables := refresh_tables(store, left.holder, has_ended=all(it.holder != left.holder for it in live)):
             refresh_related(tables)
+            if tables.plan.study:
+                with suppress(DamageError):
+                    write_ideas(Study(store, tables.plan.sweep))
         left.release(store)

@@ -13,11 +13,12 @@ from tinygpt.store.leases import FOLDER, LIFETIME_SECONDS, PRUNING, lease, live_
 from tinygpt.store.plans import read_plans, write_plan
 from tinygpt.store.records import Configuration, Plan, RunRecord
 from tinygpt.store.store import Store
+from tinygpt.store.studies import Study, delete_study, study_names
 from tinygpt.store.tables.evaluations import drop_pruned_scores
 from tinygpt.store.tables.refresh import finish_interrupted_work, refresh_tables
 from tinygpt.store.tables.schemas import derived_keys
 from tinygpt.system.errors import DamageError, InputError
-from tinygpt.system.store_paths import is_resume_state, plan_key, pooled_report_key, record_key, sweep_of
+from tinygpt.system.store_paths import is_resume_state, plan_key, pooled_report_key, record_key, study_id_of, sweep_of
 
 
 @dataclass
@@ -30,13 +31,25 @@ class Pruning:
     """The cut-down plans of pruned sweeps whose runs others use. A run's rows stay with the sweep that trained it."""
 
 
-def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
-    """What pruning these sweeps would delete: their files, the runs and corpora that no other needs, and leftovers."""
+def champions_sweeps(store: Store, but: Collection[str] = ()) -> dict[str, str]:
+    """The sweeps in which ideas became champions, each with the name of the study that needs it."""
+    studies = (Study(store, name) for name in study_names(store) if name not in but)
+    return {idea.sweep_id: study.name for study in studies for idea in study.champions}
+
+
+def preview(store: Store, sweep_ids: Collection[str], studies: Collection[str] = ()) -> Pruning:
+    """What pruning these sweeps would delete: their files, the runs and corpora that no other needs, and leftovers.
+
+    `studies` names those whose records go too.
+    """
+    for sweep_id, name in champions_sweeps(store, studies).items() if sweep_ids else ():
+        if sweep_id in sweep_ids:
+            raise InputError(f"sweep {sweep_id} has a champion of the study {name}. Prune the study by its name.")
     live = live_holders(store) - {PRUNING}
     if busy := sorted(live & set(sweep_ids)):
         raise InputError(f"sweep {busy[0]} is running, or was until minutes ago. Prune it once it has ended.")
     # Runs are listed before plans are read: a sweep writes its plan first, so every run seen here has one.
-    listing = store.list_own(["runs", *INPUT_FOLDERS, "tables", "reports", "packs", "damaged", FOLDER])
+    listing = store.list_own(["runs", *INPUT_FOLDERS, "tables", "reports", "packs", "damaged", "studies", FOLDER])
     listing |= store.list_own(["sweeps"])
     plans = read_plans(store)
     named = {sweep_of(key) for key in listing} - {None}
@@ -60,6 +73,7 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
         name for plan in leaving if plan.sweep_id in {*gone, *sweep_ids} for name in (plan.sweep, plan.sweep_id)
     }
     pooled_reports = set(map(pooled_report_key, leaving_names))
+    study_ids = set(map(study_id_of, studies))
     listed = _listed_files(store, listing, needed - in_use)
 
     for key, entry in listing.items():
@@ -80,6 +94,8 @@ def preview(store: Store, sweep_ids: Collection[str]) -> Pruning:
             kind = "sweeps" if leaving_names else None
         elif top == "reports":
             kind = "sweeps" if key in pooled_reports else None
+        elif top == "studies" or name == "ideas":
+            kind = "studies" if key.split("/")[1 if top == "studies" else 2].partition(".")[0] in study_ids else None
         elif top == "damaged":
             kind = "damaged"
         else:
@@ -114,27 +130,35 @@ def _listed_files(store: Store, listing: Mapping[str, Entry], run_ids: Collectio
     }
 
 
-def prune(store: Store, sweep_ids: Collection[str]) -> Pruning:
+def prune(store: Store, sweep_ids: Collection[str], studies: Collection[str] = ()) -> Pruning:
     """Delete what `preview` lists. Sweeps that start meanwhile wait.
 
     Pruning begins with some writes. Where there is no room for those, the files go first and the writes follow.
     """
     with suppress(NoSpaceError):
-        return _mark_and_delete(store, sweep_ids)
+        return _mark_and_delete(store, sweep_ids, studies)
     with ExitStack() as stack:
         with suppress(NoSpaceError):  # A store with no room for a lease has none for a sweep.
             stack.enter_context(lease(store, PRUNING))
-        pruning = preview(store, sweep_ids)
+        pruning = _delete_studies(store, sweep_ids, studies)
         keys = [key for files in pruning.files.values() for key in files]
         _delete_in_order(store, keys)
     try:
-        _mark_and_delete(store, sweep_ids)
+        _mark_and_delete(store, sweep_ids, studies)
     except NoSpaceError:
         if pruning.remnants:
             raise NoSpaceError(
                 f"{len(keys)} files were deleted, but {store.url} still has no room to record that other sweeps keep "
                 f"runs of {pruning.remnants[0].sweep_id}. Delete something else on that disk, and repeat this command."
             ) from None
+    return pruning
+
+
+def _delete_studies(store: Store, sweep_ids: Collection[str], studies: Collection[str]) -> Pruning:
+    """Their records go first, so that no champion outlasts its files. Returns all that is to go."""
+    pruning = preview(store, sweep_ids, studies)
+    for name in studies:
+        delete_study(store, study_id_of(name))
     return pruning
 
 
@@ -149,12 +173,12 @@ def _delete_in_order(store: Store, keys: Collection[str]) -> None:
     store.files.delete(key for key in keys if key.endswith("/plan.json"))
 
 
-def _mark_and_delete(store: Store, sweep_ids: Collection[str]) -> Pruning:
+def _mark_and_delete(store: Store, sweep_ids: Collection[str], studies: Collection[str]) -> Pruning:
     """If this is cut short, the sweeps are already marked as pruned, and the next `prune` deletes the rest."""
     with suppress(NoSpaceError):  # Their leases stay, so the next sweep does it.
         finish_interrupted_work(store)
     with lease(store, PRUNING) as held:
-        pruning = preview(store, sweep_ids)
+        pruning = _delete_studies(store, sweep_ids, studies)
         keys = [key for files in pruning.files.values() for key in files]
         held.left_behind = True
         plans = [plan for plan in read_plans(store) if plan.pruned or plan.sweep_id in sweep_ids]

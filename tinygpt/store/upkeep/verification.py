@@ -26,6 +26,7 @@ from tinygpt.store.plans import read_plans, write_plan
 from tinygpt.store.records import Configuration, Outcomes, Plan, RunEntry, RunRecord
 from tinygpt.store.runs import StoredRun, fingerprints, read_runs, set_aside, state_is_intact
 from tinygpt.store.store import MARKER, Store
+from tinygpt.store.studies import log_lengths
 from tinygpt.store.tables.evaluations import verify_scores
 from tinygpt.store.tables.refresh import finish_interrupted_work, refresh_tables
 from tinygpt.store.tables.schemas import (
@@ -38,6 +39,7 @@ from tinygpt.store.tables.schemas import (
     tables_of,
 )
 from tinygpt.store.tables.sweep_tables import write_derived
+from tinygpt.store.upkeep.study_checks import verify_studies
 from tinygpt.system.errors import DamageError
 from tinygpt.system.paths import file_sha256, scratch_folder
 from tinygpt.system.store_paths import (
@@ -101,13 +103,18 @@ class _Verifier:
         for damage, remedy in verify_scores(self.store, self.records, repair=self.repair):
             self._note(damage, remedy)
         sweep_ids = {name for key in self.listing if (name := sweep_of(key))}
-        self._copied_tables([key for key in listing if key.startswith("tables/")], sweep_ids)
+        self._copied_tables(
+            [key for key in listing if key.startswith("tables/")], {*sweep_ids, *log_lengths(self.store)}
+        )
         plans = self._plans(sweep_ids)
         live |= live_holders(self.store)
         # The tables of a running sweep lag behind its records, and so do those of the sweeps that share its runs.
         changing = self.damaged_runs.union(*(plan.run_ids() for plan in plans if plan.sweep_id in live))
         for plan in plans:
             self._tables(plan, may_lag=not changing.isdisjoint(plan.run_ids()))
+        busy = {plan.sweep for plan in plans if plan.sweep_id in live}
+        for damage, remedy in verify_studies(self.store, busy, repair=self.repair):
+            self._note(damage, remedy)
         if self.repair:
             finish_interrupted_work(self.store)
         self.found.runs, self.found.sweeps = len(self.records), sum(not plan.pruned for plan in plans)

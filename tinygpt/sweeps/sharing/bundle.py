@@ -1,5 +1,6 @@
 """Writing a folder from which anyone can train a stored sweep again."""
 
+import json
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from tinygpt.settings.run import Settings
 from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
+from tinygpt.store.studies import Study
+from tinygpt.store.tables.ideas import idea_row
 from tinygpt.sweeps.sharing.resolved_file import ResolvedSweep
 from tinygpt.system.errors import InputError
 from tinygpt.system.paths import scratch_folder, write_whole
@@ -25,9 +28,15 @@ class Bundle:
 
 
 def write_bundle(store: Store, sweep: str | None, folder: Path, *, with_corpora: bool = True) -> Bundle:
-    """The folder must be new or empty. Its sweep file appears last."""
+    """The folder must be new or empty. Its sweep file appears last.
+
+    For a study that is the sweep in which its champion won, and the record and every idea's files come with it.
+    """
     if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
         raise InputError(f"{folder} exists and is no empty folder. Give --output a new one.")
+    study = Study(store, sweep) if sweep else None
+    if study and study.champions:
+        sweep = study.champions[-1].sweep_id
     parts = {Path(): (part := ResolvedSweep(store, find_plans(store, sweep or None)))}
     while part.parent_plan:
         part = parts[Path(*["parent"] * len(parts))] = ResolvedSweep(store, [part.parent_plan], part.parent_name)
@@ -36,6 +45,8 @@ def write_bundle(store: Store, sweep: str | None, folder: Path, *, with_corpora:
         with tempfile.TemporaryDirectory(dir=folder) as unfinished, scratch_folder() as scratch:
             for place, part in parts.items():
                 _write(part, Path(unfinished) / place, scratch, with_corpora)
+            if study and study.ideas:
+                _write_record(study, Path(unfinished))
             for entry in sorted(Path(unfinished).iterdir(), key=lambda it: it.name == SWEEP_FILE):
                 shutil.move(entry, folder)
     except OSError as error:
@@ -58,6 +69,15 @@ def _write(sweep: ResolvedSweep, folder: Path, scratch: Path, with_corpora: bool
     comments = [f"# First submit parent/{SWEEP_FILE}, whose runs this continues.\n"] if sweep.parent_plan else []
     comments += [f"# Add {path}, whose SHA-256 is {sha256}.\n" for path, sha256 in left_out.items()]
     write_whole(folder / SWEEP_FILE, "".join([*comments, sweep.text]).encode())
+
+
+def _write_record(study: Study, folder: Path) -> None:
+    rows = [idea_row(study, idea) for idea in study.ideas]
+    write_whole(folder / "ideas.json", json.dumps(rows, indent=1, default=lambda moment: moment.isoformat()).encode())
+    for idea in study.ideas:
+        for path, content in idea.version.contents().items():
+            inside = ("up" if step == ".." else step for step in path.split("/"))
+            write_whole(folder.joinpath("ideas", str(idea.number), *inside), content)
 
 
 def _changed_numerics(plan: Plan) -> list[str]:

@@ -90,6 +90,13 @@ class SweepRequest:
                 words += _as_flags(key, value, flags.folder)
         return shlex.join(redacted_values(words))
 
+    def try_command(self, name: str, own_length: bool | None) -> str:
+        """The `tinygpt try` that this request is."""
+        overrides = self.layers(Problems())[-2].values
+        words = ["tinygpt", "try", *map(str, self.paths()), "--name", name, *["--own-length"] * bool(own_length)]
+        words += [word for key, value in overrides.items() for word in ("--set", f"{key}={as_toml(value)}")]
+        return shlex.join(redacted_values(words))
+
 
 def _plain(value: Any) -> Any:
     """NumPy's numbers and arrays as Python's, and a tuple as a list."""

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import polars as pl
 
+from tinygpt.analysis.grouping.groups import BLOWN_UP
 from tinygpt.analysis.grouping.metrics import METRICS, last_values
 from tinygpt.store.records import Plan
 from tinygpt.store.tables.schemas import final_metrics
@@ -23,12 +24,22 @@ class RoundResults:
     """Fetches the plan's rows of the `runs` table."""
 
     @cached_property
-    def _runs(self) -> pl.DataFrame:
+    def runs(self) -> pl.DataFrame:
         return self.read_runs()
+
+    def sound_values(self, metric: str) -> dict[str, float | None]:
+        """By run id, for the runs that neither diverged nor blew up."""
+        has_blown_up = (pl.col("validation_loss") > BLOWN_UP * pl.col("validation_loss_before")).fill_null(False)
+        runs = self.runs.filter(~has_blown_up, status="completed")
+        return (
+            dict(runs.select("run_id", metric).rows())
+            if metric in METRICS
+            else last_values(final_metrics(runs), metric)
+        )
 
     def metric_by_run(self, metric: str, run_ids: Sequence[str]) -> dict[str, float | None]:
         """By run id. A run that diverged has None. Raises where ranking these runs by the metric would mislead."""
-        runs = self._runs.filter(pl.col("run_id").is_in(run_ids))
+        runs = self.runs.filter(pl.col("run_id").is_in(run_ids))
         if metric in METRICS:
             return dict(runs.select("run_id", pl.when(status="completed").then(metric)).iter_rows())
         finals, completed = final_metrics(runs), runs.filter(status="completed")

@@ -1,0 +1,148 @@
+"""The strategy that sets an idea against the champion: one run, a screening, a test, and a winner's fresh seeds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from tinygpt.analysis.verdicts.comparison import default_margin
+from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS
+from tinygpt.analysis.verdicts.series import Pair, confirm, screen, screening_seeds, seeds_of_test
+from tinygpt.settings.identity import digest, run_id
+from tinygpt.store.records import Configuration, Plan
+from tinygpt.store.studies import Decision, Test
+from tinygpt.sweeps.planning.points import group_of
+from tinygpt.sweeps.strategies.interface import RoundResults
+
+
+@dataclass(frozen=True)
+class Side:
+    """The idea or the champion, with an item for each corpus."""
+
+    groups: Sequence[str] = ()
+    config_ids: Sequence[str] = ()
+    """Those of a tuned group are only an example's."""
+
+    def configurations(self, plan: Plan) -> list[Configuration]:
+        winners = {group_of(it): it.trials[it.chosen or 0].attempts[-1].config_id for it in plan.searches}
+        by_id = {each.config_id: each for each in plan.configurations}
+        return [by_id[winners.get(group) or name] for group, name in zip(self.groups, self.config_ids, strict=True)]
+
+
+@dataclass(frozen=True)
+class Finding:
+    decision: Decision
+    reason: str = ""
+    seeds: Sequence[int] = ()
+    """Those that the decision rests on."""
+    screened: int = 0
+    level: float | None = None
+
+
+@dataclass
+class Challenge:
+    idea: Side
+    champion: Side
+    """Empty for a study's first idea."""
+    champions: int
+    """How many the study has had."""
+    metric: str
+    maximize: bool
+    margin: float | None
+    max_seeds: int
+    claim: Callable[[str], Test]
+    """Gives the test with this key, which is the same whenever it is asked for."""
+    ended: tuple[Finding, RoundResults] | None = field(default=None, init=False)
+
+    @property
+    def fresh_seeds(self) -> list[int]:
+        """Those that the idea trains on if it wins. They score it without its luck, and screen the next idea."""
+        return list(screening_seeds(self.champions)[:FEWEST_SEEDS])
+
+    @property
+    def first_seeds(self) -> list[int]:
+        """One run shows whether an edit changes anything."""
+        return [screening_seeds(self.champions - 1)[0]] if self.champions else self.fresh_seeds
+
+    def next_round(self, plan: Plan, results: RoundResults) -> Plan | None:
+        idea, champion = self.idea.configurations(plan), self.champion.configurations(plan)
+
+        def with_seeds(configurations: Sequence[Configuration], seeds: Sequence[int]) -> Plan:
+            return plan.including(each.model_copy(update={"seeds": list(seeds)}) for each in configurations)
+
+        finding = self._judge(idea, champion, results) if champion else Finding("first")
+        if not isinstance(finding, Finding):
+            return with_seeds([*champion, *idea], finding)
+        if finding.decision == "kept" and (grown := with_seeds(idea, self.fresh_seeds)) != plan:
+            return grown
+        self.ended = finding, results
+        return None
+
+    def _judge(
+        self, idea: Sequence[Configuration], champion: Sequence[Configuration], results: RoundResults
+    ) -> Finding | Sequence[int]:
+        """The finding, or the seeds that both sides need for the next look."""
+        if _end_alike(idea, champion, results, self.metric, self.first_seeds):
+            is_same = [it.config_id for it in idea] == [it.config_id for it in champion]
+            reason = "it trains the champion's very runs" if is_same else "its run ended exactly as the champion's did"
+            return Finding("identical", reason, self.first_seeds)
+
+        def pairs(seeds: range) -> list[Pair]:
+            return paired(idea, champion, results, self.metric, seeds, negated=self.maximize)
+
+        screened = pairs(shared := screening_seeds(self.champions - 1))
+        usual = [it for _, it in screened[:1] if it is not None]
+        margin = default_margin(self.metric, usual) if self.margin is None else self.margin
+        outcome, count, reason = screen(screened, margin, self.max_seeds)
+        if outcome == "open":
+            return shared[:count]
+        if outcome != "passed":
+            return Finding(outcome, reason, shared[:count], count)
+
+        early = shared[:FEWEST_SEEDS]
+        outcomes = [paired(idea, champion, results, metric, early) for metric in ("validation_loss", self.metric)]
+        test = self.claim(digest([early[0], outcomes]))
+        outcome, used, reason = confirm(pairs(own := seeds_of_test(test.number)), test.level, margin, self.max_seeds)
+        if outcome == "open":
+            return own[:used]
+        return Finding("kept" if outcome == "passed" else outcome, reason, own[:used], count, test.level)
+
+
+def scores(
+    side: Sequence[Configuration], results: RoundResults, metric: str, seeds: Sequence[int]
+) -> list[float | None]:
+    """For each of these seeds until the first that the plan lacks, the mean over the corpora. None if one diverged."""
+    values, planned, found = results.sound_values(metric), [set(each.seeds) for each in side], list[float | None]()
+    for seed in seeds:
+        if not all(seed in its for its in planned):
+            break
+        known = [value for each in side if (value := values.get(run_id(each.config_id, seed))) is not None]
+        found.append(fmean(known) if len(known) == len(side) else None)
+    return found
+
+
+def paired(
+    idea: Sequence[Configuration],
+    champion: Sequence[Configuration],
+    results: RoundResults,
+    metric: str,
+    seeds: Sequence[int],
+    *,
+    negated: bool = False,
+) -> list[Pair]:
+    sides = (scores(side, results, metric, seeds) for side in (idea, champion))
+    mine, theirs = ([-it if negated and it else it for it in side] for side in sides)
+    return list(zip(mine, theirs, strict=False))
+
+
+def _end_alike(
+    idea: Sequence[Configuration],
+    champion: Sequence[Configuration],
+    results: RoundResults,
+    metric: str,
+    seeds: Sequence[int],
+) -> bool:
+    """In their losses too, since an accuracy may just tie. Two runs that diverged show nothing."""
+    if [each.config_id for each in idea] == [each.config_id for each in champion]:
+        return True
+    pairs = [it for name in {metric, "validation_loss"} for it in paired(idea, champion, results, name, seeds)]
+    return all(mine == theirs and mine is not None for mine, theirs in pairs)
