@@ -26,6 +26,8 @@ from tinygpt.prefect_server.page_log import in_form_words, is_deployed
 from tinygpt.prefect_server.report_link import label_report, log_report_link
 from tinygpt.reports.html.renderer import Renderer
 from tinygpt.reports.text.comparison import as_markdown
+from tinygpt.reports.text.ideas import record_table
+from tinygpt.reports.text.terminal import markdown_page
 from tinygpt.store.store import Store
 from tinygpt.sweeps.loop import Step, store_report
 from tinygpt.sweeps.state import SweepState
@@ -101,7 +103,8 @@ def _make_artifacts(
     key = slug(selection.title).lower().replace("_", "-")
     headlines, notes = (tuple(map(in_form_words, it)) for it in (comparison.headlines, comparison.notes))
     worded = replace(comparison, headlines=headlines, notes=notes)
-    verdicts = "\n\n".join([as_markdown(worded), *remarks])
+    records = (markdown_page([record_table(study)]) for study in selection.studies)
+    verdicts = "\n\n".join([*records, as_markdown(worded), *remarks])
     places = f"Tables:\n\n    {store.url}/tables\n\nReport:\n\n    {store.url}/{report}\n"
     try:
         create_markdown_artifact(verdicts, f"{key}-comparison", "Comparison")

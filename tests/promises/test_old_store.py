@@ -5,7 +5,7 @@
 | `store-v1` | The work up to 0.1.0 (commit 4d1605b), which was released with it |
 | `store-v1b`, `store-v1c` | The work between that and 0.2.0 (commit a9ecdc2), which was released with both |
 | `store-0.3.0` | 0.3.0, before it stored metrics |
-| `store-0.3.0-metrics` | 0.3.0 |
+| `store-0.3.0-metrics`, `store-0.3.0-ideas` | 0.3.0 |
 
 The sweep files beside each say how. The first three call their release 0.1.0.
 """
@@ -19,7 +19,7 @@ from unittest import mock
 import pytest
 
 import tinygpt as package
-from tests.rigs.stores import bits, sweep_here, sweep_in_process, table
+from tests.rigs.stores import bits, sweep_here, sweep_in_process, table, try_here
 from tinygpt.store.inputs import code_hashes, fetch_code
 from tinygpt.store.plans import read_plans
 from tinygpt.store.store import Store
@@ -144,6 +144,20 @@ def test_the_store_with_metrics_keeps_them_and_its_direction(tmp_path, tinygpt_h
     assert stored.height == 12 and results.metrics().collect()["value"].last() == results.compare()["mean"].item()
     tinygpt_here("verify", "--repair")
     assert table(store, "metrics").equals(stored)
+
+
+def test_a_study_keeps_its_record_and_its_files_and_goes_on_from_its_champion(tmp_path, tinygpt_here):
+    shutil.copy(HERE / "store-0.3.0-sources/text.txt", tmp_path)
+    store = shutil.copytree(HERE / "store-0.3.0-ideas", tmp_path / "tinygpt-store")
+    assert json.loads(tinygpt_here("verify", "--json").stdout) == {"runs": 27, "sweeps": 2, "faults": []}
+    rows = package.results(store).ideas().collect()
+    assert rows.select("note", "decision").rows() == [("baseline", "first"), ("a higher rate", "kept")]
+    assert rows["difference"][1] == pytest.approx(-0.4127, abs=1e-4)
+    tinygpt_here("ideas", "--restore", "0", "--to", tmp_path)
+    file = tmp_path / "store-0.3.0-ideas.toml"
+    assert file.read_bytes() == (HERE / file.name).read_bytes()
+    found = try_here(file, store)
+    assert (found["idea"], found["champion"], found["decision"], found["trained"]) == (2, 1, "discarded", 3)
 
 
 def test_old_runs_have_no_metrics_and_have_not_drifted(old, tinygpt_here):

@@ -13,7 +13,7 @@ from tests.rigs.stores import HARMS, attempt_in_process, harm, table, try_here
 from tinygpt.store.backends.folder import FolderFiles
 from tinygpt.store.store import Store
 from tinygpt.store.studies import Study
-from tinygpt.system.errors import InputError
+from tinygpt.system.errors import InputError, Rejected, RunsFailed, TinyGPTError
 
 FILE = """\
 name = "study"
@@ -26,7 +26,7 @@ optimizer.learning_rate = 0.001
 """
 RATE = "optimizer.learning_rate"
 BETTER, BEST, WORSE = {RATE: 0.01}, {RATE: 0.03}, {RATE: 0.0001}
-WILD = {"engine": "torch", "precision": "float32", "optimizer.weight_decay": 1e30}
+WILD = {"optimizer.schedule": "noam", RATE: 1e200}
 STORE = "tinygpt-store"
 
 
@@ -100,7 +100,7 @@ def test_trying_again_gives_the_same_answer_or_goes_on_from_the_same_seeds(study
         first = try_here(study, STORE, slight, max_seeds=5, note="slight")
     try_here(study, STORE, WORSE)
     assert first["decision"] == "unsure" and try_here(study, STORE, slight, max_seeds=5) == first | {"trained": 0}
-    more = try_here(study, STORE, slight, max_seeds=7)
+    more = try_here(study, STORE, slight | {"max_seeds": 7, "seeds": "40-49"})
     assert (more["idea"], more["note"], more["seeds"], more["trained"], more["level"]) == (1, "slight", 7, 4, 1e-12)
     # Reworded, it is another idea, but it gets no other test.
     reworded = try_here(study, STORE, slight | {"audit.windows": 3}, max_seeds=7)
@@ -135,6 +135,11 @@ def test_what_would_be_unfair_is_refused_and_changes_nothing(tried):
     with pytest.raises(InputError, match="--max-seeds is 0"):
         try_here(tried, STORE, max_seeds=0)
     assert Store(STORE).files.list_under([""]) == before
+
+    for error, outcome in {Rejected("it sees the future"): InputError, TinyGPTError("no memory"): RunsFailed}.items():
+        with mock.patch("tinygpt.execution.jobs.run_isolated", side_effect=error), pytest.raises(outcome):
+            try_here(tried, STORE, {RATE: 0.5 if outcome is InputError else 0.0002})
+    assert decisions() == SERIES and try_here(tried, STORE, {RATE: 0.0002})["idea"] == 4
 
 
 def test_other_training_data_contexts_and_several_corpora_are_judged_fairly(study):

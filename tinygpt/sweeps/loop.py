@@ -58,6 +58,8 @@ class Sweep(ExitStack):
     """Use it in a `with` block. However that ends, the trainers are stopped and the tables are written."""
 
     compares_each_round = True
+    own_rule_keys: Sequence[str] = ()
+    """A subclass that has its own way to judge sets these two, and extends `_submission` and `_ending`."""
     state: SweepState
     queue: RunQueue
     """These two exist once `planning` has run."""
@@ -122,7 +124,7 @@ class Sweep(ExitStack):
     @cached_property
     def submission(self) -> Submission:
         """Checks the request, and writes nothing to the store."""
-        submission = self.enter_context(prepare(self.request, self._submission))
+        submission = self.enter_context(prepare(self.request, self._submission, self.own_rule_keys))
         self.enter_context(early_trainers(submission))
         return submission
 

@@ -3,7 +3,7 @@
 import logging
 import re
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
@@ -59,13 +59,18 @@ class Draft:
 
 
 @contextmanager
-def prepare(request: SweepRequest, plan: Callable[[Draft], Submission] | None = None) -> Iterator[Submission]:
-    """Raises one InputError with every mistake. Writes only to a scratch folder, which lasts as long as the block."""
+def prepare(
+    request: SweepRequest, plan: Callable[[Draft], Submission] | None = None, left_out: Collection[str] = ()
+) -> Iterator[Submission]:
+    """Raises one InputError with every mistake. Writes only to a scratch folder, which lasts as long as the block.
+
+    `left_out` has the keys of the rule that `plan` sees to itself.
+    """
     with scratch_folder() as scratch, machines_at(request.dask) as machines:
-        yield (plan or submission_of)(_draft(request, scratch, machines))
+        yield (plan or submission_of)(_draft(request, scratch, machines, left_out))
 
 
-def _draft(request: SweepRequest, scratch: Path, machines: Machines) -> Draft:
+def _draft(request: SweepRequest, scratch: Path, machines: Machines, left_out: Collection[str]) -> Draft:
     # Each step notes its mistakes and carries on with what is left, so that one attempt reports them all.
     problems, paths = Problems(), request.paths()
     default_name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
@@ -73,7 +78,8 @@ def _draft(request: SweepRequest, scratch: Path, machines: Machines) -> Draft:
     for empty in {layer.origin for layer in written if not layer.values} & set(map(str, paths)):
         _log.warning("%s has no settings, so it only names the sweep", empty)
     spec = merge_layers(written, default_name, problems)
-    store, rule, starts = None, decision_rule(spec.rule, problems), list[Start]()
+    given = {key: value for key, value in spec.rule.items() if key not in left_out}
+    store, rule, starts = None, decision_rule(given, problems), list[Start]()
     max_seeds = rule.max_seeds if rule else None
     with problems.gather():
         workers = _workers(request.workers)
@@ -106,7 +112,7 @@ def _draft(request: SweepRequest, scratch: Path, machines: Machines) -> Draft:
         is_unknown = problems.found and any(point.settings.model.is_own for point in points)
         with problems.gather():
             logged = {metric} if is_unknown else _logged_metrics(metric, points, configurer)
-    check_rule(spec.rule, [_facts(point) for point in (*points, *every_point)], logged, problems)
+    check_rule(given, [_facts(point) for point in (*points, *every_point)], logged, problems)
     with problems.gather():
         points = _with_seeds(points, spec, max_seeds, request.night)
     if not points and not problems.found:

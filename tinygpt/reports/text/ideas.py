@@ -34,6 +34,8 @@ def decision_passage(study: Study, idea: Idea) -> Passage:
     if cost := cost_phrase(vars(idea)):
         sentences.append(f"It has {cost}.")
     if idea.decision == "unsure" and idea.champion == best and idea.seeds:
+        if idea.difference_low is not None and idea.difference_low * (idea.difference_high or 0) > 0:
+            sentences.append("One idea of many needs more evidence than that 95% interval.")
         sentences.append("A larger --max-seeds goes on from these seeds.")
     return Passage([*sentences, f"The champion is {'now ' * (idea.number == best)}idea {best}."])
 

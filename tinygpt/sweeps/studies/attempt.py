@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -23,10 +24,11 @@ from tinygpt.analysis.verdicts.series import (
     means_of,
 )
 from tinygpt.analysis.verdicts.standings import interval_columns
+from tinygpt.reports.text.ideas import decision_passage
 from tinygpt.settings.identity import digest
 from tinygpt.settings.run import Settings
 from tinygpt.store.records import Configuration
-from tinygpt.store.studies import Entrant, Idea, Study, Test, Version
+from tinygpt.store.studies import Entrant, Idea, Study, Test
 from tinygpt.store.tables.ideas import idea_row, write_ideas
 from tinygpt.store.tables.schemas import run_size
 from tinygpt.sweeps.loop import Event, Step, Sweep
@@ -53,16 +55,10 @@ class TryOptions:
     own_length: bool | None = None
     trust_code: bool | None = None
 
-    def check(self) -> None:
-        seeds = DEFAULT_MAX_SEEDS if self.max_seeds is None else self.max_seeds
-        if type(seeds) is not int or not FIRST_TEST_ROUND <= seeds <= MOST_SEEDS:
-            raise InputError(f"--max-seeds is {seeds!r}, but should be {FIRST_TEST_ROUND} to {MOST_SEEDS}.")
-        if len(str(self.note)) > _LONGEST_NOTE:
-            raise InputError(f"--note has over {_LONGEST_NOTE:,} characters. Shorten it.")
-
 
 class Attempt(Sweep):
     compares_each_round = False
+    own_rule_keys = ("until_decided", "max_seeds", "baseline")
     study: Study
     champion: Idea | None
     """As it was when this try began."""
@@ -70,7 +66,8 @@ class Attempt(Sweep):
     """What the record has of this idea, once it is decided."""
 
     def __init__(self, request: SweepRequest, options: TryOptions, progress: Progress | None = None) -> None:
-        options.check()
+        if len(str(options.note)) > _LONGEST_NOTE:
+            raise InputError(f"--note has over {_LONGEST_NOTE:,} characters. Shorten it.")
         if len(request.files) != 1 or not str(request.files[0] or "").strip():
             raise InputError("an idea is judged from one sweep file. Name it, or write one with `tinygpt new`.")
         if (path := request.paths()[0]).is_dir():
@@ -80,20 +77,43 @@ class Attempt(Sweep):
 
     def _submission(self, draft: Draft) -> Submission:
         _check_is_one_idea(draft.points)
-        configurer, rule = draft.configurer, draft.rule or DecisionRule()
-        self.study = Study(draft.store, draft.spec.name)
-        self.champion = champion = next(reversed(self.study.champions), None)
-        self._version: Version = version_of(draft.layers)
+        max_seeds, rule = _max_seeds(self.options, draft), draft.rule or DecisionRule()
+        self.study, self._version = Study(draft.store, draft.spec.name), version_of(draft.layers)
+        self.champion = next(reversed(self.study.champions), None)
         self._asked = metric_name(rule.metric)
         maximize = is_accuracy(rule.metric) if rule.maximize is None else rule.maximize
+        self._ideas, rivals, metric = self._sides(draft, maximize)
+        example = partial(sides.example, draft.configurer)
 
-        def example(point: Point) -> Configuration:
-            return configurer.configurations(point, point.settings, [0])[0]
+        def side(points: Sequence[Point]) -> Side:
+            return Side(list(map(group_of, points)), [example(it).config_id for it in points])
 
+        spaces = [{key: repr(entry) for key, entry in it.space.items()} for it in self._ideas]
+        tune = draft.spec.tune.model_dump(mode="json") if draft.spec.tune else None
+        self._key = digest([[example(it).group_id for it in self._ideas], spaces, tune])
+        terms = len(self.study.champions), metric, maximize, rule.margin, max_seeds
+        self._challenge = Challenge(side(self._ideas), side(rivals), *terms, self._claim)
+
+        points, memory = dict[str, Point](), draft.memory
+        for point in (*rivals, *self._ideas):  # Where the two sides are the same, the champion stands for both.
+            key = group_of(point) if point.space else example(point).config_id
+            points.setdefault(key, replace(point, seeds=self._challenge.first_seeds))
+            for settings in point.examples or [point.settings]:
+                memory = memory.covering(draft.configurer.check(point, settings))
+        draft = replace(draft, points=list(points.values()), memory=memory, rule=replace(rule, metric=metric))
+        submission = submission_of(draft, self._challenge)
+        command = self.request.try_command(self.study.name, self.options.own_length)
+        submission.plan = submission.plan.model_copy(update={"command": command, "study": True})
+        return submission
+
+    def _sides(self, draft: Draft, maximize: bool) -> tuple[list[Point], list[Point], str]:
+        """The idea and the champion, each with a point for every corpus, and the metric that is fair to both."""
+        configurer, champion = draft.configurer, self.champion
+        example = partial(sides.example, configurer)
         ideas = sorted(draft.points, key=lambda it: (sides.scored_text(example(it)), it.corpus))
-        rivals, metric = list[Point](), self._asked or "validation_loss"
+        rivals, unlike = list[Point](), set[str]()
         if champion:
-            metric = sides.fair_metric(list(map(example, ideas)), champion, self._asked, maximize)
+            unlike = sides.check_fair(list(map(example, ideas)), champion, self._asked, maximize)
             sides.check_trusted(champion, bool(self.options.trust_code))
             for place, (entrant, idea) in enumerate(zip(champion.entrants, ideas, strict=True)):
                 rival = sides.champion_point(entrant, idea, configurer, draft.store)
@@ -102,40 +122,17 @@ class Attempt(Sweep):
                     sides.check_work_is_counted(idea, rival, configurer)
                     ideas[place] = sides.within(entrant.budget, idea, configurer)
                     _say_if_length_changed(idea, ideas[place])
-        if not self._asked and metric == "validation_loss":
-            metric = default_metric([key for it in (*ideas, *rivals) for key in it.space])
-        if metric == "bits_per_byte" and not all(
-            configurer.checked_dataset(it, it.settings).stretch_tokens for it in (*ideas, *rivals)
-        ):
+        both = [*ideas, *rivals]
+        metric = self._asked or default_metric(unlike.union(*(it.space for it in both)))
+        has_bits = (configurer.checked_dataset(it, it.settings).stretch_tokens for it in both)
+        if metric == "bits_per_byte" and not all(has_bits):
             raise InputError("this idea has to be judged by bits_per_byte, which its tokenizer cannot give.")
 
         def labelled(points: Sequence[Point], arm: str) -> list[Point]:
-            several = len({it.corpus for it in (*ideas, *rivals)}) > 1
+            several = len({it.corpus for it in both}) > 1
             return [replace(it, varied=({"corpus": it.corpus} if several else {}) | {"arm": arm}) for it in points]
 
-        def side(points: Sequence[Point]) -> Side:
-            return Side(list(map(group_of, points)), [example(it).config_id for it in points])
-
-        self._ideas, rivals = labelled(ideas, "idea"), labelled(rivals, "champion")
-        spaces = [{key: repr(entry) for key, entry in it.space.items()} for it in ideas]
-        tune = draft.spec.tune.model_dump(mode="json") if any(spaces) and draft.spec.tune else None
-        self._key = digest([[example(it).group_id for it in ideas], spaces, tune])
-        max_seeds = self.options.max_seeds or DEFAULT_MAX_SEEDS
-        terms = len(self.study.champions), metric, maximize, rule.margin, max_seeds
-        self._challenge = Challenge(side(self._ideas), side(rivals), *terms, self._claim)
-
-        points, memory, seen = [], draft.memory, set()
-        for point in (*rivals, *self._ideas):
-            if (same := repr([example(point).config_id, point.space])) not in seen or point.space:
-                seen.add(same)
-                points.append(replace(point, seeds=self._challenge.first_seeds))
-            for settings in point.examples or [point.settings]:
-                memory = memory.covering(configurer.check(point, settings))
-        rule = replace(rule, baseline=(), max_seeds=None, metric=metric)
-        submission = submission_of(replace(draft, points=points, memory=memory, rule=rule), self._challenge)
-        command = self.request.try_command(self.study.name, self.options.own_length)
-        submission.plan = submission.plan.model_copy(update={"command": command, "study": True})
-        return submission
+        return labelled(ideas, "idea"), labelled(rivals, "champion"), metric
 
     def _claim(self, key: str) -> Test:
         def test() -> Test | None:
@@ -169,7 +166,7 @@ class Attempt(Sweep):
         self.study.append(entry)
         write_ideas(self.study)
         assert self.idea
-        yield f"Idea {self.idea.number} of {self.study.name}: {self.idea.decision}"
+        yield from decision_passage(self.study, self.idea).sentences
 
     def _judged(self) -> Idea:
         """The idea as this try found it, before it has a number."""
@@ -263,6 +260,14 @@ def _in_view_of(study: Study, found: Idea) -> Idea:
     is_further = found.won or found.screened + len(found.seeds) > same.screened + len(same.seeds)
     note = same.note or found.note
     return (found if is_further else same).model_copy(update={"number": same.number, "note": note})
+
+
+def _max_seeds(options: TryOptions, draft: Draft) -> int:
+    in_file = draft.spec.rule["max_seeds"].value if "max_seeds" in draft.spec.rule else None
+    seeds = next(it for it in (options.max_seeds, in_file, DEFAULT_MAX_SEEDS) if it is not None)
+    if type(seeds) is not int or not FIRST_TEST_ROUND <= seeds <= MOST_SEEDS:
+        raise InputError(f"--max-seeds is {seeds!r}, but should be {FIRST_TEST_ROUND} to {MOST_SEEDS}.")
+    return seeds
 
 
 def _check_is_one_idea(points: Sequence[Point]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tinygpt.analysis.grouping.texts import TOKENIZER_KEYS, default_metric, differences
+from tinygpt.analysis.grouping.texts import TOKENIZER_KEYS, differences
 from tinygpt.data.splits import held_out_by
 from tinygpt.models.registry import flops_per_token
 from tinygpt.own_code.loading import allow
@@ -33,6 +33,11 @@ from tinygpt.system.paths import cache_folder, write_whole
 from tinygpt.training.schedules import run_length
 
 _log = logging.getLogger(__name__)
+_ALSO_SCORED: dict[str | None, Sequence[str]] = {
+    "training_loss": ("corpora", "evaluation.rough_windows"),
+    "best_validation_loss": ("evaluation.every",),
+}
+"""By metric, what else decides what it measures."""
 _START_OVER = "Put that back, or start another study with --name."
 
 
@@ -57,13 +62,21 @@ def check_trusted(champion: Idea, trust_code: bool) -> None:
         )
 
 
+def example(configurer: Configurer, point: Point) -> Configuration:
+    """A point's configuration, or for a tuned one that of an example from its space."""
+    return configurer.configurations(point, point.settings, [0])[0]
+
+
 def scored_text(configuration: Configuration) -> str:
     data = DataSettings.model_validate(configuration.settings["data"])
     return data.validation_sha256 or f"{configuration.corpus_sha256} {held_out_by(data)}"
 
 
-def fair_metric(idea: Sequence[Configuration], champion: Idea, asked: str | None, maximize: bool) -> str:
-    """The metric to judge by. Raises InputError if the idea would change what is scored, or start further on."""
+def check_fair(idea: Sequence[Configuration], champion: Idea, asked: str | None, maximize: bool) -> set[str]:
+    """Refuse an idea that would change what is scored, or start further on.
+
+    Returns the settings in which it differs that bear on the default metric.
+    """
     theirs = [it.configuration for it in champion.entrants]
     if (asked, maximize) != (champion.asked_metric, champion.maximize):
         metric = f"{champion.asked_metric or 'the default metric'}, {'higher' if champion.maximize else 'lower'}"
@@ -74,18 +87,17 @@ def fair_metric(idea: Sequence[Configuration], champion: Idea, asked: str | None
             f"{_texts(idea)}. {_START_OVER}"
         )
     pairs = list(zip(idea, theirs, strict=True))
-    unlike = {key for pair in pairs for key in differences([pair])}
+    # A fitted tokenizer depends on its corpus's bytes, whatever that is called.
+    unlike = differences([it.model_copy(update={"corpus": it.corpus_sha256}) for it in pair] for pair in pairs)
     unfair = unlike & {"evaluation.windows", "evaluation.overlap"}
     unfair |= unlike & {*TOKENIZER_KEYS, "context"} if asked and asked.endswith("_loss") else set()
-    if asked == "training_loss":
-        keys = ("corpus_sha256", "evaluation.rough_windows")
-        facts = [[it.values | {"corpus_sha256": it.corpus_sha256} for it in pair] for pair in pairs]
-        unfair |= {key for key in keys for mine, its in facts if mine.get(key) != its.get(key)}
+    for mine, its in ([it.values | {"corpora": it.corpus_sha256} for it in pair] for pair in pairs):
+        unfair |= {key for key in _ALSO_SCORED.get(asked, ()) if mine.get(key) != its.get(key)}
     if unfair:
         raise InputError(f"this changes {', '.join(sorted(unfair))}, and so what is scored. {_START_OVER}")
     if any(len({it.parent and it.parent.fingerprint for it in pair}) > 1 for pair in pairs):
         raise InputError(f"this starts from other weights than the champion, whose cost is unknown. {_START_OVER}")
-    return asked or default_metric(unlike)
+    return unlike
 
 
 def _texts(side: Sequence[Configuration]) -> str:
@@ -199,7 +211,9 @@ def within(budget: float, point: Point, configurer: Configurer) -> Point:
         length |= {"steps": round(span * affordable / steps), "max_steps": affordable if span > steps else None}
         return settings.model_copy(update={"training": settings.training.model_copy(update=length)})
 
-    settings_with: Callable[[Mapping[str, Any]], Settings] = lambda values: fitted(point.settings_with(values))  # noqa: E731
+    def settings_with(values: Mapping[str, Any]) -> Settings:
+        return fitted(point.settings_with(values))
+
     examples = list(map(fitted, point.examples))
     return replace(point, settings=fitted(point.settings), settings_with=settings_with, examples=examples)
 
