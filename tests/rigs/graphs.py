@@ -180,6 +180,15 @@ def small_blocks(m, x):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).flatten(1, 2)
 
 
+def chunks(m, x):
+    """Linear attention with a state that passes from chunk to chunk."""
+    state, parts = 0, []
+    for q, k, v in zip(*(m.heads(x).split(16 if m.T > 16 else 4, 2) for _ in range(3)), strict=True):
+        parts.append((q @ k.mT).tril() @ v + (q @ state if parts else 0))
+        state = state + k.mT @ v
+    return joined(torch.cat(parts, 2)) / (m.T * m.D)
+
+
 def encoder_layer(m, x):
     layer = m.layer(lambda: nn.TransformerEncoderLayer(m.D, 2, 12, 0.0, "gelu", batch_first=True))
     return layer(x, nn.Transformer.generate_square_subsequent_mask(m.T), is_causal=True)
@@ -283,6 +292,7 @@ PIECES = {
     "documents": documents,
     "no softmax": lambda m, x: joined((m.heads(x) @ m.heads(x).mT).tril(-1) @ m.heads(x)) / (m.T * m.D),
     "linear attention": linear_attention,
+    "chunks": chunks,
     "small blocks": small_blocks,
     "encoder layer": encoder_layer,
     "experts": experts,

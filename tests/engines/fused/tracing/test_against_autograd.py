@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.rigs.graphs import PIECES, attend, engine_of
@@ -39,6 +39,7 @@ def test_each_piece(name):
 
 
 @settings(max_examples=20, phases=[Phase.explicit, Phase.generate])
+@example(["chunks", "capped"], 41, 8, 5, 5)
 @given(
     st.lists(st.sampled_from(list(PIECES)), min_size=2, max_size=3),
     st.sampled_from([2, 7, 16, 33, 48, 64, 75]),

@@ -76,21 +76,18 @@ def _backward(graph: Graph, gradients: "_Gradients", it: Instruction, d_y: Opera
             add(a, Op.MULTIPLY, kept[0], factor[np.zeros(len(a), int)])
         case Op.ATTEND:
             gradients.add_several(it.inputs[:3], Op.ATTEND_BACKWARD, it, graph.like(y), [*it.inputs, *it.outputs, d_y])
-        case Op.SCORE:
-            add(a, Op.MIX, b, _flipped(graph, d_y))
-            add(b, Op.MIX, a, d_y)
-        case Op.MIX:
-            add(a, Op.MIX, d_y, _flipped(graph, b))
-            add(b, Op.SCORE, a, d_y)
+        case Op.SCORE | Op.MIX:
+            # For the keys' gradient, they and the queries change places.
+            scores, other = (d_y, b) if it.op == Op.SCORE else (b, d_y)
+            turned = {"detail": it.span[0], "span": (it.detail, it.detail + len(scores))}
+            flipped = graph.like(scores, round_up(count := it.span[1] - it.span[0], LANES))[:count]
+            add(a, Op.MIX, other, graph.add(Op.FLIP, [flipped], scores, **turned), **turned)
+            add(b, Op.MIX if it.op == Op.SCORE else Op.SCORE, a, d_y, detail=it.detail, span=it.span)
 
 
 def _by_token(graph: Graph, x: Operand) -> Operand:
     """Room for the transpose of x."""
     return graph.value(Kind.ACTIVATION if x.is_activation else Kind.SHARED, x.columns, len(x)).whole
-
-
-def _flipped(graph: Graph, scores: Operand) -> Operand:
-    return graph.add(Op.FLIP, [graph.like(scores, round_up(graph.context, LANES))[: graph.context]], scores)
 
 
 class _Gradients:

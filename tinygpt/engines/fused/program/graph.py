@@ -112,6 +112,7 @@ class Instruction:
     inputs: list[Any]
     detail: int = 0
     number: float = 0.0
+    span: tuple[int, int] = (0, 0)
     accumulate: bool = False
     """Whether it adds to its outputs."""
 

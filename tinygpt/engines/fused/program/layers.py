@@ -40,10 +40,10 @@ def _three(operands: Reference, first: int) -> tuple[Matrix, Matrix, Matrix]:
 
 
 @compiled
-def _transpose_padded(target: Matrix, source: Matrix, end: int) -> None:
-    """Transpose, with zeros up to column `end` in place of whatever lies below the source."""
+def _transpose_padded(target: Matrix, source: Matrix) -> None:
+    """Transpose, with zeros in the last vector in place of whatever lies below the source."""
     transpose(target, source)
-    for t in range(source.rows, end):
+    for t in range(source.rows, (source.rows + LANES - 1) & -LANES):
         for i in range(source.columns):
             target[i, t] = np.float32(0)
 
@@ -60,7 +60,7 @@ def _linear(_model: Reference, _worker: Reference, it: Reference) -> None:
 @compiled
 def _weight_gradient(model: Reference, worker: Reference, it: Reference) -> None:
     (tall, narrow, _), (gradient, by_token, _) = _three(it.inputs, 0), _three(it.outputs, 0)
-    _transpose_padded(by_token, narrow, (narrow.rows + LANES - 1) & -LANES)
+    _transpose_padded(by_token, narrow)
     add_weight_gradient(model, worker, gradient, tall, by_token)
 
 
@@ -90,7 +90,7 @@ def _lookup(_model: Reference, _worker: Reference, it: Reference) -> None:
 @compiled
 def _table_gradient(model: Reference, worker: Reference, it: Reference) -> None:
     (d_y, indices, _), (gradient, by_token, _) = _three(it.inputs, 0), _three(it.outputs, 0)
-    _transpose_padded(by_token, d_y, (d_y.rows + LANES - 1) & -LANES)
+    _transpose_padded(by_token, d_y)
     begin_turn(model, worker)
     for t in range(d_y.columns):
         row = max(0, _index(indices, t, gradient.rows))
@@ -156,33 +156,45 @@ def _attend_backward(model: Reference, worker: Reference, it: Reference) -> None
 
 
 @inlined
-def _window(model: Reference, x: Matrix, window: int) -> Matrix:
-    """One window's columns. The last takes the group's padding too."""
-    first = window * model.pitch
-    return columns_of(x, first, model.pitch if window + 1 < model.group_windows else x.columns - first)
+def _in_span(model: Reference, it: Reference, x: Matrix, window: int) -> Matrix:
+    return columns_of(x, window * model.pitch + it.span[0], it.span[1] - it.span[0])
+
+
+@compiled
+def _clear_around_span(model: Reference, it: Reference) -> None:
+    """Idle columns must hold finite numbers, and no gradient."""
+    y = it.outputs[0].matrix
+    for t in range(0, 0 if it.accumulate else y.columns, LANES):
+        if not (it.span[0] <= t % model.pitch < it.span[1] and t < model.group_windows * model.pitch):
+            for i in range(y.rows):
+                y[i, t] = filled(1, np.float32(0))
 
 
 @compiled
 def _score(model: Reference, _worker: Reference, it: Reference) -> None:
     (keys, queries, nothing), y = _three(it.inputs, 0), it.outputs[0].matrix
+    _clear_around_span(model, it)
     for window in range(model.group_windows):
-        own = columns_of(keys, window * model.pitch, y.rows).T
-        multiply(_window(model, y, window), own, _window(model, queries, window), nothing, it.accumulate > 0, nothing)
+        own = columns_of(keys, window * model.pitch + it.detail, y.rows).T
+        result, factor = _in_span(model, it, y, window), _in_span(model, it, queries, window)
+        multiply(result, own, factor, nothing, it.accumulate > 0, nothing)
 
 
 @compiled
 def _mix(model: Reference, _worker: Reference, it: Reference) -> None:
     (values, weights, nothing), y = _three(it.inputs, 0), it.outputs[0].matrix
+    _clear_around_span(model, it)
     for window in range(model.group_windows):
-        own = columns_of(values, window * model.pitch, weights.rows)
-        multiply(_window(model, y, window), own, _window(model, weights, window), nothing, it.accumulate > 0, nothing)
+        own = columns_of(values, window * model.pitch + it.detail, weights.rows)
+        result, factor = _in_span(model, it, y, window), _in_span(model, it, weights, window)
+        multiply(result, own, factor, nothing, it.accumulate > 0, nothing)
 
 
 @compiled
 def _flip(model: Reference, _worker: Reference, it: Reference) -> None:
+    x, y = it.inputs[0].matrix, it.outputs[0].matrix
     for window in range(model.group_windows):
-        y = _window(model, it.outputs[0].matrix, window)
-        _transpose_padded(y, columns_of(it.inputs[0].matrix, window * model.pitch, model.context), y.columns)
+        _transpose_padded(_in_span(model, it, y, window), columns_of(x, window * model.pitch + it.detail, y.rows))
 
 
 ROUTINES: dict[Op, Routine] = {

@@ -72,9 +72,10 @@ class Op(IntEnum):
     CROSS_ENTROPY = auto()
     ATTEND = auto()  # one head of causal attention
     ATTEND_BACKWARD = auto()
-    SCORE = auto()  # y[j, t] = Σ a[i, key j of t's window] · b[i, t]
-    MIX = auto()  # y[i, t] = Σ a[i, key j of t's window] · b[j, t]
-    FLIP = auto()  # exchange the keys and the queries of each window's scores
+    # In each window, these three compute the positions t of `span`. Their keys j start at the position `detail`.
+    SCORE = auto()  # y[j, t] = Σ a[i, key j] · b[i, t]
+    MIX = auto()  # y[i, t] = Σ a[i, key j] · b[j, t]
+    FLIP = auto()  # y[j, t] = a[t, key j], counting the rows of a from the start of `span`
 
 
 class IntegerOp(IntEnum):
@@ -110,6 +111,7 @@ INSTRUCTION = record(
     takes_turn=INT,  # whether groups add to a shared value here: see threads.py
     detail=INT,
     number=FLOAT,
+    span=array(INT, 2),  # its first position, which is a multiple of 16, and its end
     outputs=array(OPERAND, MOST_OUTPUTS),
     inputs=array(OPERAND, MOST_INPUTS),
 )

@@ -99,5 +99,5 @@ class WorkerMemory:
             # The routines for matrices take their own turns.
             takes_turn = it.op < Op.RESULT and it.is_per_group and not it.outputs[0].is_activation
             columns = max(operand.columns for operand in it.operands)
-            records.append((it.op, columns, it.accumulate, takes_turn, it.detail, it.number, outputs, inputs))
+            records.append((it.op, columns, it.accumulate, takes_turn, it.detail, it.number, it.span, outputs, inputs))
         return np.array(records, layout.INSTRUCTION)

@@ -1,6 +1,7 @@
 """Making the engine of a traced run, and finding out beforehand whether that can be done."""
 
 import numpy as np
+import torch
 
 from tinygpt.engines.fused.program.graph import Untraceable
 from tinygpt.engines.fused.tracing.checks import Changes, check_hooks, check_state, compare, count_forward_hooks
@@ -44,7 +45,8 @@ def obstacle(settings: Settings, vocabulary: int) -> str | None:
 
 
 def _engine(settings: Settings, model: LanguageModel, seed: int, heartbeat: Heartbeat) -> Engine:
-    compare(kernel := TracedEngine(settings, model, seed))
+    with torch.compiler.set_stance("force_eager"):  # The model may use torch.compile.
+        compare(kernel := TracedEngine(settings, model, seed))
     kernel.heartbeat = heartbeat
     return OwnOptimizerEngine(settings, kernel, seed, heartbeat) if settings.optimizer.is_own else kernel
 

@@ -116,12 +116,19 @@ def _linear(frame: Frame, x: Symbol, weights: Symbol, summed: set[int], bias: Sy
     return frame.symbol(_unbatched(y, shape, batch, outputs), _without(shape, summed))
 
 
-def _by_key(x: Symbol, window_axis: int, axis: int) -> tuple[Frame, Rows]:
-    """x with the entries of an axis at the first positions of each window."""
-    frame = Frame(x, window_axis, along(axis, x.shape))
+def _by_key(x: Symbol, window_axis: int, axis: int) -> tuple[Frame, Rows, int]:
+    """x with the entries of an axis at consecutive positions, and the first of those, which starts a vector."""
+    own, first = time_of(x, window_axis)[0], 0
+    if np.array_equal(own - own.min(), along(axis, x.shape)) and own.min() % LANES == 0:
+        first = int(own.min())
+    frame = Frame(x, window_axis, first + along(axis, x.shape))
     if frame.is_cut:
         raise Untraceable(PAST_THE_END)
-    return frame, frame.place(x)
+    return frame, frame.place(x), first
+
+
+def _span(frame: Frame) -> tuple[int, int]:
+    return int(frame.positions.min()) // LANES * LANES, int(frame.positions.max()) + 1
 
 
 def _score(queries: Symbol, keys: Symbol, summed: set[int], window_axis: int) -> Symbol | None:
@@ -131,12 +138,12 @@ def _score(queries: Symbol, keys: Symbol, summed: set[int], window_axis: int) ->
     if key_axis in queries.axes or keys.axes & set(frame.time_axes):
         return None
     shape, features = queries.shape, sorted(summed)
-    rows, (key_frame, key_rows) = frame.place(queries), _by_key(keys, window_axis, key_axis)
+    rows, (key_frame, key_rows, first) = frame.place(queries), _by_key(keys, window_axis, key_axis)
     batch = sorted((varies(rows.addresses) | varies(key_rows.addresses)) - summed)
     y = frame.new(math.prod(shape[axis] for axis in batch) * shape[key_axis])
     operands = _matrices(key_frame, key_rows, batch, features, shape), _matrices(frame, rows, batch, features, shape)
     for part, key, query in zip(y.addresses.reshape(-1, shape[key_axis]), *operands, strict=True):
-        frame.graph.add(Op.SCORE, [Operand(part, y.columns)], key, query)
+        frame.graph.add(Op.SCORE, [Operand(part, y.columns)], key, query, detail=first, span=_span(frame))
     return frame.symbol(_unbatched(y, shape, batch, [key_axis]), _without(shape, summed))
 
 
@@ -152,14 +159,14 @@ def _mix(values: Symbol, weights: Symbol, summed: set[int], window_axis: int) ->
     if len(summed) != 1 or varies(positions) & values.axes:
         return None
     frame, [key_axis] = Frame(weights, window_axis, positions), summed
-    rows, (key_frame, key_rows) = frame.place(weights), _by_key(values, window_axis, key_axis)
+    rows, (key_frame, key_rows, first) = frame.place(weights), _by_key(values, window_axis, key_axis)
     batch = sorted(varies(rows.addresses) - summed)
     features = sorted(varies(key_rows.addresses) - set(batch))
     count = math.prod(shape[axis] for axis in features)
     y = frame.new(math.prod(shape[axis] for axis in batch) * count)
     operands = _matrices(key_frame, key_rows, batch, features, shape), _matrices(frame, rows, batch, [key_axis], shape)
     for part, value, weight in zip(y.addresses.reshape(-1, count), *operands, strict=True):
-        frame.graph.add(Op.MIX, [Operand(part, y.columns)], value, weight)
+        frame.graph.add(Op.MIX, [Operand(part, y.columns)], value, weight, detail=first, span=_span(frame))
     return frame.symbol(_unbatched(y, shape, batch, features), _without(shape, summed))
 
 

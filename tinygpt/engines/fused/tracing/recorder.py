@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tinygpt.engines.fused.program.graph import Graph, Untraceable
 from tinygpt.engines.fused.program.layout import DIGIT_BITS, DIGITS, IntegerOp
@@ -49,6 +50,7 @@ _INTEGER = {
 }
 _OF_SMALL_INTEGERS = {"one_hot", "clamp", "clamp_min", "clamp_max", "abs", "neg", "rsub", "bincount"}
 """These take an integer's digits as one float, since they are used on indices."""
+_LARGE = 2**20
 _TYPES = (torch.float32, torch.int64, torch.int32, torch.bool, torch.complex64)
 _READS_A_VALUE = "reads a tensor's value in Python, which a trace would freeze"
 _VARIABLE_SHAPE = "makes a tensor whose shape depends on the tokens"
@@ -158,7 +160,7 @@ class Recorder(TorchDispatchMode):
                 return found[0]
             raise Untraceable(f"uses `{name}`, which the kernel lacks")
 
-        result = operation(*arguments, **keywords)
+        result = _stand_in(operation, arguments, keywords)
         outputs, self.graph.records_gradients = _tensors([result]), torch.is_grad_enabled()
         if wrong := next((it.dtype for it in outputs if it.dtype not in _TYPES), None):
             raise Untraceable(f"computes in {str(wrong).removeprefix('torch.')}")
@@ -316,7 +318,7 @@ class Recorder(TorchDispatchMode):
             value = value.reshape(value.shape[max(0, value.ndim - target.ndim) :]).expand(target.shape)
         if target.numel():
             self._write(target, self.parts(value))
-        return target.copy_(value.clone())
+        return target if target.numel() > _LARGE else target.copy_(value.clone())
 
     def _write(self, target: Tensor, parts: Parts) -> None:
         old, whole, whole_parts = self._storages.get(_storage_of(target)), target, parts
@@ -361,6 +363,20 @@ class _PythonReads(TorchFunctionMode):
         if (reads or hooks) and not self._recorder.is_constant(arguments[0]):
             raise self._recorder.refuse(Untraceable(_READS_A_VALUE if reads else "hooks a gradient"))
         return function(*arguments, **(keywords or {}))
+
+
+def _stand_in(operation: Any, arguments: Any, keywords: Any) -> Any:
+    """The operation's result. Its numbers are never read, so from large operands only its layout is worked out."""
+    is_small = all(it.numel() <= _LARGE for it in _tensors(arguments))
+    if is_small or operation.is_view or "attention" in operation.name():  # Its layout depends on the device.
+        return operation(*arguments, **keywords)
+
+    def hollow(it: Tensor, device: str) -> Tensor:
+        made = torch.empty_strided(it.shape, it.stride(), dtype=it.dtype, device=device)
+        return made if it.is_floating_point() or device == "meta" else made.zero_()  # It may become an index.
+
+    given = tree_map_only(Tensor, partial(hollow, device="meta"), (arguments, keywords))
+    return tree_map_only(Tensor, partial(hollow, device="cpu"), operation(*given[0], **given[1]))
 
 
 def _storage_of(tensor: Tensor) -> int:
