@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy.stats import ks_2samp
 
+from tinygpt.engines.fused.tracing.building import obstacle
 from tinygpt.models.build import build_model
 from tinygpt.models.registry import layers, non_embedding_parameters, parameter_count
 from tinygpt.own_code.measuring import measure
@@ -117,6 +118,7 @@ def test_a_users_recipe_is_written_as_its_built_in_model(tinygpt_here, model):
     Path("mine.toml").write_text(f"model = {as_toml({'width': 32} | model)}")
     tinygpt_here("new", "study", "--recipe", "mine.toml")
     assert_same_model(resolve([Layer({"recipe": "mine.toml"})]).model, 23)
+    assert obstacle(settings_in("study", context=23, precision="float32", **{"model.options.layers": 1}), 9) is None
 
 
 def test_those_cases_use_every_setting_of_a_model():

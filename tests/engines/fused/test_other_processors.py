@@ -1,4 +1,4 @@
-"""Both kernels give their pinned bits when they are compiled for other processors."""
+"""The kernels give their pinned bits when they are compiled for other processors."""
 
 import os
 import platform
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import ROOT
 from tinygpt.engines.fused.loading import Target
 
 TARGETS = {
@@ -16,18 +17,20 @@ TARGETS = {
     # The C library's fma then does the multiply-adds, and the tunable makes glibc do them in software.
     "no-fma": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "", "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-FMA,-FMA4"},
 }
-# NumPy draws the initial weights, so it is held to its baseline instructions too.
-PLAIN_NUMPY = {"NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL AVX512_SPR"}
+# NumPy and PyTorch make initial weights and tables, so they are held to their baseline instructions too.
+PLAIN = {"NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL AVX512_SPR", "ATEN_CPU_CAPABILITY": "default"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernel", "name"), [("leanexe", "avx2"), ("leanexe", "no-fma"), ("gpt", "avx2")])
+@pytest.mark.parametrize(
+    ("kernel", "name"), [("leanexe", "avx2"), ("leanexe", "no-fma"), ("gpt", "avx2"), ("tracing", "avx2")]
+)
 def test_other_processors_give_the_pinned_bits(kernel, name, tmp_path):
     needed = set(filter(None, TARGETS[name]["NUMBA_CPU_FEATURES"].split(",")))
     if platform.machine() not in ("x86_64", "AMD64") or needed - set(Target.chosen().features.split(",")):
         pytest.skip(f"this machine cannot run {name} code")
     script = str(Path(__file__).parent / kernel / "test_same_bits.py")
     pins = runpy.run_path(script)
-    environment = os.environ | TARGETS[name] | PLAIN_NUMPY | {"TINYGPT_CACHE": str(tmp_path)}
+    environment = os.environ | TARGETS[name] | PLAIN | {"TINYGPT_CACHE": str(tmp_path), "PYTHONPATH": str(ROOT)}
     found = subprocess.check_output([sys.executable, script], env=environment, text=True)
     assert found.split() == [TARGETS[name]["NUMBA_CPU_NAME"], *pins["PINNED"][pins["NUMERICS_VERSION"]].split()]
