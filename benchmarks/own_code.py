@@ -18,10 +18,12 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.bench import seconds, workplace
-from benchmarks.gpt_kernel import AVX2
+from benchmarks.gpt_kernel import TORCH_ON_AVX2
+from benchmarks.kernel import AVX2
 from tests.rigs.processes import COMMAND
 from tinygpt.engines.registry import make_engine
 from tinygpt.models.build import build_model
+from tinygpt.own_code.loading import load
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
 from tinygpt.settings.run import Settings
@@ -66,6 +68,8 @@ def on_engine(settings: Settings) -> Turn:
 def plain_loop(settings: Settings, *, is_compiled: bool) -> Turn:
     model = build_model(settings.model, VOCABULARY, settings.context, torch.float32, torch.Generator())
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    if settings.optimizer.is_own:
+        optimizer = load(settings.optimizer.kind, settings.optimizer.code)(model.parameters(), lr=RATE)
     tokens, offsets = torch.tensor(TEXT), torch.arange(settings.context + 1)
     torch.compiler.reset()
     module = torch.compile(model.plain, dynamic=False) if is_compiled else model.plain
@@ -133,7 +137,7 @@ def main() -> None:
     parser.add_argument("--avx2", action="store_true", help="hold PyTorch and the kernel to AVX2")
     options = parser.parse_args()
     if options.avx2 and not AVX2.items() <= os.environ.items():
-        os.execve(sys.executable, sys.orig_argv, os.environ | AVX2)
+        os.execve(sys.executable, sys.orig_argv, os.environ | AVX2 | TORCH_ON_AVX2)
     torch.set_num_threads(1)
     print(f"One core of {processor()}, PyTorch {torch.__version__}.\n")
     with workplace() as folder:
