@@ -8,11 +8,14 @@ import pytest
 import tinygpt
 from tests.conftest import ROOT
 from tests.own_code.conftest import BODY_LINE, FORWARD_LINE
+from tinygpt.data.reading.corpora import read_corpus
 from tinygpt.engines.fused.tracing import rules
 from tinygpt.engines.fused.tracing.building import obstacle
 from tinygpt.engines.registry import make_engine
-from tinygpt.system.errors import InputError, TinyGPTError
+from tinygpt.own_code import isolation
+from tinygpt.system.errors import InputError, Rejected, TinyGPTError
 from tinygpt.training.checks import with_fallback
+from tinygpt.training.own_code import run_isolated
 
 EXAMPLES = ROOT / "examples"
 TOKENS = np.random.default_rng(0).integers(5, size=500).cumsum() % 20
@@ -174,6 +177,22 @@ def test_a_wrong_rule_behind_a_layer_that_starts_at_zero_is_found(write, setting
     write(init="self.out = nn.Linear(6, 6); self.out.weight.data.zero_()", body="x = x + self.out(x.tanh())")
     monkeypatch.setitem(rules.RULES, "tanh", rules.RULES["sin"])
     assert "in the kernel than in PyTorch" in obstacle(settings_of("precision=float32"), 20)
+
+
+def test_rounding_that_tips_a_step_is_no_reason(write, settings_of):
+    steps = "F.layer_norm(self.wide(x).cumsum(1), [600]).mul(999).floor().sin().mean(-1, True)"
+    write(init="self.wide = nn.Linear(6, 600)", body=f"x = x * (1 + 99 * {steps})")
+    assert obstacle(settings_of("precision=float32 context=64"), 20) is None
+
+
+def test_a_run_is_rejected_if_the_kernel_is_wrong_only_on_trained_weights(write, job, text_file, monkeypatch):
+    body = "return {'logits': self.head(x * self.gain.clamp_max(2)), 'penalty': -99 * self.gain}"
+    write(init="self.gain = nn.Parameter(torch.tensor(0.5))", body=body)
+    monkeypatch.setattr(isolation, "_is_isolated", True)
+    monkeypatch.setitem(rules.RULES, "clamp_max", lambda x, _: x)
+    settings, _ = job("engine=fused data.tokenizer=bytes optimizer.learning_rate=0.5 optimizer.schedule=constant")
+    with pytest.raises(Rejected, match="PyTorch gives other logits than the kernel"):
+        run_isolated(settings, read_corpus(str(text_file), text_file.parent), None)
 
 
 def test_auto_says_why_it_takes_the_torch_engine_and_asking_for_the_other_is_refused(

@@ -69,6 +69,10 @@ def tracing_obstacle(settings: Settings, vocabulary: int) -> str | None:
     return found.obstacle if isinstance(found, _Findings) else None
 
 
+def _is_on_kernel(settings: Settings) -> bool:
+    return settings.engine == "fused" and is_traced(settings)
+
+
 def _findings(settings: Settings, vocabulary: int) -> "_Findings | str":
     optimizer = settings.optimizer
     # A user's optimizer is tried with the groups, at values that a search over them does not change.
@@ -89,8 +93,7 @@ def _findings(settings: Settings, vocabulary: int) -> "_Findings | str":
         training=TrainingSettings(batch_size=2, loss=settings.training.loss, loss_code=settings.training.loss_code),
     )
     # What can be traced depends on these too.
-    is_for_kernel = settings.engine == "fused" and is_traced(settings)
-    batches = (settings.training.batch_size, settings.training.batches) if is_for_kernel else None
+    batches = (settings.training.batch_size, settings.training.batches) if _is_on_kernel(settings) else None
     return _checked(trial.model_dump_json(), vocabulary, batches, starting_folder())
 
 
@@ -314,7 +317,7 @@ def _train(settings: Settings, corpus: Corpus, tokens: Path | None, **options: A
         changed = [name for name in saved_names(engine.state()) if not name.startswith("optimizer")]
         scored = _Scored(windows, engine.logits(windows), changed)
 
-    if settings.model.is_own:
+    if settings.model.is_own or _is_on_kernel(settings):
         options["on_trained"] = note_logits
     return run(settings, dataset, **options), scored
 
@@ -322,6 +325,7 @@ def _train(settings: Settings, corpus: Corpus, tokens: Path | None, **options: A
 def _check_checkpoint(content: bytes, scored: _Scored) -> None:
     import torch
 
+    from tinygpt.engines.fused.tracing.checks import gives_same_logits
     from tinygpt.models.build import restore_model
     from tinygpt.models.own.module import OwnModel
     from tinygpt.own_code.checks import check_trained
@@ -330,8 +334,18 @@ def _check_checkpoint(content: bytes, scored: _Scored) -> None:
     settings = checkpoint.settings
     try:
         model = restore_model(settings.model, checkpoint.tokenizer.vocabulary, settings.context, checkpoint.weights)
-        assert isinstance(model, OwnModel)
-        windows = torch.tensor(scored.windows.astype(np.int64), device=settings.device)
-        check_trained(model.wrapped.to(settings.device), windows, torch.tensor(scored.logits), scored.changed)
+        windows, logits = (
+            torch.tensor(scored.windows.astype(np.int64), device=settings.device),
+            torch.tensor(scored.logits),
+        )
+        if _is_on_kernel(settings):
+            if not gives_same_logits(model, windows, logits):
+                raise InputError(
+                    f"{settings.model.kind}: on its trained weights, PyTorch gives other logits than the kernel that "
+                    "trained and scored it. Set engine=torch."
+                )
+            logits = model(windows).detach()
+        if isinstance(model, OwnModel):
+            check_trained(model.wrapped.to(settings.device), windows, logits, scored.changed)
     except InputError as error:
         raise Rejected(str(error)) from None

@@ -22,14 +22,15 @@ def traced_engine(settings: Settings, vocabulary: int, seed: int, heartbeat: Hea
         try:
             return _engine(settings, model, seed, heartbeat)
         except Untraceable as error:
-            raise TinyGPTError(f"{_sentence(settings, model, error)}. Set engine=torch.") from None
+            raise TinyGPTError(f"{_sentence(error, settings.model.kind)}. Set engine=torch.") from None
 
 
 def obstacle(settings: Settings, vocabulary: int) -> str | None:
     """Why the kernel cannot train this code faithfully, with the user's file and line. None if it can."""
-    model, training = portable_model(settings, vocabulary, 0), settings.training
-    tokens, hooks = np.arange(2 * settings.context + 2) % vocabulary, count_forward_hooks(model.plain)
+    tokens, training, where = np.arange(2 * settings.context + 2) % vocabulary, settings.training, settings.model.kind
     try:
+        model = portable_model(settings, vocabulary, 0)
+        hooks, where = count_forward_hooks(model.plain), definition(model.plain.forward) or where
         loss = loaded(training.loss, training.loss_code) if training.loss else None
         check_state(model, loss, may_keep_values=not settings.optimizer.is_own)
         engine = _engine(settings, model, 0, lambda: None)
@@ -40,7 +41,7 @@ def obstacle(settings: Settings, vocabulary: int) -> str | None:
         if name := next(iter(changes), None):
             raise Untraceable(f"has an optimizer that changes {name}, which a trace would freeze")
     except Exception as error:  # The same code has just run on PyTorch, so the fault is the tracer's.
-        return _sentence(settings, model, error)
+        return _sentence(error, where)
     return None
 
 
@@ -51,6 +52,6 @@ def _engine(settings: Settings, model: LanguageModel, seed: int, heartbeat: Hear
     return OwnOptimizerEngine(settings, kernel, seed, heartbeat) if settings.optimizer.is_own else kernel
 
 
-def _sentence(settings: Settings, model: LanguageModel, error: Exception) -> str:
+def _sentence(error: Exception, where: str) -> str:
     what = str(error) if isinstance(error, Untraceable) else f"fails when it is traced ({explain(error)})"
-    return f"{origin(error) or definition(model.plain.forward) or settings.model.kind}: the model {what}"
+    return f"{origin(error) or where}: the model {what}"

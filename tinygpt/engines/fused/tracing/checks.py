@@ -1,8 +1,8 @@
 """The checks that keep a wrong program from training: for Python state that a trace freezes, and against PyTorch."""
 
-import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tinygpt.data.windows import Starts
 from tinygpt.engines.fused.program.graph import Untraceable
 from tinygpt.engines.fused.tracing.engine import TracedEngine
+from tinygpt.engines.interface import Tokens
 from tinygpt.models.interface import LanguageModel, Loss
 from tinygpt.own_code.attributes import Attributes
 from tinygpt.own_code.building import seeded
 
-TOLERANCE = 1e-3
-"""Of a gradient, relative to its norm. Rounding gives about a thousandth of this."""
-_NOISE = 1e-6
-"""Of a gradient, relative to the norm of them all. Some, such as that of a key's bias, are nothing but rounding."""
+_GRADIENTS, _OTHERS = 1e-3, 5e-5
+"""The differences that are taken for rounding, relative to a result's norm. The usual ones are 100 times smaller."""
+_FLOOR = 1e-6
+"""Some results, such as the gradient of a key's bias, are nothing but rounding."""
+_NUDGE = 4e-6
 _MOST_FLOPS, _MOST_LOGITS = 5 * 10**9, 2**25
-_ATTEMPTS = 3
-"""Rounding may tip a ReLU or a router one way here and the other there. A wrong program fails every attempt."""
+
+Results = dict[str, Tensor]
+"""By the name that an error would give them."""
 
 
 def check_state(model: LanguageModel, loss: Loss | None, *, may_keep_values: bool) -> None:
@@ -78,73 +82,100 @@ class Changes:
 
 
 def compare(engine: TracedEngine) -> None:
-    """Raise Untraceable unless the programs agree with PyTorch. Layers that start at zero would hide errors, so the
-    weights are changed at random meanwhile."""
-    initial = {name: it.detach().clone() for name, it in engine.trained.items()}
+    """Raise Untraceable unless the programs' losses, metrics and gradients are PyTorch's, in both modes.
 
-    def set_weights(weights: dict[str, Tensor]) -> None:
-        for name, it in weights.items():
-            engine.trained[name].data.copy_(it)
-        engine.take_module_weights()
-
-    try:
-        for attempt in range(_ATTEMPTS):
-            with seeded(attempt), engine.without_dropout():
-                set_weights({name: _shaken(it, 0.3 / (1 + 3 * attempt)) for name, it in initial.items()})
-                if not (difference := next(_differences(engine), None)):
-                    return
-    finally:
-        set_weights(initial)
-    raise Untraceable(f"gives another {difference} in the kernel than in PyTorch")
-
-
-def _shaken(weight: Tensor, spread: float) -> Tensor:
-    """Signs stay, since a model may take the logarithm of a weight."""
-    noise = torch.randn_like(weight) * spread
-    return torch.where(
-        weight == 0, noise * weight.shape[-1] ** -0.5 if weight.ndim > 1 else noise, weight * noise.exp()
-    )
-
-
-def _differences(engine: TracedEngine) -> Iterator[str]:
+    Layers that start at zero would hide errors, so the weights are changed at random meanwhile.
+    """
     model, context = engine.model, engine.model.context
-    # A whole batch shows any use of its size in Python. Where that would take seconds, take fewer windows than that.
+    # A whole batch shows any use of its size in Python. Where that would take seconds, take fewer windows.
     affordable = max(1, min(_MOST_FLOPS // max(1, engine.window_flops), _MOST_LOGITS // (context * model.vocabulary)))
     count = engine.batch_size if engine.sees_whole_batches else min(engine.batch_size, affordable)
-    windows = torch.randint(model.vocabulary, (count, context + 1))
-    tokens, starts = windows.flatten().numpy(), np.arange(count) * (context + 1)
+    with seeded(0):
+        windows = torch.randint(model.vocabulary, (count, context + 1))
+        with _changed(engine.trained, _shaken), engine.without_dropout():
+            engine.take_module_weights()
+            ours = _of_kernel(engine, windows.flatten().numpy(), np.arange(count) * (context + 1))
+            difference = _difference(ours, lambda: _of_pytorch(engine, windows), engine.trained)
+    engine.take_module_weights()
+    if difference:
+        raise Untraceable(f"gives another {difference} in the kernel than in PyTorch")
 
+
+@torch.no_grad()
+def gives_same_logits(model: LanguageModel, windows: Tensor, logits: Tensor) -> bool:
+    """Whether a trained module gives the kernel's logits. Their softmax is compared, since they may hold −∞."""
+    ours, parameters = {"logits": logits.softmax(-1)}, dict(model.named_parameters())
+    return not _difference(ours, lambda: {"logits": model(windows).softmax(-1)}, parameters)
+
+
+def _shaken(weight: Tensor) -> Tensor:
+    """Signs stay, since a model may take the logarithm of a weight."""
+    noise = 0.2 * torch.randn_like(weight)
+    return torch.where(weight == 0, noise / (weight.shape[-1] if weight.ndim > 1 else 1) ** 0.5, weight * noise.exp())
+
+
+@contextmanager
+def _changed(parameters: Mapping[str, Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    before = {name: it.data for name, it in parameters.items()}
+    for name, it in parameters.items():
+        it.data = change(before[name]).contiguous()
+    try:
+        yield
+    finally:
+        for name, it in parameters.items():
+            it.data = before[name]
+
+
+def _of_kernel(engine: TracedEngine, tokens: Tokens, starts: Starts) -> Results:
+    (loss, *metrics), gradients = engine.gradients(tokens, starts)
+    found = _named(loss, dict(zip(engine.metric_names, metrics, strict=True)), gradients)
+    found |= _named(engine.token_losses(tokens, starts).ravel(), engine.metrics(tokens, starts), {}, " in evaluation")
+    return found
+
+
+def _of_pytorch(engine: TracedEngine, windows: Tensor) -> Results:
     with _KeepingAll(), torch.enable_grad():  # type: ignore[no-untyped-call]
-        expected = model.train().objective(windows[:, :-1].clone(), windows[:, 1:], engine.own_loss)
-    gradients = torch.autograd.grad(expected.lowered, list(engine.trained.values()), allow_unused=True)
-    (loss, *metrics), found = engine.gradients(tokens, starts)
-    if not _is_close(loss, expected.cross_entropy, 1e-6):
-        yield "loss"
-    wanted = {name: it.to_dense() for name, it in zip(engine.trained, gradients, strict=True) if it is not None}
-    noise = _NOISE * float(torch.stack([it.norm() for it in wanted.values()]).norm())
-    for name, gradient in found.items():
-        if not _is_close(gradient, wanted.get(name, torch.zeros(())), noise, TOLERANCE):
-            yield f"gradient of {name}"
-    yield from _other_metrics(dict(zip(expected.metrics, metrics, strict=True)), expected.metrics)
-    del expected, gradients, wanted, found
-
+        loss, lowered, metrics = engine.model.train().objective(
+            windows[:, :-1].clone(), windows[:, 1:], engine.own_loss
+        )
+    gradients = torch.autograd.grad(lowered, list(engine.trained.values()), materialize_grads=True)
+    found = _named(loss, metrics, dict(zip(engine.trained, gradients, strict=True)))
     with torch.no_grad():
-        logits, _, its_metrics = model.eval().output(windows[:, :-1].clone())
+        logits, _, metrics = engine.model.eval().output(windows[:, :-1].clone())
         losses = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
-    if not _is_close(engine.token_losses(tokens, starts).ravel(), losses, 1e-6):
-        yield "loss in evaluation"
-    yield from _other_metrics(engine.metrics(tokens, starts), its_metrics)
+    return found | _named(losses, metrics, {}, " in evaluation")
 
 
-def _other_metrics(ours: dict[str, float], theirs: dict[str, Tensor]) -> Iterator[str]:
-    for name, value in theirs.items():
-        if (value.isfinite() or math.isfinite(ours[name])) and not _is_close(ours[name], value, 1e-6, TOLERANCE):
-            yield f"value of {name}"
+def _named(loss: Any, metrics: Mapping[str, Any], gradients: Mapping[str, Any], mode: str = "") -> Results:
+    found = {f"loss{mode}": loss} | {f"gradient of {name}": it for name, it in gradients.items()}
+    found = {name: torch.as_tensor(it).detach().to_dense() for name, it in found.items()}
+    # A metric that is not finite is left out of the records.
+    return found | {
+        f"value of {name}{mode}": torch.as_tensor(it).float().nan_to_num(0, 0, 0) for name, it in metrics.items()
+    }
 
 
-def _is_close(ours: Any, theirs: Tensor, absolute: float, relative: float = 2e-5) -> bool:
-    theirs = theirs.detach().float()
-    return bool((torch.as_tensor(ours).float() - theirs).norm() <= relative * theirs.norm() + absolute)
+def _difference(ours: Results, of_pytorch: Callable[[], Results], parameters: Mapping[str, Tensor]) -> str | None:
+    """The name of a result that differs by more than rounding explains.
+
+    Rounding can also tip a router or a quantizer, or cross a ReLU's kink. So a result may differ about as much as
+    PyTorch's own does when the weights are nudged by a few parts in a million, either way.
+    """
+    theirs = of_pytorch()
+
+    def distance(found: Results, name: str) -> float:
+        return float((found[name].float() - theirs[name].float()).norm())
+
+    norms = {name: float(it.float().norm()) for name, it in theirs.items()}
+    largest = max((norm for name, norm in norms.items() if name.startswith("gradient")), default=1.0)
+    allowed = {name: _OTHERS * norm + _FLOOR for name, norm in norms.items()}
+    allowed |= {name: _GRADIENTS * norms[name] + _FLOOR * largest for name in norms if name.startswith("gradient")}
+    doubtful = [name for name in theirs if not distance(ours, name) <= allowed[name]]
+    for nudge in (_NUDGE, -_NUDGE) if doubtful else ():
+        with seeded(0), _changed(parameters, lambda it, nudge=nudge: it * (1 + nudge * torch.randn_like(it))):
+            nudged = of_pytorch()
+        doubtful = [name for name in doubtful if not distance(ours, name) <= allowed[name] + 2 * distance(nudged, name)]
+    return next(iter(doubtful), None)
 
 
 class _KeepingAll(TorchDispatchMode):  # type: ignore[no-untyped-call]
