@@ -1,6 +1,7 @@
 """Users' code on the fused engine: it trains as on PyTorch, and what a trace would get wrong goes to PyTorch."""
 
 import json
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from tests.own_code.conftest import BODY_LINE, FORWARD_LINE
 from tinygpt.data.reading.corpora import read_corpus
 from tinygpt.engines.fused.tracing import rules
 from tinygpt.engines.fused.tracing.building import obstacle
-from tinygpt.engines.registry import make_engine
+from tinygpt.engines.registry import engine_spec, make_engine
 from tinygpt.own_code import isolation
 from tinygpt.system.errors import InputError, Rejected, TinyGPTError
 from tinygpt.training.checks import with_fallback
@@ -141,6 +142,7 @@ ROUNDING = f"type('Rounding', (torch.autograd.Function,), {PASSES})"
         ("self.m = 0", "self.m = 0.999 * self.m + 0.001 * x.detach().mean()", FORWARD_LINE, "changes self.m"),
         ("self.last = 0", "x, self.last = x + self.last, x.detach().mean()", FORWARD_LINE, "another loss"),
         ("pass", "import random; x = x * (random.random() < 0.999)", FORWARD_LINE, "Python's or NumPy's random"),
+        ("pass", "import numpy; x = x * (numpy.random.rand(312).min() < 1)", FORWARD_LINE, "NumPy's random"),
         ("pass", "x = x * (2 if len(x) > 3 else 1)", FORWARD_LINE, "another loss"),
         ("pass", "self.head.weight.data.clamp_(-9, 9)", BODY_LINE, "changes a weight or a buffer in place"),
         (
@@ -207,6 +209,24 @@ def test_auto_says_why_it_takes_the_torch_engine_and_asking_for_the_other_is_ref
         with_fallback(settings_of("engine=fused"), lambda _: 20)
     asked = settings_of("precision=float64").model_copy(update={"engine": "auto"})
     assert with_fallback(asked, lambda _: 20).engine == "torch" and "needs float32 precision" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("module", "changes"),
+    [
+        ("pytorch.spec", "engine=torch"),
+        ("pytorch.spec", "engine=fused optimizer.kind=torch.optim:SGD"),
+        ("fused.program", "engine=fused optimizer.kind=torch.optim:SGD"),
+        ("fused.program", "engine=fused"),
+        ("fused.gpt", "engine=fused model.kind=gpt optimizer.schedule=parts.py:level"),
+    ],
+)
+def test_raising_an_engines_version_raises_that_of_users_code(write, settings_of, monkeypatch, module, changes):
+    write(), write("parts.py", "def level(step, steps): return 1.0")
+    settings, engine = settings_of(f"precision=float32 {changes}"), import_module(f"tinygpt.engines.{module}")
+    before = engine_spec(settings).numerics_version(settings)
+    monkeypatch.setattr(engine, "NUMERICS_VERSION", engine.NUMERICS_VERSION + 1)
+    assert engine_spec(settings).numerics_version(settings) > before > 1  # Version 1 marks the runs of 0.2.0.
 
 
 def test_a_checkpoint_loads_into_the_users_module(write, text_file):

@@ -150,6 +150,12 @@ def in_place(m, x):
     return F.relu(y, inplace=True) + z
 
 
+def partly_frozen(m, x):
+    with torch.no_grad():
+        frozen = x[..., :2].tanh()
+    return torch.cat([frozen, x[..., 2:]], -1).sin()
+
+
 def hashed(m, x):
     pairs = m.tokens.to(torch.int32).clone()
     pairs[:, 1:] = torch.bitwise_xor(1_900_036_313 * pairs[:, 1:], 27191 * pairs[:, :-1]) % 37
@@ -255,6 +261,7 @@ PIECES = {
     "hashed": hashed,
     "sorted": lambda m, x: torch.cat([x[..., :4].sort().values, x[..., 4:]], -1),
     "in place": in_place,
+    "partly frozen": partly_frozen,
     "shift": lambda m, x: torch.cat([F.pad(x, (0, 0, 1, -1))[..., :2], x[..., 2:]], -1) * m.w(m.D),
     "smear": lambda m, x: torch.cat([x[:, :1], x[:, 1:] + F.normalize(x[:, :-1] - x[:, 1:], dim=-1)], 1),
     "first token": lambda m, x: (

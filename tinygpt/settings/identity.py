@@ -17,7 +17,8 @@ _LOCAL = ("checkpoint", "data.tokenizer_file", *READING_KEYS)
 _NOT_IDENTIFYING = (*_LOCAL, "recipe", "generation")
 
 OWN_CODE_NUMERICS_VERSION = 2
-"""The numerics version of runs with a user's own code. Runs of another version are neither reused nor pooled."""
+"""The numerics version of runs with a user's own code, on an engine at version 1. It rises with the engine's. Runs of
+another version are neither reused nor pooled."""
 
 FIRST_TUNING_SEED = 2**52 + 4_000_000_000
 """Tuning draws its seeds from here on. No sweep file names them by accident, and their low 32 bits differ from those

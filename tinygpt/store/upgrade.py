@@ -86,8 +86,7 @@ def bits_correction(raw: NDArray[Any], data: DataSettings, *, is_common: bool) -
 
 def is_unchecked(configuration: Configuration) -> bool:
     """Whether 0.2.0 trained it with a user's code, which it neither isolated nor checked after training."""
-    is_old = configuration.numerics_version == 1 and configuration.settings["engine"] == "torch"
-    return is_old and bool(code_hashes([configuration]))
+    return configuration.numerics_version == 1 and bool(code_hashes([configuration]))
 
 
 def replaced_configurations(plans: Sequence[Plan]) -> set[str]:

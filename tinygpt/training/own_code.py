@@ -334,10 +334,8 @@ def _check_checkpoint(content: bytes, scored: _Scored) -> None:
     settings = checkpoint.settings
     try:
         model = restore_model(settings.model, checkpoint.tokenizer.vocabulary, settings.context, checkpoint.weights)
-        windows, logits = (
-            torch.tensor(scored.windows.astype(np.int64), device=settings.device),
-            torch.tensor(scored.logits),
-        )
+        windows = torch.tensor(scored.windows.astype(np.int64), device=settings.device)
+        logits = torch.tensor(scored.logits)
         if _is_on_kernel(settings):
             if not gives_same_logits(model, windows, logits):
                 raise InputError(

@@ -14,6 +14,7 @@ from tinygpt.engines.interface import Engine, EngineSpec, Heartbeat
 from tinygpt.engines.pytorch.spec import TorchSpec
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
 from tinygpt.models.registry import flops_per_token, parameter_count
+from tinygpt.settings.identity import OWN_CODE_NUMERICS_VERSION
 from tinygpt.settings.run import Settings
 from tinygpt.system.hardware import ProcessorFacts, has_gpu, processor_facts
 from tinygpt.system.limits import MIB
@@ -135,6 +136,8 @@ class FusedSpec(EngineSpec):
             entry_point("program" if is_traced(settings) else "gpt")
 
     def numerics_version(self, settings: Settings) -> int:
+        if settings.optimizer.is_own:  # The torch engine makes its updates, so a rise in either version counts.
+            return program.NUMERICS_VERSION + TorchSpec().numerics_version(settings) - OWN_CODE_NUMERICS_VERSION
         if is_traced(settings):
             return program.NUMERICS_VERSION
         kernel = leanexe.NUMERICS_VERSION if uses_leanexe_kernel(settings) else gpt.NUMERICS_VERSION

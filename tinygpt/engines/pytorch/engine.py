@@ -49,10 +49,9 @@ class TorchEngine:
         self._seed, self._has_own_code = seed, bool(settings.own_code().keys() - {"schedule"})
 
         dtype = torch.float64 if settings.precision == "float64" else torch.float32
-        self.model = (
-            build_model(settings.model, vocabulary, settings.context, dtype, initial) if model is None else model
-        )
-        self.model.to(self._device)
+        if model is None:
+            model = build_model(settings.model, vocabulary, settings.context, dtype, initial)
+        self.model = model.to(self._device)
         if single and settings.model.is_own:  # Its batches are then those of the one recipe with a single stream.
             build_model(LEANEXE_MODEL, vocabulary, settings.context, dtype, initial)
         self._trained = {name: it for name, it in self.model.plain.named_parameters() if it.requires_grad}

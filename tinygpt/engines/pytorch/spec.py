@@ -9,7 +9,7 @@ from tinygpt.settings.run import Settings
 from tinygpt.system.hardware import has_bfloat16, has_device, processor
 
 NUMERICS_VERSION = 1
-"""Part of a run's id. Raise it, and the one for users' code, with any change that moves a result."""
+"""Part of a run's id. Raise it with any change that moves a result."""
 
 
 class TorchSpec(EngineSpec):
@@ -36,7 +36,7 @@ class TorchSpec(EngineSpec):
             import_module("tinygpt.engines.pytorch.engine")
 
     def numerics_version(self, settings: Settings) -> int:
-        return OWN_CODE_NUMERICS_VERSION if settings.own_code() else NUMERICS_VERSION
+        return NUMERICS_VERSION + (OWN_CODE_NUMERICS_VERSION - 1 if settings.own_code() else 0)
 
     def environment(self, settings: Settings) -> dict[str, str]:
         import torch

@@ -67,5 +67,16 @@ def test_any_number_of_threads_gives_the_pinned_bits(threads):
     assert fingerprint(threads) == PINNED[NUMERICS_VERSION]
 
 
+def test_portable_operations_give_pytorchs_results():
+    def results():
+        total = torch.zeros(3, dtype=torch.float64)
+        total += torch.ones(3)
+        return total.tolist(), torch.tensor([-torch.inf, torch.nan]).nan_to_num().tolist()
+
+    with Portable():
+        found = results()
+    assert found == results()
+
+
 if __name__ == "__main__":
     print(Target.chosen().cpu, fingerprint())

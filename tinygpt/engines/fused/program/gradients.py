@@ -26,7 +26,8 @@ def differentiate(graph: Graph, objective: Operand) -> list[Value]:
     gradients.add(objective, Op.COPY, graph.constant(np.eye(1, objective.columns, dtype=np.float32)))
     first_writers = {it.outputs[0].numbers[0]: it for it in reversed(forward)}
     for instruction in reversed(forward):
-        if d_y := gradients.read(instruction.outputs[0]):
+        # What was computed under no_grad gets terms too, where it was joined to rows that need them. They stop here.
+        if graph.has_gradient(instruction.outputs[0]) and (d_y := gradients.read(instruction.outputs[0])):
             _backward(graph, gradients, instruction, d_y)
         if first_writers[number := instruction.outputs[0].numbers[0]] is instruction:
             gradients.finish(number)
@@ -35,9 +36,10 @@ def differentiate(graph: Graph, objective: Operand) -> list[Value]:
 
 def _backward(graph: Graph, gradients: "_Gradients", it: Instruction, d_y: Operand) -> None:
     """`d_y` is the gradient by the instruction's first output."""
-    add, (y, *kept), (a, b, c, d, *_) = gradients.add, it.outputs, list[Any]([*it.inputs, None, None, None])
+    add, (y, *kept) = gradients.add, it.outputs
+    a, b, c, d, *_ = list[Any]([*it.inputs, None, None, None])  # `add` skips those that are None.
     match it.op:
-        case op if op < Op.COPY:
+        case op if op.has_slope:
             add(a, Op.MULTIPLY, d_y, kept[0])
         case Op.COPY | Op.NEGATE | Op.DROP:
             add(a, it.op, d_y, detail=it.detail, number=it.number)
@@ -48,12 +50,16 @@ def _backward(graph: Graph, gradients: "_Gradients", it: Instruction, d_y: Opera
             second = Op.MULTIPLY_NEGATED if it.op == Op.SUBTRACT_PRODUCTS else Op.MULTIPLY
             add(b, Op.MULTIPLY, d_y, a)
             add(d, second, d_y, c)
-            add(c, second if d else Op.COPY, d_y, *[d][: bool(d)])
+            if d:
+                add(c, second, d_y, d)
+            else:
+                add(c, Op.COPY, d_y)
             add(a, Op.MULTIPLY, d_y, b)  # Last, so that it may take the place of d_y.
         case Op.DIVIDE:
             add(a, Op.COPY, quotient := graph.add(Op.DIVIDE, [graph.like(y)], d_y, b))
             add(b, Op.MULTIPLY_NEGATED, quotient, y)
         case Op.WHERE | Op.MASK:
+            # A mask that does not accumulate loads shifted rows, which overlap their neighbours.
             add(b, Op.MASK, a, d_y, is_partial=it.op == Op.MASK and not it.accumulate)
             add(c, Op.UNLESS, a, d_y)
         case Op.SUM:
@@ -79,8 +85,9 @@ def _backward(graph: Graph, gradients: "_Gradients", it: Instruction, d_y: Opera
         case Op.SCORE | Op.MIX:
             # For the keys' gradient, they and the queries change places.
             scores, other = (d_y, b) if it.op == Op.SCORE else (b, d_y)
-            turned = {"detail": it.span[0], "span": (it.detail, it.detail + len(scores))}
-            flipped = graph.like(scores, round_up(count := it.span[1] - it.span[0], LANES))[:count]
+            turned: dict[str, Any] = {"detail": it.span[0], "span": (it.detail, it.detail + len(scores))}
+            count = it.span[1] - it.span[0]
+            flipped = graph.like(scores, round_up(count, LANES))[:count]
             add(a, Op.MIX, other, graph.add(Op.FLIP, [flipped], scores, **turned), **turned)
             add(b, Op.MIX if it.op == Op.SCORE else Op.SCORE, a, d_y, detail=it.detail, span=it.span)
 
@@ -96,6 +103,7 @@ class _Gradients:
         self.of: dict[int, Value] = {}
         """By the number of the value."""
         self._holds: dict[int, NDArray[Any]] = {}
+        """By the same number, what each row of the gradient holds."""
         self._users: Counter[Value] = Counter()
         """Both terms of a sum start with its gradient, and share that value until one is added to."""
 
@@ -129,12 +137,12 @@ class _Gradients:
         graph, is_per_group = self._graph, any(it.is_activation for it in inputs)
         if is_per_group and not operand.is_activation and self._has_terms(operand):
             # Groups take turns at each instruction, so two that add to the same rows would do so in no fixed order.
+            # The second adds to rows of its own, which are merged when all groups are done.
             distinct, repeats = np.unique(operand.addresses, return_inverse=True)
             own = graph.like(operand, len(distinct))
             graph.add(Op.COPY, [own], graph.filled(0.0, len(own)))
-            graph.add(
-                op, [Operand(own.addresses[repeats], operand.columns), scratch], *inputs, accumulate=True, **fields
-            )
+            target = Operand(own.addresses[repeats], operand.columns)
+            graph.add(op, [target, scratch], *inputs, accumulate=True, **fields)
             within = graph.constant((np.arange(own.columns) < operand.columns)[None])[np.zeros(len(own), int)]
             self.add(Operand(distinct, own.columns), Op.MASK, within, own, is_partial=True)
             return
@@ -168,7 +176,7 @@ class _Gradients:
 
     def _target(self, operand: Operand, must_add: bool) -> tuple[Operand, bool]:
         """The rows to write, and whether to add to what they hold."""
-        for number in operand.numbers:
+        for number in operand.numbers:  # A gradient that is still shared is copied first.
             if number in self.of and self._users[shared := self.of[number]] > 1:
                 own = self._graph.add(Op.COPY, [self._graph.like(shared.whole)], shared.whole)
                 self.of[number] = self._graph.values[own.numbers[0]]
@@ -184,6 +192,7 @@ class _Gradients:
         return target, accumulate
 
     def _rows(self, operand: Operand, whole: bool = False) -> list[tuple[int, Any]]:
+        """The number of each value in an operand, with the rows that it has of that value, or with all of them."""
         if whole:
             return [(number, np.arange(self._graph.values[number].rows)) for number in operand.numbers]
         numbers, offsets = numbers_of(operand.addresses), offsets_of(operand.addresses)
@@ -195,12 +204,14 @@ class _Gradients:
         return any(number in self.of and (self._holds[number][rows] == _TERMS).any() for number, rows in found)
 
     def _clear(self, number: int, rows: NDArray[Any]) -> None:
+        """Write zeros to those of the rows that hold nothing yet."""
         holds = self._holds[number]
         if len(empty := np.unique(rows[holds[rows] == _NOTHING])):
             holds[empty] = _ZEROS
             self._graph.add(Op.COPY, [self.of[number].whole[empty]], self._graph.filled(0.0, len(empty)))
 
     def _mirrored(self, operand: Operand) -> Operand:
+        """The same rows of the gradients, which are made at their first use."""
         addresses, numbers = operand.addresses.copy(), numbers_of(operand.addresses)
         for value in (self._graph.values[number] for number in operand.numbers):
             if value.number not in self.of:

@@ -30,6 +30,7 @@ ACTIVATION = 1 << 62
 """The bit that marks an activation's addresses."""
 _RANGE_BITS = 34
 _MOST_WASTE, _FREE_ROWS = 4, 2000
+"""A model may compute so many times the columns that it uses, and so many further rows."""
 
 
 class Untraceable(Exception):
@@ -45,7 +46,7 @@ class Kind(Enum):
 
 
 def numbers_of(addresses: Any) -> Any:
-    """Which values these addresses belong to."""
+    """The `Value.number` of each of these addresses."""
     return (addresses & (ACTIVATION - 1)) >> _RANGE_BITS
 
 
@@ -70,7 +71,8 @@ class Value:
     @cached_property
     def addresses(self) -> Addresses:
         """Of its rows."""
-        start = (2 * self.number + 1 << _RANGE_BITS - 1) + ACTIVATION * (self.kind is Kind.ACTIVATION)
+        middle = self.number * 2**_RANGE_BITS + 2 ** (_RANGE_BITS - 1)  # of its range, to leave room for shifted rows
+        start = middle + (ACTIVATION if self.kind is Kind.ACTIVATION else 0)
         return start + self.stride * np.arange(self.rows)
 
     @cached_property
@@ -147,6 +149,7 @@ class Graph:
         """Each column's position in its window, and −1 for padding."""
         self.inputs = self.value(Kind.ACTIVATION, 3, self.tokens)
         """The kernel fills these rows: the tokens, their targets, and each one's share of the batch (0 for padding)."""
+        self.shares = self.inputs.whole[[2]]
         self._constants: dict[bytes, int] = {}
         self._masks: dict[bytes, Operand] = {}
         self._columns_computed = self._columns_used = 0

@@ -43,10 +43,8 @@ def _read_windows(model: Reference, worker: Reference, share: float) -> None:
         start = (worker.first_window + window) * (context + 1)
         for position in range(context):
             t = window * model.pitch + position
-            inputs[0, t], inputs[1, t] = (
-                np.float32(windows[start + position]),
-                np.float32(windows[start + position + 1]),
-            )
+            inputs[0, t] = np.float32(windows[start + position])
+            inputs[1, t] = np.float32(windows[start + position + 1])
             inputs[2, t] = np.float32(share)
 
 

@@ -114,11 +114,8 @@ def _standardize_backward(_model: Reference, _worker: Reference, it: Reference) 
 @compiled
 def _cross_entropy(_model: Reference, worker: Reference, it: Reference) -> None:
     """The second output over the third is the loss's gradient by the logits."""
-    (logits, targets, _), (losses, powers, totals), shifts = (
-        _three(it.inputs, 0),
-        _three(it.outputs, 0),
-        worker.variance,
-    )
+    (logits, targets, _), (losses, powers, totals) = _three(it.inputs, 0), _three(it.outputs, 0)
+    shifts = worker.variance  # a spare row
     for t in range(logits.columns):
         losses[0, t] = logits[max(0, _index(targets, t, logits.rows)), t]
     for t in range(0, logits.columns, STRIP_TOKENS):
@@ -146,11 +143,8 @@ def _attend(model: Reference, worker: Reference, it: Reference) -> None:
 @compiled
 def _attend_backward(model: Reference, worker: Reference, it: Reference) -> None:
     """The inputs are those of `_attend`, its outputs, and the gradient by the first of those."""
-    (divisor, dropout), head, results = (
-        _divisor_and_dropout(model, worker, it),
-        _three(it.inputs, 0),
-        _three(it.inputs, 5),
-    )
+    divisor, dropout = _divisor_and_dropout(model, worker, it)
+    head, results = _three(it.inputs, 0), _three(it.inputs, 5)
     d_y, scratch = it.inputs[8].matrix, it.outputs[3].matrix
     attend_head_backward(model, worker, head, results, divisor, dropout, d_y, scratch, _three(it.outputs, 0))
 

@@ -77,6 +77,14 @@ class Op(IntEnum):
     MIX = auto()  # y[i, t] = Σ a[i, key j] · b[j, t]
     FLIP = auto()  # y[j, t] = a[t, key j], counting the rows of a from the start of `span`
 
+    @property
+    def has_slope(self) -> bool:
+        return self < Op.COPY
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self <= Op.DROP
+
 
 class IntegerOp(IntEnum):
     ADD = auto()

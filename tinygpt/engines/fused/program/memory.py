@@ -40,6 +40,7 @@ class Program:
         ends = np.cumsum([len(phase.instructions) for phase in phases]).tolist()
         bounds = [(end - len(it.instructions), end, it.is_per_group) for it, end in zip(phases, ends, strict=True)]
         self.phase_records = np.array(bounds, layout.PHASE)
+        # An upper bound: a weight's gradient takes a turn for each block of its rows.
         turns = sum(2 + len(it.operands[0]) // LEAST_WEIGHT_BLOCK for it in self.instructions)
         size = bytes_needed(self.lay_out_worker)
         self.job = Job([it.is_per_group for it in phases], turns, [], lambda: WorkerMemory(self), size, figures)
@@ -77,6 +78,7 @@ class WorkerMemory:
         self.lows, self.highs = self._arena.view(places["lows"]), self._arena.view(places["highs"])
 
     def _records(self, graph: Graph, phase: Phase, starts: Addresses) -> NDArray[Any]:
+        """A phase's instructions as `layout.INSTRUCTION`. `starts` has each value's address, by its number."""
         operands = [operand for it in phase.instructions for operand in it.operands]
         virtual = np.concatenate([np.zeros(0, np.int64), *(it.addresses for it in operands)])
         self._tables.append(table := starts[numbers_of(virtual)] + 4 * offsets_of(virtual))
@@ -91,7 +93,7 @@ class WorkerMemory:
         records, absent = [], (0, 0, 0, (0, 0, 0, 0))
         for it in phase.instructions:
             # An elementwise instruction loads all four inputs, so those that it lacks repeat the first.
-            lacking = described[it.inputs[0]] if it.op <= Op.DROP else absent
+            lacking = described[it.inputs[0]] if it.op.is_elementwise else absent
             inputs = [described.get(operand, lacking) for operand in it.inputs]
             outputs = [described.get(operand, absent) for operand in it.outputs]
             inputs += [lacking] * (layout.MOST_INPUTS - len(inputs))

@@ -55,13 +55,8 @@ def _elementwise(definition: Any) -> Routine:
         ys, as_, bs, cs, ds = y.addresses, a.addresses, b.addresses, c.addresses, d.addresses
         columns, y_mask, a_mask, b_mask, c_mask, d_mask = it.columns, y.mask, a.mask, b.mask, c.mask, d.mask
         for i in range(y.count):
-            y_row, a_row, b_row, c_row, d_row = (
-                row_at(ys[i]),
-                row_at(as_[i]),
-                row_at(bs[i]),
-                row_at(cs[i]),
-                row_at(ds[i]),
-            )
+            y_row, a_row, b_row = row_at(ys[i]), row_at(as_[i]), row_at(bs[i])
+            c_row, d_row = row_at(cs[i]), row_at(ds[i])
             for t in range(0, columns, STRIP_TOKENS):
                 y_row[0, t & y_mask] = function(
                     strip_at(y_row, 0, t & y_mask) if accumulate else filled(STRIP, np.float32(-0.0)),

@@ -25,6 +25,7 @@ class Phase(NamedTuple):
 def schedule(graph: Graph, results: Sequence[Instruction], gradients: Sequence[Value] = ()) -> list[Phase]:
     """The phases that run the `results` and complete the `gradients`."""
     needed = _needed([*graph.instructions, *results], results, {value.number for value in gradients})
+    # These take a group's results out, to a shared value or to the caller.
     leaving = {it for it in needed if it.is_per_group and not (it.outputs and it.outputs[0].is_activation)}
     read_by_groups = {number for it in needed if it.is_per_group for number in _read(it, activations=False)}
     # What no group waits for is left to the last pass, so that there is only one backward pass.
@@ -45,7 +46,7 @@ def schedule(graph: Graph, results: Sequence[Instruction], gradients: Sequence[V
 def _passes_before(
     instructions: list[Instruction], leaving: set[Instruction], fixed: dict[Instruction, int]
 ) -> dict[Instruction, int]:
-    """How many passes over the groups each instruction waits for. Those `leaving` take a group's results out."""
+    """How many passes over the groups each instruction waits for."""
     before, ready = {}, defaultdict[int, int](int)
     for it in instructions:
         waits_for = _read(it) | (_written(it) if it.accumulate and not it.is_per_group else set())
@@ -78,7 +79,7 @@ def _placed(graph: Graph, instructions: list[Instruction]) -> Phase:
     """Give each activation the place that was freed last, which is still in the cache."""
     read = {number for it in instructions for number in _read(it)}
     instructions = [  # A slope that no backward pass reads is not stored.
-        replace(it, outputs=it.outputs[:1]) if it.op < Op.COPY and it.outputs[1].numbers[0] not in read else it
+        replace(it, outputs=it.outputs[:1]) if it.op.has_slope and it.outputs[1].numbers[0] not in read else it
         for it in instructions
     ]
     last_use = {number: it for it in instructions for operand in it.operands for number in operand.numbers}
@@ -107,8 +108,8 @@ def _floats(value: Value) -> int:
 
 def _can_overwrite(it: Instruction, new: Value, old: Value) -> bool:
     """Whether each number of `old` is read only for the one that would take its place."""
-    if it.op > Op.DROP and it.op not in (Op.CROSS_ENTROPY, Op.STANDARDIZE, Op.STANDARDIZE_BACKWARD):
+    if not it.op.is_elementwise and it.op not in (Op.CROSS_ENTROPY, Op.STANDARDIZE, Op.STANDARDIZE_BACKWARD):
         return False
     uses = [operand for operand in it.inputs if operand is not None and old.number in operand.numbers]
     fits = (new.rows, new.stride) == (old.rows, old.stride) and any(map(new.whole.same_as, it.outputs))
-    return fits and bool(uses) and all(map(old.whole.same_as, uses)) and (it.op <= Op.DROP or new.rows > 1)
+    return fits and bool(uses) and all(map(old.whole.same_as, uses)) and (it.op.is_elementwise or new.rows > 1)

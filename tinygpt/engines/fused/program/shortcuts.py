@@ -22,10 +22,11 @@ def shorten(graph: Graph, results: Sequence[Instruction]) -> None:
         if readers[number] != [reader] or len(writers[number]) != 1:
             return None
         [writer], value = writers[number], graph.values[number]
-        is_elementwise = writer.op <= Op.DROP and value.whole.same_as(writer.outputs[0])
+        is_elementwise = writer.op.is_elementwise and value.whole.same_as(writer.outputs[0])
         return writer if is_elementwise and value.kind is Kind.ACTIVATION else None
 
     def factors(operand: Operand, reader: Instruction) -> list[Operand]:
+        """The two factors, if the operand is a product that is made for this one use."""
         writer = source(operand.numbers[0], reader)
         is_product = writer and writer.op == Op.MULTIPLY and operand.same_as(writer.outputs[0])
         # A product under no_grad must not get the gradient of the sum.
@@ -38,7 +39,7 @@ def shorten(graph: Graph, results: Sequence[Instruction]) -> None:
             if first and second:
                 it.op, it.inputs = Op.ADD_PRODUCTS if it.op == Op.ADD else Op.SUBTRACT_PRODUCTS, [*first, *second]
             elif it.op == Op.ADD and (first or second):
-                it.op, it.inputs = Op.MULTIPLY_ADD, [*(first or second), it.inputs[bool(first)]]
+                it.op, it.inputs = Op.MULTIPLY_ADD, [*(first or second), it.inputs[1 if first else 0]]
         elif it.op == Op.COPY and not it.accumulate:  # Those who make its rows can put them in place themselves.
             [y], [x] = it.outputs, it.inputs
             sources = [source(number, it) for number in x.numbers]

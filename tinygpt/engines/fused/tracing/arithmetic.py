@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def apply(op: Op, *operands: Number, **fields: Any) -> Symbol:
     inputs = [it.flat(shape) for it in placed]
     if op in _CAN_OVERFLOW or op == Op.DIVIDE:
         inputs[-1] = frame.guarded(inputs[-1])
-    outputs = [frame.new(math.prod(shape)) for _ in range(2 if op < Op.COPY else 1)]
+    outputs = [frame.new(math.prod(shape)) for _ in range(2 if op.has_slope else 1)]
     y = frame.graph.add(op, outputs, *inputs, **fields)
     return frame.symbol(y.addresses.reshape(shape)).reshape(aligned.shape)
 
@@ -55,6 +56,10 @@ def multiply(a: Number, b: Number) -> Symbol:
 
 def divide(a: Number, b: Number) -> Symbol:
     return apply(Op.DIVIDE, a, b)
+
+
+exp, log, log1p, square = (partial(apply, op) for op in (Op.EXP, Op.LOG, Op.LOG1P, Op.SQUARE))
+absolute, negate = (partial(apply, op) for op in (Op.ABS, Op.NEGATE))
 
 
 def less(a: Number, b: Number) -> Symbol:
@@ -79,6 +84,7 @@ def maximum(a: Number, b: Number) -> Symbol:
 
 
 def integer(op: IntegerOp, a: Digits, b: Digits, bits: int) -> list[Symbol]:
+    """The digits of an exact operation on integers, which wraps around at so many bits."""
     aligned = align(symbols(*a, *[0.0] * (DIGITS - len(a)), *b, *[0.0] * (DIGITS - len(b))))
     frame = frame_of(aligned)
     placed = [frame.place(it) for it in aligned.symbols]
@@ -107,8 +113,9 @@ def total(x: Symbol, axes: Sequence[int], op: Op = Op.SUM, *, is_mean: bool = Fa
     axes = [axis % x.ndim for axis in axes] if x.ndim else []
     shape = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
     aligned, count = align([x]), math.prod(x.shape) / math.prod(shape)
-    [x], left = aligned.symbols, {axis for axis in aligned.parts_of(axes) if aligned.symbols[0].shape[axis] > 1}
-    while left:
+    [x] = aligned.symbols
+    left = {axis for axis in aligned.parts_of(axes) if x.shape[axis] > 1}
+    while left:  # Features go first, then the batch, and then time.
         # Shared values are reduced down their rows first, and then along the one row that remains.
         frame = frame_of(aligned._replace(symbols=[x]), left if len(left) == 1 or x.axes - left else set())
         if frame.is_cut and left & frame.axes:
@@ -121,7 +128,8 @@ def total(x: Symbol, axes: Sequence[int], op: Op = Op.SUM, *, is_mean: bool = Fa
             count /= x.graph.traced_windows * x.graph.context  # The shares have divided by that.
         else:
             combine, neutral = (add, 0.0) if op == Op.SUM else (maximum, -math.inf)
-            x = scan(combine, x if op == Op.SUM else detach(x), axis := left.pop(), neutral).take(axis, [-1])
+            axis = left.pop()
+            x = scan(combine, x if op == Op.SUM else detach(x), axis, neutral).take(axis, [-1])
     return multiply(x, 1 / count if is_mean else 1).reshape(shape)
 
 
@@ -143,7 +151,7 @@ def _over_groups(frame: Frame, x: Symbol, op: Op, is_mean: bool) -> Symbol:
     """
     graph, rows = frame.graph, frame.place(x)
     terms, totals = rows.flat(), graph.value(Kind.SHARED, rows.addresses.size, graph.tokens).whole
-    shares, neutral = graph.inputs.whole[np.full(len(terms), 2)], 0.0 if op == Op.SUM else -math.inf
+    shares, neutral = graph.shares[np.zeros(len(terms), int)], 0.0 if op == Op.SUM else -math.inf
     graph.add(Op.COPY, [totals], graph.filled(neutral, len(terms)))
     if is_mean:
         terms = graph.add(Op.MULTIPLY, [frame.new(len(terms))], terms, shares)
@@ -182,17 +190,18 @@ def largest_first(x: Symbol, axis: int, count: int) -> tuple[Symbol, Symbol]:
     numbers, left, taken, found = indices(x, axis), detach(x), constant(x.graph, 0.0), []
     for _ in range(count):
         is_candidate = where(taken, 0.0, equal(left, total(left, [axis], Op.MAX)))
-        found.append(subtract(0.0, total(where(is_candidate, subtract(0.0, numbers), -math.inf), [axis], Op.MAX)))
+        negated = where(is_candidate, subtract(0.0, numbers), -math.inf)  # The kernel has no minimum.
+        found.append(subtract(0.0, total(negated, [axis], Op.MAX)))
         taken = add(taken, equal(numbers, found[-1]))
         left = where(taken, -math.inf, left)
     return joined([select(x, axis, index) for index in found], axis), joined(found, axis)
 
 
 def softmax(x: Symbol, axis: int) -> Symbol:
-    powers = apply(Op.EXP, subtract(x, total(x, [axis], Op.MAX)))
+    powers = exp(subtract(x, total(x, [axis], Op.MAX)))
     return multiply(powers, divide(1.0, total(powers, [axis])))
 
 
 def log_sum_exp(x: Symbol, axes: Sequence[int]) -> Symbol:
     largest = total(x, axes, Op.MAX)
-    return add(apply(Op.LOG, total(apply(Op.EXP, subtract(x, largest)), axes)), largest)
+    return add(log(total(exp(subtract(x, largest)), axes)), largest)

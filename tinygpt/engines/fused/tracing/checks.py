@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,20 +40,25 @@ def check_state(model: LanguageModel, loss: Loss | None, *, may_keep_values: boo
 
     def call(batch: Tensor) -> None:
         with seeded(0):
-            before = random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
+            before = _other_generators()
             model.objective(batch[:, :-1].clone(), batch[:, 1:], loss)
-            if before != (random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]):
+            if before != _other_generators():
                 raise Untraceable("draws from Python's or NumPy's random numbers, which a trace would freeze")
 
     for is_training in (True, False):
         model.train(is_training)
-        call(windows[0])
-        if may_keep_values:
+        call(windows[0])  # It may fill a cache.
+        if may_keep_values:  # The next call then keeps the same values again.
             call(windows[1])
         changes = Changes(model.plain)
         call(windows[1])
         if name := next(iter(changes), None):
             raise Untraceable(f"changes {name} as it runs, which a trace would freeze")
+
+
+def _other_generators() -> tuple[Any, ...]:
+    state = np.random.get_state(legacy=False)["state"]
+    return random.getstate(), state["pos"], state["key"].tobytes()
 
 
 def check_hooks(module: nn.Module, forward_hooks: int) -> None:
@@ -114,6 +120,10 @@ def _shaken(weight: Tensor) -> Tensor:
     return torch.where(weight == 0, noise / (weight.shape[-1] if weight.ndim > 1 else 1) ** 0.5, weight * noise.exp())
 
 
+def _nudged(share: float, weight: Tensor) -> Tensor:
+    return weight * (1 + share * torch.randn_like(weight))
+
+
 @contextmanager
 def _changed(parameters: Mapping[str, Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     before = {name: it.data for name, it in parameters.items()}
@@ -134,15 +144,14 @@ def _of_kernel(engine: TracedEngine, tokens: Tokens, starts: Starts) -> Results:
 
 
 def _of_pytorch(engine: TracedEngine, windows: Tensor) -> Results:
+    inputs, targets = windows[:, :-1], windows[:, 1:]
     with _KeepingAll(), torch.enable_grad():  # type: ignore[no-untyped-call]
-        loss, lowered, metrics = engine.model.train().objective(
-            windows[:, :-1].clone(), windows[:, 1:], engine.own_loss
-        )
+        loss, lowered, metrics = engine.model.train().objective(inputs.clone(), targets, engine.own_loss)
     gradients = torch.autograd.grad(lowered, list(engine.trained.values()), materialize_grads=True)
     found = _named(loss, metrics, dict(zip(engine.trained, gradients, strict=True)))
     with torch.no_grad():
-        logits, _, metrics = engine.model.eval().output(windows[:, :-1].clone())
-        losses = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
+        logits, _, metrics = engine.model.eval().output(inputs.clone())
+        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
     return found | _named(losses, metrics, {}, " in evaluation")
 
 
@@ -150,9 +159,9 @@ def _named(loss: Any, metrics: Mapping[str, Any], gradients: Mapping[str, Any], 
     found = {f"loss{mode}": loss} | {f"gradient of {name}": it for name, it in gradients.items()}
     found = {name: torch.as_tensor(it).detach().to_dense() for name, it in found.items()}
     # A metric that is not finite is left out of the records.
-    return found | {
-        f"value of {name}{mode}": torch.as_tensor(it).float().nan_to_num(0, 0, 0) for name, it in metrics.items()
-    }
+    for name, it in metrics.items():
+        found[f"value of {name}{mode}"] = torch.as_tensor(it).float().nan_to_num(0, 0, 0)
+    return found
 
 
 def _difference(ours: Results, of_pytorch: Callable[[], Results], parameters: Mapping[str, Tensor]) -> str | None:
@@ -172,7 +181,7 @@ def _difference(ours: Results, of_pytorch: Callable[[], Results], parameters: Ma
     allowed |= {name: _GRADIENTS * norms[name] + _FLOOR * largest for name in norms if name.startswith("gradient")}
     doubtful = [name for name in theirs if not distance(ours, name) <= allowed[name]]
     for nudge in (_NUDGE, -_NUDGE) if doubtful else ():
-        with seeded(0), _changed(parameters, lambda it, nudge=nudge: it * (1 + nudge * torch.randn_like(it))):
+        with seeded(0), _changed(parameters, partial(_nudged, nudge)):
             nudged = of_pytorch()
         doubtful = [name for name in doubtful if not distance(ours, name) <= allowed[name] + 2 * distance(nudged, name)]
     return next(iter(doubtful), None)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -77,7 +76,8 @@ class TracedEngine(KernelEngine):
             if treatment and treatment.uses_muon:
                 matrix, scale = muon_matrices(it.shape, hidden.get(it))
             # With its shorter side along the rows' length, Muon and the weights' gradient have the least to do.
-            is_transposed = bool(treatment and (scale or (it in hidden and it.ndim == 2)) and matrix[0] < matrix[1])
+            is_hidden_matrix = bool(scale) or (it in hidden and it.ndim == 2)
+            is_transposed = is_hidden_matrix and matrix[0] < matrix[1] and not optimizer.is_own
             stored[name] = Stored(tuple(it.shape), matrix, is_transposed, treatment, scale)
         return stored
 
@@ -89,7 +89,7 @@ class TracedEngine(KernelEngine):
                 raise Untraceable("has a penalty, a loss or metrics, and batches that are sequential or of one window")
             self._tracer = replace(self._tracer, windows=self.batch_size)
         self._programs: dict[int, Program] = {}
-        self._constants = self._constant_bytes()
+        self._constants = self._constant_hashes()
 
     @property
     def with_gradients(self) -> list[str]:
@@ -140,10 +140,11 @@ class TracedEngine(KernelEngine):
         entries = self.model.plain.state_dict(keep_vars=True).items()
         return {name: by_id[id(it)] if id(it) in by_id else it.detach().numpy() for name, it in entries}
 
-    def _constant_bytes(self) -> list[Any]:
+    def _constant_hashes(self) -> list[int]:
+        """Of the saved buffers and frozen parameters. Loading others outdates the trace."""
         entries = self.model.plain.state_dict(keep_vars=True).values()
         return [hash(it.detach().numpy().tobytes()) for it in entries if not it.requires_grad]
 
     def weights_were_loaded(self) -> None:
-        if self._constant_bytes() != self._constants:
+        if self._constant_hashes() != self._constants:
             self._trace()

@@ -7,6 +7,7 @@ positions, is first gathered into rows that do. Any choice of axes gives the rig
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +58,7 @@ class Aligned(NamedTuple):
 
 
 def align(symbols: Sequence[Symbol]) -> Aligned:
+    """Broadcast the operands, and split any axis into which windows or time were merged, as by `view(-1, width)`."""
     shape = np.broadcast_shapes(*(it.shape for it in symbols))
     parts, origins, context = [it.expand(shape) for it in symbols], list(range(len(shape))), symbols[0].graph.context
 
@@ -66,7 +68,7 @@ def align(symbols: Sequence[Symbol]) -> Aligned:
         if old[axis] % (middle * inner):
             raise Untraceable(MIXES_WINDOWS)
         outer = old[axis] // (middle * inner)
-        lengths = [*[outer][: outer > 1], middle, *[inner][: inner > 1]]
+        lengths = ([outer] if outer > 1 else []) + [middle] + ([inner] if inner > 1 else [])
         parts[:] = [it.reshape((*old[:axis], *lengths, *old[axis + 1 :])) for it in parts]
         origins[axis : axis + 1] = [origins[axis]] * len(lengths)
         return axis + (outer > 1)
@@ -98,6 +100,7 @@ def time_of(symbol: Symbol, window_axis: int) -> tuple[Addresses, bool]:
     positions = compressed(symbol.tokens.take([0], window_axis))
     if positions.min() >= 0 and len(np.unique(positions)) == positions.size:
         return positions, True
+    # It is shifted, padded or repeated. Take the axis along which it has the most different positions.
     others = set(range(symbol.ndim))
     counts = [len(np.unique(positions.max(tuple(others - {axis})))) for axis in range(symbol.ndim)]
     return along(int(np.argmax(counts)), symbol.shape) if max(counts) > 1 else positions * 0, False
@@ -112,9 +115,13 @@ def frame_of(operands: Aligned, reduced: set[int] | frozenset[int] = frozenset()
     """The frame that suits these operands best."""
     symbols, window_axis = operands.symbols, operands.window_axis
     if window_axis is not None:
-        times = [(it.rows.size, *time_of(it, window_axis)) for it in symbols if it.is_activation]
-        _, positions, _ = max(times, key=lambda it: (it[1].size, it[0], it[2], -min(varies(it[1]), default=0)))
-        return Frame(symbols[0], window_axis, positions)
+        # Follow the operand with the most positions. Ties go by its rows, by being in place, and by the earlier axis.
+        ranked = []
+        for it in (it for it in symbols if it.is_activation):
+            positions, is_exact = time_of(it, window_axis)
+            ranked.append(((positions.size, it.rows.size, is_exact, -min(varies(positions), default=0)), positions))
+        return Frame(symbols[0], window_axis, max(ranked, key=itemgetter(0))[1])
+    # For shared values, take an axis that is not reduced, if possible the one along the largest operand's columns.
     largest = max(symbols, key=lambda it: it.rows.size * it.columns.size)
     choices = (varies(largest.columns) - reduced, {axis for it in symbols for axis in it.axes} - reduced)
     axis = next((max(axes) for axes in choices if axes), None)
@@ -142,6 +149,7 @@ class Frame:
             self._own_columns = self.positions + graph.context * along(window_axis, self.shape)
 
     def new(self, rows: int) -> Operand:
+        """A new value in this frame."""
         if self.is_per_group:
             self.graph.count_work(rows, self.positions.size)
         return self.graph.value(Kind.ACTIVATION if self.is_per_group else Kind.SHARED, rows, self.columns).whole
@@ -178,6 +186,7 @@ class Frame:
         return x if self.is_matrix(x) else self.copy(x)
 
     def place(self, symbol: Symbol) -> Rows:
+        """A symbol as rows of this frame: in place, or as narrow rows if it is the same in all columns, or gathered."""
         if self.is_cut:
             symbol = symbol.take(self.time_axes[0], range(self.graph.context))
         rows, columns = symbol.rows, symbol.columns
@@ -227,9 +236,8 @@ class Frame:
         for value in self._values(numbers):
             if value.data is None:
                 return None
-            found[numbers == value.number] = value.data[
-                divmod(offsets_of(sources[numbers == value.number]), value.stride)
-            ]
+            is_own = numbers == value.number
+            found[is_own] = value.data[divmod(offsets_of(sources[is_own]), value.stride)]
         return found
 
     def _values(self, numbers: Addresses) -> list[Value]:
@@ -257,11 +265,15 @@ class Frame:
 
         if len(pieces) == 1:
             return pieces[0][1].addresses
-        result = np.zeros(len(sources), np.int64)
+        return self._sum_of_pieces(pieces, len(sources))
+
+    def _sum_of_pieces(self, pieces: list[tuple[Addresses, Operand]], count: int) -> Addresses:
+        """Each piece has terms for some of `count` rows, and says for which."""
+        graph, result = self.graph, np.zeros(count, np.int64)
         for rows, piece in pieces:
             if piece.is_activation != self.is_per_group or not self._holds(piece.addresses):
                 piece = self.copy(piece)
-            shared = result[rows] != 0
+            shared = result[rows] != 0  # with an earlier piece
             before, result[rows] = Operand(result[rows[shared]], self.columns), piece.addresses
             if shared.any():
                 result[rows[shared]] = graph.add(Op.ADD, [self.new(len(before))], before, piece[shared]).addresses
@@ -279,8 +291,9 @@ class Frame:
                 masks = graph.constant(is_wanted[moving])
                 starts[moving] = graph.add(Op.MASK, [y[moving]], masks, Operand(starts[moving], self.columns)).addresses
             return Operand(starts, self.columns)
+        # Otherwise each number is picked by itself, at its distance from the row's lowest address.
         starts = np.where(is_wanted, wanted, wanted.max()).min(1)
         patterns = graph.constant(np.where(is_wanted, wanted - starts[:, None], -1).astype(np.int32))
         if value.kind is Kind.ACTIVATION:
-            graph.count_work(len(y), 0)
+            graph.count_work(len(y), 0)  # That uses no vectors.
         return graph.add(Op.PICK, [y], Operand(starts, self.columns), patterns)

@@ -66,25 +66,33 @@ def contract(a: Symbol, b: Symbol, axes: Sequence[int], bias: Symbol | None = No
     aligned = align([b, a] if b.is_activation and not a.is_activation else [a, b])
     (a, b), window_axis, result = aligned.symbols, aligned.window_axis, None
     summed = {axis for axis in aligned.parts_of(axes) if a.shape[axis] > 1}
-    if window_axis is None:
+    if window_axis is None:  # weights with weights
         if free := a.axes - b.axes - summed:
             result = _linear(Frame(a, None, along(max(free), a.shape)), a, b, summed)
     elif window_axis not in summed:
         times = [varies(time_of(it, window_axis)[0]) if it.is_activation else set() for it in (a, b)]
         is_summed = [bool(time & summed) for time in times]
-        if is_summed[0] != is_summed[1]:
-            result = _mix(*((a, b) if is_summed[0] else (b, a)), summed, window_axis)
-        elif not b.is_activation:
-            is_usual = bias is not None and b.axes - summed == {a.ndim - 2} and bias.shape == a.shape[-2:-1]
-            result = _linear(frame_of(aligned), a, b, summed, bias if is_usual else None)
-            bias = None if result and is_usual else bias
-        elif len(times[0]) == len(times[1]) == 1 and not is_summed[0]:
-            result = _score(*((a, b) if min(times[0]) < min(times[1]) else (b, a)), summed, window_axis)
-    result = (result or total(multiply(a, b), sorted(summed))).reshape(_without(aligned.shape, set(axes)))
+        if is_summed[0] != is_summed[1]:  # a sum over one operand's time
+            values, weights = (a, b) if is_summed[0] else (b, a)
+            result = _mix(values, weights, summed, window_axis)
+        elif not b.is_activation:  # features with weights
+            takes_bias = bias is not None and b.axes - summed == {a.ndim - 2} and bias.shape == a.shape[-2:-1]
+            result = _linear(frame_of(aligned), a, b, summed, bias if takes_bias else None)
+            bias = None if result and takes_bias else bias
+        elif len(times[0]) == len(times[1]) == 1 and not is_summed[0]:  # tokens with tokens
+            queries, keys = (a, b) if min(times[0]) < min(times[1]) else (b, a)
+            result = _score(queries, keys, summed, window_axis)
+    result = result or total(multiply(a, b), sorted(summed))  # This always works, but slowly.
+    result = result.reshape(_without(aligned.shape, set(axes)))
     return add(result, bias.unsqueeze(-1)) if bias else result
 
 
+def _size(shape: Shape, axes: Sequence[int]) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
 def _without(shape: Shape, axes: set[int]) -> Shape:
+    """With length 1 along these axes."""
     return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
@@ -95,16 +103,15 @@ def _linear(frame: Frame, x: Symbol, weights: Symbol, summed: set[int], bias: Sy
         return None
     graph, shape, rows = frame.graph, x.shape, frame.place(x)
     batch = sorted(x.axes - frame.axes - summed)
-    count = math.prod(shape[axis] for axis in outputs)
+    count = _size(shape, outputs)
     vector = _weights(bias.reshape((1, count)), may_turn=False)[0] if bias else None
+    # The weights become a stack [batch, outputs, inputs], of one matrix unless each head or expert has its own.
     own_batch = batch if weights.axes & set(batch) else []
     order = [*own_batch, *outputs, *inputs]
     stack = replace(weights, shape=_without(shape, set(range(len(shape))) - set(order)))
     stack = stack.permute([*order, *(axis for axis in range(len(shape)) if axis not in order)])
-    stack = stack.reshape(
-        (math.prod(shape[axis] for axis in own_batch), count, math.prod(shape[axis] for axis in inputs))
-    )
-    y = frame.new(math.prod(shape[axis] for axis in batch) * count)
+    stack = stack.reshape((_size(shape, own_batch), count, _size(shape, inputs)))
+    y = frame.new(_size(shape, batch) * count)
     for index, matrix in enumerate(_matrices(frame, rows, batch, inputs, shape)):
         if index < stack.shape[0]:
             weight, is_turned = _weights(stack.take(0, [index]).reshape(stack.shape[1:]))
@@ -128,6 +135,7 @@ def _by_key(x: Symbol, window_axis: int, axis: int) -> tuple[Frame, Rows, int]:
 
 
 def _span(frame: Frame) -> tuple[int, int]:
+    """The positions that it uses, from the start of a vector."""
     return int(frame.positions.min()) // LANES * LANES, int(frame.positions.max()) + 1
 
 
@@ -140,7 +148,7 @@ def _score(queries: Symbol, keys: Symbol, summed: set[int], window_axis: int) ->
     shape, features = queries.shape, sorted(summed)
     rows, (key_frame, key_rows, first) = frame.place(queries), _by_key(keys, window_axis, key_axis)
     batch = sorted((varies(rows.addresses) | varies(key_rows.addresses)) - summed)
-    y = frame.new(math.prod(shape[axis] for axis in batch) * shape[key_axis])
+    y = frame.new(_size(shape, batch) * shape[key_axis])
     operands = _matrices(key_frame, key_rows, batch, features, shape), _matrices(frame, rows, batch, features, shape)
     for part, key, query in zip(y.addresses.reshape(-1, shape[key_axis]), *operands, strict=True):
         frame.graph.add(Op.SCORE, [Operand(part, y.columns)], key, query, detail=first, span=_span(frame))
@@ -162,8 +170,8 @@ def _mix(values: Symbol, weights: Symbol, summed: set[int], window_axis: int) ->
     rows, (key_frame, key_rows, first) = frame.place(weights), _by_key(values, window_axis, key_axis)
     batch = sorted(varies(rows.addresses) - summed)
     features = sorted(varies(key_rows.addresses) - set(batch))
-    count = math.prod(shape[axis] for axis in features)
-    y = frame.new(math.prod(shape[axis] for axis in batch) * count)
+    count = _size(shape, features)
+    y = frame.new(_size(shape, batch) * count)
     operands = _matrices(key_frame, key_rows, batch, features, shape), _matrices(frame, rows, batch, [key_axis], shape)
     for part, value, weight in zip(y.addresses.reshape(-1, count), *operands, strict=True):
         frame.graph.add(Op.MIX, [Operand(part, y.columns)], value, weight, detail=first, span=_span(frame))
@@ -202,13 +210,10 @@ def lookup(table: Symbol, index: Symbol) -> Symbol:
     rows = frame.place(aligned.symbols[0])
     found = []
     for address in rows.addresses.ravel():
-        outputs = [
-            frame.new(round_up(features, 4))[:features],
-            graph.value(Kind.ACTIVATION, graph.tokens, features).whole,
-        ]
-        found.append(
-            graph.add(Op.LOOKUP, outputs, matrix, frame.matrix(Operand(np.array([address]), rows.columns))).addresses
-        )
+        y = frame.new(round_up(features, 4))[:features]  # The kernel's transpose writes four rows at a time.
+        by_token = graph.value(Kind.ACTIVATION, graph.tokens, features).whole
+        indices = frame.matrix(Operand(np.array([address]), rows.columns))
+        found.append(graph.add(Op.LOOKUP, [y, by_token], matrix, indices).addresses)
     addresses = np.reshape(found, (*rows.addresses.shape[:-1], features))
     return frame.symbol(addresses, (*frame.shape[:-1], features)).reshape((*index.shape, features))
 
@@ -222,7 +227,7 @@ def standardize(x: Symbol, count: int, epsilon: float, *, centered: bool) -> Sym
         return multiply(x, apply(Op.RSQRT, add(total(apply(Op.SQUARE, x), axes, is_mean=True), epsilon)))
     rows = frame.place(aligned.symbols[0])
     batch = sorted(varies(rows.addresses) - set(features))
-    y = frame.new(math.prod(frame.shape[axis] for axis in batch + features))
+    y = frame.new(_size(frame.shape, batch + features))
     for index, it in enumerate(_matrices(frame, rows, batch, features, frame.shape)):
         outputs = [y[index * len(it) : (index + 1) * len(it)], frame.new(1)]
         frame.graph.add(Op.STANDARDIZE, outputs, it, detail=centered, number=epsilon)
@@ -235,7 +240,7 @@ def cross_entropy(logits: Symbol, targets: Symbol) -> Symbol:
     frame, last = frame_of(aligned._replace(symbols=aligned.symbols[:1])), len(aligned.origins) - 1
     rows, indices = map(frame.place, aligned.symbols)
     batch = sorted((varies(rows.addresses) | varies(indices.addresses)) - {last})
-    y, shape = frame.new(math.prod(frame.shape[axis] for axis in batch)), (*frame.shape[:-1], 1)
+    y, shape = frame.new(_size(frame.shape, batch)), (*frame.shape[:-1], 1)
     operands = _matrices(frame, rows, batch, [last], frame.shape), _matrices(frame, indices, batch, [], shape)
     for index, (matrix, target) in enumerate(zip(*operands, strict=True)):
         frame.graph.add(Op.CROSS_ENTROPY, [y[[index]], frame.new(len(matrix)), frame.new(1)], matrix, target)
@@ -269,8 +274,8 @@ def _causal_attention(
         return None
     # Each gets an axis of features of its own, and the bias an axis that numbers its matrices.
     which = constant(graph, np.arange(math.prod(numbers.shape[:-2])).reshape(*numbers.shape[:-2], 1, 1, 1, 1))
-    spread = (it.reshape((*it.shape[:-1], *np.roll([it.shape[-1], 1, 1], i).tolist())) for i, it in enumerate(parts))
-    aligned = align([*spread, which])
+    spread = query.unsqueeze(-1).unsqueeze(-1), key.unsqueeze(-2).unsqueeze(-1), value.unsqueeze(-2).unsqueeze(-2)
+    aligned = align([*spread, which])  # […, time, query's features, key's features, value's features]
     shape, time = aligned.symbols[0].shape, len(aligned.origins) - 4
     if aligned.window_axis is None or aligned.window_axis >= time or shape[time] != context:
         return None
@@ -281,10 +286,9 @@ def _causal_attention(
     placed, batch = list(map(frame.place, aligned.symbols[:3])), sorted(set(range(time)) - frame.axes)
     matrices = [_matrices(frame, rows, batch, [time + 1 + i], shape) for i, rows in enumerate(placed)]
     tables = np.where(is_seen, numbers / scale, -np.inf).reshape(-1, context, context)
-    y = frame.new(math.prod(shape[axis] for axis in batch) * shape[-1])
-    for part, mask, *inputs in zip(
-        y.addresses.reshape(-1, shape[-1]), _batched(masks, shape, batch), *matrices, strict=True
-    ):
+    y = frame.new(_size(shape, batch) * shape[-1])
+    heads = zip(y.addresses.reshape(-1, shape[-1]), _batched(masks, shape, batch), *matrices, strict=True)
+    for part, mask, *inputs in heads:
         powers = graph.value(Kind.ACTIVATION, graph.grouping.score_rows, LANES).whole
         inputs += [graph.attention_mask(tables[int(mask)]), graph.filled(scale, 1)]
         outputs = [Operand(part, y.columns), powers, frame.new(1)]
@@ -296,4 +300,5 @@ def _causal_attention(
 def drop(x: Symbol, share: float) -> Symbol:
     if share in (0, 1):
         return multiply(x, 1 - share)
+    # The count of instructions gives each dropout a random stream of its own.
     return apply(Op.DROP, x, detail=len(x.graph.instructions), number=share)

@@ -14,21 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tinygpt.engines.fused.gpt.initial import Normal
 
-aten = torch.ops.aten
-
 _EXACT = {"clone", "copy_", "_to_copy", "fill_", "zero_", "cat", "stack", "where", "mul", "mul_", "div", "div_", "tril"}
-_EXACT |= {
-    "to",
-    "type_as",
-    "nextafter",
-    "set_",
-    "resize_",
-    "index",
-    "index_put_",
-    "masked_fill",
-    "masked_fill_",
-    "triu",
-}
+_EXACT |= {"triu", "to", "type_as", "set_", "resize_", "index", "index_put_", "masked_fill", "masked_fill_"}
+_EXACT |= {"nextafter", "nan_to_num", "nan_to_num_"}  # In float64 these would give other numbers.
+"""These need no float64, since they round at most once."""
 _FEW = 16
 """PyTorch draws fewer normal numbers than this in float64 already."""
 
@@ -50,7 +39,12 @@ def portably(operation: Any, arguments: Sequence[Any], keywords: Mapping[str, An
         return operation(*arguments, **{**keywords, "dtype": exact}).to(kind)
     if not any(isinstance(it, Tensor) and it.dtype == torch.float32 for it in tree_leaves(arguments)):
         return operation(*arguments, **keywords)
-    wide = tree_map_only(Tensor, lambda it: it.double() if it.dtype == torch.float32 else it, (arguments, keywords))
+
+    def widened(it: Tensor) -> Tensor:
+        """Always a copy, or an operation in place would be applied to the same tensor twice."""
+        return it.double() if it.dtype == torch.float32 else it.clone()
+
+    wide = tree_map_only(Tensor, widened, (arguments, keywords))
     exact = operation(*wide[0], **wide[1])
     result = operation(*arguments, **keywords)  # It has the right types and aliases.
     for it, better in zip(tree_leaves(result), tree_leaves(exact), strict=True):
@@ -66,8 +60,8 @@ def _drawn(operation: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     result = operation(*arguments, **keywords)
     if name not in ("uniform_", "normal_", "normal", "randn", "randn_like") or result.dtype != torch.float32:
         return result
-    given = [it for it in arguments[name.endswith("_") :][:2] if name[0] != "r"]
-    first, second = given + [0.0, 1.0][len(given) :]
+    given = {"uniform_": arguments[1:3], "normal_": arguments[1:3], "normal": arguments[:2]}.get(name, ())
+    first, second = *given, *(0.0, 1.0)[len(given) :]  # the bounds, or the mean and the deviation
 
     def unit(size: int) -> Any:
         return torch.rand(size, generator=generator, dtype=torch.float32).double().numpy()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,9 +23,18 @@ from tinygpt.engines.fused.program.schedule import schedule
 from tinygpt.engines.fused.program.shortcuts import shorten
 from tinygpt.engines.fused.tracing.frames import MIXES_WINDOWS, Frame, align, along, frame_of
 from tinygpt.engines.fused.tracing.recorder import Recorder
-from tinygpt.engines.fused.tracing.symbols import UNDEFINED, Symbol, matrix_symbol
+from tinygpt.engines.fused.tracing.symbols import Symbol, matrix_symbol
+from tinygpt.engines.fused.tracing.tensors import Tensors
 from tinygpt.models.interface import LanguageModel, Loss, Objective
 from tinygpt.own_code.building import seeded
+
+
+class _Scoring(NamedTuple):
+    graph: Graph
+    results: dict[int, list[Instruction]]
+    """By mode, the instructions that hand its results to the caller."""
+    names: dict[int, list[str]]
+    """By mode, its metrics or audited activations."""
 
 
 @dataclass
@@ -39,25 +49,23 @@ class Tracer:
     @property
     def sees_whole_batches(self) -> bool:
         """Whether there are metrics, or anything but the cross-entropy is reduced over the batch."""
-        recorder, objective = self._training
-        totals = sum(it.accumulate for it in recorder.graph.instructions)
-        return bool(totals > 1 or objective.metrics or self._scoring[2][MEASURE])
+        tensors, objective = self._training
+        totals = sum(it.accumulate for it in tensors.graph.instructions)  # Forward, only those accumulate.
+        return bool(totals > 1 or objective.metrics or self._scoring.names[MEASURE])
 
     @cached_property
-    def _training(self) -> tuple[Recorder, Objective]:
-        with self._tracing(is_training=True) as (recorder, inputs, targets):
+    def _training(self) -> tuple[Tensors, Objective]:
+        with self._tracing(is_training=True) as (tensors, inputs, targets):
             objective = self.model.objective(inputs, targets, self.loss)
-        return recorder, objective
+        return tensors, objective
 
     @cached_property
     def training(self) -> Program:
-        recorder, objective = self._training
+        tensors, objective = self._training
         del self._training  # It holds every tensor of the trace.
-        graph, figures = recorder.graph, [objective.cross_entropy, *objective.metrics.values()]
-        reports, aligned = (
-            _reports([recorder.symbol(it) for it in figures]),
-            align([_number(recorder.symbol(objective.lowered))]),
-        )
+        graph = tensors.graph
+        reports = _reports([tensors.symbol(it) for it in (objective.cross_entropy, *objective.metrics.values())])
+        aligned = align([_number(tensors.symbol(objective.lowered))])
         lowered = frame_of(aligned).place(aligned.symbols[0]).flat()
         shorten(graph, [*reports, Instruction(Op.REPORT, [], [lowered])])
         gradients = differentiate(graph, lowered)
@@ -68,56 +76,59 @@ class Tracer:
         return Program(graph, schedule(graph, results[mode]), self.parameters, names.get(mode, []))
 
     @cached_property
-    def _scoring(self) -> tuple[Graph, dict[int, list[Instruction]], dict[int, list[str]]]:
+    def _scoring(self) -> _Scoring:
         shown: list[tuple[str, Symbol]] = []
 
         def probe(name: str, activation: Tensor) -> None:
             with torch.utils._python_dispatch._disable_current_modes():
-                shown.append((name, recorder.symbol(activation)))
+                shown.append((name, tensors.symbol(activation)))
 
-        with self._tracing(is_training=False) as (recorder, inputs, targets):
+        with self._tracing(is_training=False) as (tensors, inputs, targets):
             logits, _, metrics = self.model.audited_output(inputs, probe)
             losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape)
         names = list(dict.fromkeys(name for name, _ in shown))
         results = {
-            EVALUATE: [_result(recorder.symbol(losses))],
-            PREDICT: [_result(recorder.symbol(logits))],
-            MEASURE: _reports([recorder.symbol(it) for it in metrics.values()], first=1),
+            EVALUATE: [_result(tensors.symbol(losses))],
+            PREDICT: [_result(tensors.symbol(logits))],
+            MEASURE: _reports([tensors.symbol(it) for it in metrics.values()], first=1),
             AUDIT: [_range(it, names.index(name), self.model.settings.is_own) for name, it in shown],
         }
-        shorten(recorder.graph, [it for its in results.values() for it in its])
-        return recorder.graph, results, {MEASURE: list(metrics), AUDIT: names}
+        shorten(tensors.graph, [it for its in results.values() for it in its])
+        return _Scoring(tensors.graph, results, {MEASURE: list(metrics), AUDIT: names})
 
     @contextmanager
-    def _tracing(self, *, is_training: bool) -> Iterator[tuple[Recorder, Tensor, Tensor]]:
+    def _tracing(self, *, is_training: bool) -> Iterator[tuple[Tensors, Tensor, Tensor]]:
         """Record what the block does with the inputs and the targets that it is given."""
         model, context = self.model, self.model.context
-        recorder = Recorder(graph := Graph(context, self.grouping, self.windows))
-        for name, stored in self.parameters.stored.items():
-            place = self.parameters.places["value"][name]
-            value = graph.value(
-                Kind.PARAMETER, *place[2:], place.stride, has_gradient=is_training, name=(name, "value")
-            )
-            count = math.prod(stored.shape) // math.prod(stored.kept)
-            stack = matrix_symbol(graph, value.addresses, (count, *stored.kept))
-            stack = stack.permute([0, 2, 1]) if stored.is_transposed else stack
-            recorder.name(model.plain.get_parameter(name), [stack.reshape(stored.shape)])
+        graph = Graph(context, self.grouping, self.windows)
+        recorder = Recorder(tensors := Tensors(graph))
+        for name in self.parameters.stored:
+            tensors.name(model.plain.get_parameter(name), [self._parameter(graph, name, is_training)])
         columns = np.arange(self.windows * context).reshape(-1, context)
         inputs, targets = (
-            recorder.name(
-                torch.randint(model.vocabulary, columns.shape, generator=torch.Generator()),
-                [Symbol(graph, columns.shape, row.reshape(1, 1), columns)],
-                is_writable=True,
-            )
-            for row in graph.inputs.addresses[:2]
+            torch.randint(model.vocabulary, columns.shape, generator=torch.Generator()) for _ in range(2)
         )
+        for tensor, row in zip((inputs, targets), graph.inputs.addresses[:2], strict=True):
+            tensors.name(tensor, [Symbol(graph, columns.shape, row.reshape(1, 1), columns)])
+            recorder.allow_writes(tensor)
         model.train(is_training)
         with seeded(0), torch.set_grad_enabled(is_training), recorder.recording():
-            yield recorder, inputs, targets
+            yield tensors, inputs, targets
         graph.records_gradients = is_training
+
+    def _parameter(self, graph: Graph, name: str, has_gradient: bool) -> Symbol:
+        """The kernel keeps a parameter as a stack of matrices, which may be transposed."""
+        stored, place = self.parameters.stored[name], self.parameters.places["value"][name]
+        value = graph.value(
+            Kind.PARAMETER, place.rows, place.columns, place.stride, has_gradient=has_gradient, name=(name, "value")
+        )
+        count = math.prod(stored.shape) // math.prod(stored.kept)
+        stack = matrix_symbol(graph, value.addresses, (count, *stored.kept))
+        return (stack.permute([0, 2, 1]) if stored.is_transposed else stack).reshape(stored.shape)
 
 
 def _number(x: Symbol) -> Symbol:
+    """A loss or a metric must be of the whole batch, and not one token's."""
     if x.is_activation:
         raise Untraceable(MIXES_WINDOWS)
     return x
@@ -138,8 +149,6 @@ def _result(x: Symbol) -> Instruction:
 def _range(x: Symbol, index: int, skips_masks: bool) -> Instruction:
     aligned = align([x])
     frame = frame_of(aligned)
-    if (x.rows == UNDEFINED).any() and not frame.is_cut:
-        raise Untraceable("has more positions along time than there are tokens")
     rows = frame.place(aligned.symbols[0]).flat()
-    in_use = [frame.in_use(1), x.graph.inputs.whole[[2]] if frame.is_per_group else frame.in_use(1)]
+    in_use = [frame.in_use(1), x.graph.shares if frame.is_per_group else frame.in_use(1)]
     return Instruction(Op.RANGE, [], [rows, *in_use], detail=index, number=skips_masks)
