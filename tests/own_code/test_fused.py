@@ -80,9 +80,9 @@ def engines(settings_of, write):
     [
         f"{MUON} optimizer.groups.g.match=head.bias optimizer.groups.g.rate=3 training.batches=sequential context=100",
         f"{MUON} model.kind={EXAMPLES}/shifted_gpt.py:Net {TINY} training.loss=parts.py:smoothed",
-        f"optimizer.epsilon=1e-3 model.kind={EXAMPLES}/experts.py:Net {TINY}",
+        f"optimizer.epsilon=1e-3 model.kind={EXAMPLES}/experts.py:Net {TINY} training.batches=shuffled",
         f"{MUON} model.kind=bdh model.width=8 model.neuron_ratio=4 model.dropout=0 model.tile=3 model.layers=2",
-        f"optimizer.kind=parts.py:Replacing model.kind={EXAMPLES}/shifted_gpt.py:Net {TINY}",
+        f"optimizer.kind=parts.py:Replacing training.batches=shuffled model.kind={EXAMPLES}/shifted_gpt.py:Net {TINY}",
         f"optimizer.kind={EXAMPLES}/schedule_free.py:ScheduleFree model.kind=gpt model.width=8 model.layers=1",
     ],
 )

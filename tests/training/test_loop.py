@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tinygpt.checkpoints.formats import read_checkpoint
+from tinygpt.data.windows import shuffled_starts
 from tinygpt.engines.registry import make_engine, numerics_version
 from tinygpt.settings.identity import config_id, run_id
 from tinygpt.system.errors import InputError
@@ -21,6 +22,8 @@ VARIANTS = [
     ("flax-tinygpt", "model.dropout=0.3"),
     ("char-gpt-tiny", "training.epoch_steps=7"),
     ("speedrun", "precision=bfloat16"),
+    ("speedrun-2", "training.batches=shuffled training.batch_size=100"),
+    ("leanexe", "training.batches=shuffled training.batch_size=100"),
     ("bdh", "model.neuron_ratio=4 generation.tokens=4"),
 ]
 
@@ -152,6 +155,51 @@ def test_a_sequential_epoch_reads_each_window_once(job):
     assert outcome.extra["epoch_losses"] == pytest.approx([np.mean(losses[:epoch]), np.mean(losses[epoch:])])
     untrained = make_engine(settings, dataset.tokenizer.vocabulary, settings.seed)
     assert losses[0] == pytest.approx(untrained.loss(dataset.training, np.arange(100) * 8))
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The starts of the windows that either engine trains on."""
+    found = []
+
+    def recorded(*arguments):
+        found.extend(starts := shuffled_starts(*arguments))
+        return starts
+
+    for module in ("fused.float32", "pytorch"):
+        monkeypatch.setattr(f"tinygpt.engines.{module}.engine.shuffled_starts", recorded)
+    return found
+
+
+SHUFFLED = "training.batches=shuffled training.batch_size=100 precision=float32 checkpoint.keep_state=true"
+
+
+@pytest.mark.parametrize("streams", ["separate", "single"])
+def test_shuffled_batches_are_whole_and_the_same_on_both_engines(job, read, streams):
+    orders = []
+    for changes in ("engine=fused", "engine=torch", "seed=1", "model.width=8"):
+        settings, dataset = job("speedrun-2", f"{SHUFFLED} training.streams={streams} training.steps=14 {changes}")
+        assert run(settings, dataset).figures.tokens_seen == 14 * 100 * 8
+        windows = list(range(0, len(dataset.training) - 8, 8))
+        assert sorted(read[: len(windows)]) == sorted(read[len(windows) : 2 * len(windows)]) == windows
+        orders.append(read.copy())
+        read.clear()
+    assert [order == orders[0] for order in orders] == [True, True, False, streams == "separate"]
+
+
+def test_a_continued_run_goes_on_with_its_shuffled_pass_unless_its_windows_are_others(job, read):
+    run(*job("speedrun-2", f"{SHUFFLED} training.steps=15"))
+    whole = read.copy()
+    parent = checkpoint_of(run(*job("speedrun-2", f"{SHUFFLED} training.steps=3")))
+    read.clear()
+    run(*job("speedrun-2", SHUFFLED), parent=parent)
+    assert read == whole[300:]
+    for changes in ("context=7", "data.training_share=0.95"):
+        read.clear()
+        settings, dataset = job("speedrun-2", f"{SHUFFLED} {changes}")
+        run(settings, dataset, parent=parent)
+        windows = list(range(0, len(dataset.training) - settings.context, settings.context))
+        assert sorted(read[: len(windows)]) == windows
 
 
 @pytest.mark.parametrize("steps", [1, 199, 200, 4001])

@@ -39,8 +39,9 @@ class TrainingSettings(Section):
     """The most updates that an epoch holds."""
     batch_size: int = Field(128, ge=1, le=MOST_WINDOWS)
     """Windows per update."""
-    batches: Literal["random", "sequential"] = "random"
-    """Windows from random starts, or side by side in the corpus's order."""
+    batches: Literal["random", "shuffled", "sequential"] = "random"
+    """Windows from random starts; or side by side, each once in a pass, in [a seeded order](training.md#batches) or in
+    the corpus's."""
     streams: Literal["separate", "single"] = "separate"
     """`single` draws the initial weights and then the batches from one generator, which takes only the low 32 bits
     of the seed."""

@@ -128,8 +128,10 @@ class _Run:
                 self.on_kept(self.history.kept)
             if changes := differences(self.history.environment, now):
                 _log.warning("resuming in another environment, so the last bits may differ: %s", changes)
-        elif self.parent:
-            self.history.optimizer_continued = parents.start_from(self.parent, self.engine, self.settings)
+        elif parent := self.parent:
+            text = self.dataset.corpus.sha256, self.dataset.training_tokens
+            same = text == (parent.corpus_sha256, parent.training_tokens)
+            self.history.optimizer_continued = parents.start_from(parent, self.engine, self.settings, is_same_text=same)
         self.emit(
             "start",
             **{key: getattr(self.settings, key) for key in ("recipe", "engine", "device", "precision")},

@@ -119,8 +119,11 @@ def fingerprint(parent: Checkpoint) -> str:
     return hashlib.sha256((arrays + parent.tokenizer.to_json()).encode()).hexdigest()
 
 
-def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
-    """Load the weights, and what of the kept state fits. Returns whether the optimizer continues."""
+def start_from(parent: Checkpoint, engine: Engine, settings: Settings, *, is_same_text: bool = True) -> bool:
+    """Load the weights, and what of the kept state fits. Returns whether the optimizer continues.
+
+    `is_same_text` says that the run has its parent's training split.
+    """
     engine.load_weights(dict(model_spec(settings.model).for_context(parent.weights, settings.context)))
     state = engine.state()
 
@@ -137,6 +140,10 @@ def start_from(parent: Checkpoint, engine: Engine, settings: Settings) -> bool:
         state |= {name: array for name, array in parent.state.items() if name.startswith("optimizer/")}
     if settings.seed == parent.settings.seed and not take("random/"):
         state |= batches_of_other_engine(parent.state, state)
+    kinds = {it.training.batches for it in (settings, parent.settings)}
+    has_same_passes = is_same_text and len(kinds) == 1 and settings.context == parent.settings.context
+    if "shuffled" in kinds and not has_same_passes and _PLACE in state:  # Begun midway, a pass would miss windows.
+        state[_PLACE] = np.zeros_like(state[_PLACE])
     try:
         engine.restore(state)
     except ValueError as error:
@@ -153,7 +160,7 @@ def _own_optimizer(settings: Settings) -> list[object]:
     return [Reference.parse(optimizer.kind).name, optimizer.code, optimizer.options, optimizer.groups]
 
 
-_FUSED, _TORCH, _SEQUENTIAL = "random/twister", "random/batches", "random/next_window"
+_FUSED, _TORCH, _PLACE = "random/twister", "random/batches", "random/next_window"
 _TORCH_GENERATOR = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", WORDS)])
 """How those bytes begin. `left` is one more than the number of words that are yet to be used."""
 
@@ -173,6 +180,6 @@ def batches_of_other_engine(theirs: Arrays, ours: Arrays) -> Arrays:
         generator["words"], generator["next"], generator["left"] = words, index, WORDS + 1 - index
     else:
         return {}
-    if _SEQUENTIAL in theirs and _SEQUENTIAL in ours and theirs[_SEQUENTIAL].shape == ours[_SEQUENTIAL].shape:
-        carried[_SEQUENTIAL] = theirs[_SEQUENTIAL]
+    if _PLACE in theirs and _PLACE in ours and theirs[_PLACE].shape == ours[_PLACE].shape:
+        carried[_PLACE] = theirs[_PLACE]
     return carried

@@ -62,7 +62,9 @@ def test_the_sample_is_the_one_that_pytorch_draws(recipe, text):
 
 
 @pytest.mark.parametrize(("before", "after"), [("torch", "fused"), ("fused", "torch"), ("fused", "fused")])
-@pytest.mark.parametrize(("batches", "size"), [("sequential", 4), ("random", 4), ("random", 208), ("random", 150)])
+@pytest.mark.parametrize(
+    ("batches", "size"), [("sequential", 4), ("shuffled", 4), ("random", 4), ("random", 208), ("random", 150)]
+)
 def test_the_optimizer_and_the_batches_continue_from_either_engine(before, after, batches, size, text):
     changes = "recipe=speedrun precision=float32 model.width=16 optimizer.epsilon=1e-4"
     changes += f" training.batches={batches} training.batch_size={size}"  # 3 × 208 draws use up the generator's words.

@@ -48,7 +48,7 @@ SUPPORTED: dict[str, dict[str, tuple[str, ...] | None]] = {
     "training": {
         **dict.fromkeys(("steps", "epochs", "tokens", "flops", "max_steps", "epoch_steps", "batch_size")),
         **dict.fromkeys(("deterministic", "loss", "loss_code")),
-        "batches": ("random", "sequential"),
+        "batches": ("random", "shuffled", "sequential"),
         "streams": ("separate", "single"),
     },
 }

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.data.windows import Starts, adjacent_windows, gather, overlapping_windows
+from tinygpt.data.windows import KEY_DRAWS, Starts, adjacent_windows, gather, overlapping_windows, shuffled_starts
 from tinygpt.engines.interface import GRADIENT_NORM, Floats, Heartbeat, Ranges, Tokens, Updates
 from tinygpt.engines.pytorch.memory import keeps_attention_weights, scoring_rows
 from tinygpt.engines.pytorch.optimizers import Optimizer, clip_gradients
@@ -126,9 +126,18 @@ class TorchEngine:
         context, batch_size = self._settings.context, self._settings.training.batch_size
         at_once = max(1, _TOKENS_PER_TRANSFER // (batch_size * context))
         for first in range(0, steps, at_once):
-            starts = [self._next_starts(len(tokens)) for _ in range(min(at_once, steps - first))]
+            starts = self._next_batches(len(tokens), min(at_once, steps - first))
             windows = self._to_device(gather(tokens, np.concatenate(starts), context + 1))
             yield from torch.split(windows, [len(batch) for batch in starts])
+
+    def _next_batches(self, tokens: int, steps: int) -> list[Starts]:
+        context, training = self._settings.context, self._settings.training
+        if training.batches != "shuffled":
+            return [self._next_starts(tokens) for _ in range(steps)]
+        key = torch.randint(KEY_DRAWS[0], KEY_DRAWS[1:], generator=self._batches.clone_state()).numpy()
+        starts = shuffled_starts(tokens, context, key, self._next_window, steps * training.batch_size)
+        self._next_window += len(starts)
+        return np.split(starts, steps)
 
     def _next_starts(self, tokens: int) -> Starts:
         context, training = self._settings.context, self._settings.training

@@ -1,5 +1,6 @@
 """What the engines of both float32 kernels do alike: a run's batches and state, and checked calls into the kernel."""
 
+import copy
 import ctypes
 import math
 import threading
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.data.windows import Starts, adjacent_windows, gather, overlapping_windows
+from tinygpt.data.windows import KEY_DRAWS, Starts, adjacent_windows, gather, overlapping_windows, shuffled_starts
 from tinygpt.engines.fused.fit import check_fit
 from tinygpt.engines.fused.float32 import layout
 from tinygpt.engines.fused.float32.arena import fill
@@ -131,6 +132,11 @@ class KernelEngine(ABC):
         context, training = self._settings.context, self._settings.training
         if training.batches == "random":
             starts = self._batches.randint(overlapping_windows(tokens, context), steps * training.batch_size)
+            return starts, np.full(steps, training.batch_size)
+        if training.batches == "shuffled":
+            key = copy.deepcopy(self._batches).randint(*KEY_DRAWS)
+            starts = shuffled_starts(tokens, context, key, self._next_window, steps * training.batch_size)
+            self._next_window += len(starts)
             return starts, np.full(steps, training.batch_size)
         count, batches = adjacent_windows(tokens, context), []
         for _ in range(steps):

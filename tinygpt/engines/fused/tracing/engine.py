@@ -85,7 +85,7 @@ class TracedEngine(KernelEngine):
         self._tracer = Tracer(self.model, self.own_loss, self._parameters, self._grouping, windows=2)
         self.sees_whole_batches = self._tracer.sees_whole_batches
         if self.sees_whole_batches:  # Python may then use the batch's size, as in `total / len(tokens)`.
-            if self._settings.training.batches != "random" or self.batch_size == 1:
+            if self._settings.training.batches == "sequential" or self.batch_size == 1:
                 raise Untraceable("has a penalty, a loss or metrics, and batches that are sequential or of one window")
             self._tracer = replace(self._tracer, windows=self.batch_size)
         self._programs: dict[int, Program] = {}
