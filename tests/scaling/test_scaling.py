@@ -106,6 +106,13 @@ def test_one_size_at_several_lengths_gives_the_saving_and_the_loss_that_it_is_fo
     assert verdict["loss"] == pytest.approx(TRUTH.loss(1e7, verdict["flops"] / 6e7)[0], rel=1e-3)
 
 
+@pytest.mark.parametrize("points", [curves(1)[0], simulated(*grid(4, 3), 0.003, 0)])
+def test_an_arm_with_the_baselines_very_losses_is_identical(points):
+    found = study([replace(points, group=name) for name in "ab"], "loss")
+    assert as_json(found, Questions())["verdicts"][0]["verdict"] == "identical"
+    assert "b against a: identical" in as_terminal(found, Questions())
+
+
 def test_the_saving_at_one_size_has_an_honest_interval_or_none():
     assert curve_coverage(3, 2, 3, 0.005, trials=100).min() >= 0.9
     lone = study(curves(1.5, seeds=1), "loss")

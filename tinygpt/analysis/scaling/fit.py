@@ -132,7 +132,7 @@ def _lack(points: Points) -> str | None:
         (points.tokens, "numbers of tokens", "training.flops or training.tokens"),
     ):
         if (count := len(np.unique(np.round(np.log(values) / 0.05)))) < 3:
-            other = ", or compare arms of one size with --by arm" * (points.has_one_size and not points.group)
+            other = ", or compare arms of one size with --by arm" * (what == "sizes" and not points.group)
             return f"it takes 3 or more {what}, and they have {count}. Add values of {key}{other}"
         if values.max() < 2 * values.min():
             return f"their {what} differ by less than a factor of 2. Add values of {key} that lie further apart"

@@ -37,6 +37,10 @@ class Points:
     def name(self) -> str:
         return " on ".join(filter(None, [self.group, self.corpus])) or "the runs"
 
+    def has_results_of(self, other: "Points") -> bool:
+        """Whether it has the very same losses, for the very same compute."""
+        return np.array_equal(self.flops, other.flops) and np.array_equal(self.losses, other.losses)
+
     def only(self, kept: Any) -> "Points":
         columns = {name: getattr(self, name)[kept] for name in ("parameters", "tokens", "flops", "losses")}
         return replace(self, by_seed=(), **columns)

@@ -34,9 +34,12 @@ class Verdict:
     at_largest: Estimate
     change: Estimate
     """The saving at the largest budget over that at the smallest."""
+    is_identical: bool
 
     @property
     def verdict(self) -> str:
+        if self.is_identical:
+            return "identical"
         return "better" if self.at_middle.low > 1 else "worse" if self.at_middle.high < 1 else "undecided"
 
     @property
@@ -63,15 +66,18 @@ def judge(baseline: Fit, other: Fit) -> Verdict:
     # A resample that never reaches the loss has a saving of 0.
     change = savings[2] / np.maximum(savings[0], 1e-30)
     names = other.points.corpus, other.points.group, baseline.points.group
-    return Verdict(*names, budgets, [float(it[0]) for it in losses], *map(Estimate.of, [*savings, change]))
+    bottom, middle, top, growth = map(Estimate.of, [*savings, change])
+    is_identical = other.points.has_results_of(baseline.points)
+    return Verdict(*names, budgets, [float(it[0]) for it in losses], bottom, middle, top, growth, is_identical)
 
 
 def judge_curves(baseline: Points, other: Points) -> Verdict:
     """Each at its one size. Raises InputError if the two have no loss in common."""
     losses = curves.common_losses(baseline, other)
     budgets = np.exp(curves.flops_for(baseline, losses)).tolist()
-    savings = curves.savings(baseline, other, losses)
-    return Verdict(other.corpus, other.group, baseline.group, budgets, losses.tolist(), *savings)
+    bottom, middle, top, growth = curves.savings(baseline, other, losses)
+    names = other.corpus, other.group, baseline.group
+    return Verdict(*names, budgets, losses.tolist(), bottom, middle, top, growth, other.has_results_of(baseline))
 
 
 @dataclass

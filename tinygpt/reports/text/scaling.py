@@ -59,6 +59,8 @@ def verdict_sentence(verdict: Verdict, metric: str) -> str:
         return f"{shown.value:.3g}" if shown[1:] == (0, math.inf) else _with_interval(shown, "{:.3g}".format)
 
     where = f" on {verdict.corpus}" if verdict.corpus else ""
+    if verdict.is_identical:
+        return f"{verdict.group} against {verdict.baseline}{where}: identical. The same compute gave the same losses."
     trend = _TRENDS[verdict.trend] if verdict.verdict != "undecided" else _TRENDS[verdict.trend].replace("lead", "gap")
     smallest, middle, largest = map(flops_text, verdict.flops)
     highest, loss, lowest = map(number_text, verdict.losses)
