@@ -76,6 +76,14 @@ def test_paired_groups_show_the_seeds_won_and_others_the_share_of_all_pairs(swee
     assert "| yes | 6 of 6 |" in text and "| no | 0% |" in text and "Paired: " in text and "Unpaired: " in text
 
 
+def test_a_terminal_shows_the_seeds_won_and_the_pairing_however_long_the_names(sweeps):
+    for place, (name, size) in enumerate([("a", 8), ("b", 8), ("c", 4)]):
+        sweeps.add(noisy(2 - place, 6), {"arm": name * 40}, fixed={"training.batch_size": size, RATE: place})
+    lines = [line.split() for line in as_terminal(compare(sweeps.selection())).splitlines()]
+    assert ["b" * 40, "yes", "6", "of", "6"] in [line[:5] for line in lines]
+    assert ["c" * 40, "no", "100%"] in [line[:3] for line in lines]
+
+
 def test_more_comparisons_widen_each_interval(grid):
     one, three = (
         compare(grid, where=where, metric="validation_loss").table.row(1, named=True) for where in (["context=64"], [])

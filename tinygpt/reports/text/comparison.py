@@ -127,8 +127,8 @@ def verdicts_table(part: Part) -> Table:
     headings = ["verdict", "difference", "interval", *["paired"] * (len(pairing) > 1), "wins", *waiting, *costs]
     # A note repeats the ratios of the first few groups.
     is_noted = sum(bool(cost_phrase(row)) for row in part.comparison.table.iter_rows(named=True)) <= MOST_NAMED
-    optional = ["params", "paired", *["FLOPs"] * is_noted, "wins"]
-    return _table(part, caption, rows, headings, optional)._replace(remark=" ".join(pairing))
+    table = _table(part, caption, rows, headings, ["params", "paired", "FLOPs", "wins"])
+    return table._replace(remark=" ".join(pairing), kept=["wins", *([] if is_noted else costs)])
 
 
 def tuning_tables(comparison: Comparison) -> Iterator[Table]:

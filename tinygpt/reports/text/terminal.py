@@ -54,6 +54,8 @@ class Table(NamedTuple):
     """What to say below it."""
     colours: Sequence[str] = ()
     """For the report: each row's colour in the charts, if it has one."""
+    kept: Collection[str] = ()
+    """If one of these optional columns does not fit, all that were dropped follow in a second table."""
 
     def is_number(self, column: int) -> bool:
         return column >= self.names and self.header[column] not in self.words
@@ -83,6 +85,10 @@ class Table(NamedTuple):
                 gaps = ((at, cell, " " * (widths[at] - cell_len(cell))) for at, cell in zip(widths, cells, strict=True))
                 padded = (gap + cell if self.is_number(at) else cell + gap for at, cell, gap in gaps)
                 lines.append("  ".join(padded).rstrip())
+        rest = [place for place in range(len(header)) if place < self.names or place not in widths]
+        if any(self.header[place] in self.kept for place in rest[self.names :]):
+            its_header, *its_rows = ([line[place] for place in rest] for line in (self.header, *self.rows))
+            lines += ["", *Table("", its_header, its_rows, self.names, self.words).as_terminal(width)]
         return lines + (_wrapped(self.remark) if self.remark else [])
 
     def as_markdown(self) -> list[str]:
