@@ -75,22 +75,23 @@ def find_plans(store: Store, sweeps: str | Sequence[str] | None) -> list[Plan]:
     raise InputError(*(f"there is no sweep {it!r} in {store.url}.{did_you_mean(it, known) or hint}" for it in unknown))
 
 
-def versions(store: Store, plan: Plan) -> list[str]:
+def versions(store: Store, plan: Plan, ignored: Collection[str] = ()) -> list[str]:
     """The ids of a sweep and of its other versions, which differ from it only in the model, optimizer or loss.
 
-    Only a sweep of a user's own code that varies nothing has versions, since it has no baseline within itself.
+    Only a sweep of a user's own code that varies nothing has versions, since it has no baseline within itself. They
+    may also differ in the `ignored` keys.
     """
-    if (shared := _shared_by_versions(plan)) is None:
+    if (shared := _shared_by_versions(plan, ignored)) is None:
         return [plan.sweep_id]
-    return [it.sweep_id for it in find_plans(store, plan.sweep) if _shared_by_versions(it) == shared]
+    return [it.sweep_id for it in find_plans(store, plan.sweep) if _shared_by_versions(it, ignored) == shared]
 
 
-def _shared_by_versions(plan: Plan) -> set[str] | None:
+def _shared_by_versions(plan: Plan, ignored: Collection[str]) -> set[str] | None:
     every = plan.configurations
     has_code = any(each.values.get(key) for each in every for key in CODE_KEYS)
     if not has_code or plan.night or plan.searches or any(each.varied.keys() - {"corpus"} for each in every):
         return None
-    keys = [key for key in every[0].values if is_identifying(key) and not key.startswith(_MAY_DIFFER)]
+    keys = [key for key in every[0].values if is_identifying(key) and not key.startswith((*_MAY_DIFFER, *ignored))]
     return {repr([each.corpus_sha256, *(each.values.get(key) for key in sorted(keys))]) for each in every}
 
 

@@ -13,12 +13,11 @@ from typing import Any
 
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.comparison import Comparison
-from tinygpt.analysis.verdicts.stored_sweeps import select_and_compare
+from tinygpt.analysis.verdicts.stored_sweeps import judged_together, select_and_compare
 from tinygpt.execution.messages import RunFinished, RunRequest, RunWarned, SweepEvent
 from tinygpt.execution.run_queue import RunQueue, open_queue
 from tinygpt.reports.html.renderer import Renderer
 from tinygpt.store.inputs import code_hashes, fetch_corpus, put_code, put_corpus, put_input, put_tokens
-from tinygpt.store.plans import versions
 from tinygpt.store.store import Store
 from tinygpt.sweeps.preparing import Draft, prepare, submission_of
 from tinygpt.sweeps.progress import Progress
@@ -185,9 +184,8 @@ class Sweep(ExitStack):
         yield f"The tables are in {self.state.store.url}/tables"
 
     def _compare(self) -> Iterator[str]:
-        """A night is judged with the other nights of its name, and a user's lone model with its other versions."""
         plan, store = self.state.plan, self.state.store
-        self.selection, self.comparison = select_and_compare(store, plan.sweep if plan.night else versions(store, plan))
+        self.selection, self.comparison = select_and_compare(store, judged_together(store, plan))
         if plan.night:
             self.selection = replace(self.selection, detailed_sweeps=RECENT_NIGHTS)
         yield count_verdicts(self.comparison)

@@ -11,11 +11,10 @@ from tinygpt.analysis.grouping.groups import BLOWN_UP, Group, Grouping
 from tinygpt.analysis.grouping.metrics import METRICS
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import TOKENIZER_KEYS, WINDOW_KEYS, token_unit
-from tinygpt.analysis.verdicts.costs import Cost, cost_phrase, evening_options, is_uneven
+from tinygpt.analysis.verdicts.costs import LENGTH_KEYS, Cost, budget_for, cost_phrase, evening_options, is_uneven
 from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS, fewest_seeds
 from tinygpt.outcomes import RunStatus
 from tinygpt.settings.own_code import CODE_KEYS, PIECES
-from tinygpt.settings.resolve import LENGTHS
 from tinygpt.system.errors import counted
 
 Rows = Mapping[Group, Mapping[str, Any]]
@@ -23,7 +22,6 @@ Rows = Mapping[Group, Mapping[str, Any]]
 MOST_NAMED = 4
 _ADVISED_SEEDS = 8
 _GONE_WRONG = (RunStatus.DIVERGED, RunStatus.FAILED)
-_LENGTHS = {*LENGTHS, "training.max_steps"}
 
 
 def listed(names: Iterable[str]) -> str:
@@ -126,11 +124,17 @@ def _on_costs(
 ) -> Iterator[str]:
     if not (phrases := [f"{names[group]} has {it}" for group, row in rows.items() if (it := cost_phrase(row))]):
         return
-    advice, uneven = "", [group for group, row in rows.items() if is_uneven(row["flops_ratio"])]
-    # Lengths that were varied are meant to differ, and a budget that all have is as even as whole updates allow.
-    has_budget = all(group.newest.values.get("training.flops") for group in rows)
-    if uneven and not has_budget and _LENGTHS.intersection(grouping.axes) <= set(grouping.edited):
-        options = evening_options(grouping.groups, costs[baselines[uneven[0].scored_on]].flops)
+    # Lengths that were varied are meant to differ, and the baseline's budget is as even as whole updates allow.
+    given_budgets = {group: group.newest.values.get("training.flops") for group in rows}
+    advice = ""
+    budgets = [
+        budget
+        for group, row in rows.items()
+        if is_uneven(row["flops_ratio"])
+        and float(budget := budget_for(costs[baselines[group.scored_on]].flops)) != given_budgets[group]
+    ]
+    if budgets and not all(given_budgets.values()) and LENGTH_KEYS.intersection(grouping.axes) <= set(grouping.edited):
+        options = evening_options(grouping.groups, budgets[0])
         if given := re.search(r"--steps\b|--set training\.(steps|epochs|tokens)\b", " ".join(selection.commands)):
             options += f" in place of {given[0]}"
         advice = f" Sweep with {options} to give each the baseline's FLOPs."
@@ -146,7 +150,7 @@ def _on_tokens(grouping: Grouping, names: Mapping[Group, str]) -> Iterator[str]:
         )
         if seen and seen[0][0] < 0.99 * seen[-1][0]:
             (fewest, first), (most, last) = seen[0], seen[-1]
-            is_meant = not _LENGTHS.isdisjoint(grouping.axes) or any(
+            is_meant = not LENGTH_KEYS.isdisjoint(grouping.axes) or any(
                 group.newest.values.get(key) for group in groups for key in ("training.tokens", "training.flops")
             )
             yield (

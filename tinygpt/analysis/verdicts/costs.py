@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from tinygpt.analysis.grouping.frame import flops_per_token
 from tinygpt.analysis.grouping.groups import Group
 from tinygpt.analysis.grouping.selection import Selection
+from tinygpt.settings.resolve import LENGTHS
 
+LENGTH_KEYS = {*LENGTHS, "training.max_steps"}
 RATIOS = {"flops_ratio": "FLOPs", "parameters_ratio": "parameters"}
 """The columns, and what each is a ratio of."""
 
@@ -50,11 +52,12 @@ def cost_phrase(row: Mapping[str, Any]) -> str:
     return " and ".join(f"{ratio_text(row[key])} times the {it}" for key, it in RATIOS.items() if is_uneven(row[key]))
 
 
-def evening_options(groups: Sequence[Group], flops: float) -> str:
-    """The options of `tinygpt sweep` that train each group for these FLOPs.
+def budget_for(flops: float) -> str:
+    """A value of `training.flops`. That is rounded up to a whole update, so it is rounded down here."""
+    return f"{Context(3, ROUND_DOWN).create_decimal(flops).normalize():e}".replace("+", "")
 
-    A budget is rounded up to a whole update, so it is rounded down here.
-    """
-    budget = f"{Context(3, ROUND_DOWN).create_decimal(flops).normalize():e}".replace("+", "")
+
+def evening_options(groups: Sequence[Group], budget: str) -> str:
+    """The options of `tinygpt sweep` that give each group this budget."""
     is_capped = any(group.newest.values.get("training.max_steps") for group in groups)
     return f"--set training.flops={budget}" + " --set training.max_steps=none" * is_capped

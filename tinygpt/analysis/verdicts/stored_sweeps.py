@@ -6,13 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tinygpt.analysis.grouping.frame import run_frame
 from tinygpt.analysis.grouping.metrics import METRICS, metric_name
 from tinygpt.analysis.grouping.selection import Scores, Selection, select, select_plans
 from tinygpt.analysis.verdicts.byte_pairs import with_byte_pairs
 from tinygpt.analysis.verdicts.caveats import listed
 from tinygpt.analysis.verdicts.comparison import Comparison, DecisionRule, compare
+from tinygpt.analysis.verdicts.costs import LENGTH_KEYS, is_uneven
 from tinygpt.analysis.verdicts.old_runs import with_comparable_bits
 from tinygpt.analysis.verdicts.overlap import overlap_notes
+from tinygpt.store.plans import versions
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
 from tinygpt.store.upgrade import is_unchecked
@@ -58,6 +61,20 @@ def select_and_compare(
         notes.append("Release 0.2.0 trained these runs of your own code, which may be wrong. Submit the sweep again.")
     found = replace(found, notes=(*(() if scores else overlap_notes(store, found.groups)), *found.notes, *notes))
     return selection, with_byte_pairs(store, found, scores)
+
+
+def judged_together(store: Store, plan: Plan) -> list[str]:
+    """A night is judged with the other nights of its name, and a user's lone model with its other versions.
+
+    Under a budget of FLOPs, those include the versions that spent as much, however their length was given.
+    """
+    if plan.night:
+        return [plan.sweep]
+    found, budget = versions(store, plan), plan.configurations[0].values.get("training.flops")
+    for other in set(versions(store, plan, LENGTH_KEYS)).difference(found) if budget else ():
+        if any(not is_uneven(flops / budget) for flops in run_frame(select(store, other))["flops"].drop_nulls()):
+            found.append(other)
+    return found
 
 
 def _bears_on(rule: DecisionRule, key: str, metric: str | None) -> bool:
