@@ -8,6 +8,7 @@ from tests.own_code.conftest import BODY_LINE, FORWARD_LINE, INIT_LINE
 from tinygpt.own_code import isolation
 from tinygpt.own_code.loading import loaded_modules
 from tinygpt.system.errors import InputError
+from tinygpt.training.description import describe
 from tinygpt.training.own_code import check_own_code
 
 FUTURE = f"line {FORWARD_LINE}: the model can see the future"
@@ -191,3 +192,21 @@ def test_a_crash_and_a_hang_are_reported(write, settings_of, monkeypatch):
     monkeypatch.setattr(isolation, "PATIENCE_SECONDS", 2)
     with pytest.raises(InputError, match=f"line {BODY_LINE}: TimeoutError: it was still running after 2 s"):
         check_own_code(settings_of(), 11)
+
+
+def test_describe_has_the_rates_that_an_optimizer_chose_and_what_it_left_out(write, settings_of, caplog):
+    rules = """\
+        import torch
+        def partial(model, lr):
+            groups = [{"params": [model.head.weight], "lr": 2 * lr, "weight_decay": 0.5}, {"params": [model.head.bias]}]
+            return torch.optim.SGD(groups, lr)
+        """
+    write(), write("rules.py", rules)
+    changes = "optimizer.kind=rules.py:partial optimizer.learning_rate=0.1"
+    settings = settings_of(f"{changes} optimizer.groups.b.match=*bias optimizer.groups.b.rate=3")
+    assert {row["name"]: list(row.values())[2:] for row in describe(settings, None)["updates"]} == {
+        "token.weight": ["none", 0, None],
+        "head.weight": ["rules.py:partial", 0.2, 0.5],
+        "head.bias": ["rules.py:partial", 0.3, 0],
+    }
+    assert "leaves token.weight out of its param_groups" in caplog.text

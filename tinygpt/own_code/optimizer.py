@@ -52,6 +52,11 @@ class WrappedOptimizer:
         self._trained: list[Tensor] | None = None
         """The weights that it trains, while the model has those to score."""
 
+    def groups(self) -> dict[Tensor, dict[str, Any]]:
+        """By parameter, the group that it is in, here or in a wrapped optimizer."""
+        every = [group for part in reversed(self.parts) for group in getattr(part, "param_groups", ())]
+        return {parameter: group for group in every for parameter in group["params"]}
+
     def _split_groups(self, changes: Mapping[Any, Change], rate: float) -> None:
         """Divide its groups where their parameters differ. Done afterwards, this needs nothing of its constructor."""
         unchanged, pieces = Change(1.0, None), dict[int, list[dict[str, Any]]]()

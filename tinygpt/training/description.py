@@ -9,7 +9,7 @@ from tinygpt.models.registry import PASSES, layers, non_embedding_parameters, tr
 from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.run import Settings
 from tinygpt.training.checks import check_model
-from tinygpt.training.own_code import check_schedule
+from tinygpt.training.own_code import check_schedule, own_groups
 from tinygpt.training.schedules import run_length
 
 
@@ -55,11 +55,16 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
 def _updates(settings: Settings, vocabulary: int) -> list[dict[str, Any]]:
     """For each trained parameter: its role, and the rule, peak rate and weight decay that it gets."""
     optimizer, rows = settings.optimizer, []
+    own = own_groups(settings, vocabulary) if optimizer.is_own else None
     for name, (role, axes) in trained_parameters(settings.model, vocabulary, settings.context).items():
         given = optimizer.treatment(name, axes, role == "matrix")
         rule = "adamw" if optimizer.kind == "muon" and not given.uses_muon else optimizer.kind
-        rate = float(f"{given.rate * optimizer.learning_rate:.12g}")
-        decay = optimizer.group_of(name).weight_decay if optimizer.is_own else given.weight_decay
+        rate = given.rate * optimizer.learning_rate
+        decay: float | None = given.weight_decay
+        if own is not None:  # It may give each parameter a rate of its own, or none.
+            rule, group = ("none", {"lr": 0.0}) if (its := own[name]) is None else (rule, its)
+            rate, decay = group.get("lr", rate), group.get("weight_decay")
+        rate = float(f"{rate:.12g}")
         rows.append({"name": name, "role": role, "optimizer": rule, "learning_rate": rate, "weight_decay": decay})
     return rows
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -37,6 +38,7 @@ _log = logging.getLogger(__name__)
 _CHECKED_WINDOWS = 4
 _CHECKED_UPDATES = 100_000
 _TRIED_RATE = 0.125
+_Groups = dict[str, dict[str, float] | None]
 
 
 def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
@@ -106,6 +108,12 @@ def check_schedule(settings: Settings, span: int) -> None:
 @cache
 def _checked_schedule(schedule: str, code: str | None, span: int) -> None:
     try_out({schedule: code}, _check_schedule, schedule, code, span)
+
+
+def own_groups(settings: Settings, vocabulary: int) -> _Groups:
+    """The `lr` and `weight_decay` that a user's optimizer starts with, by parameter. None for one that it lacks."""
+    on_cpu = settings.model_copy(update={"engine": "torch", "device": "cpu"})
+    return cast(_Groups, try_out(settings.code_by_kind(), _own_groups, on_cpu, vocabulary))
 
 
 def identified(
@@ -198,6 +206,9 @@ def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None)
     if settings.own_code().keys() != {"schedule"}:
         warnings += _try_updates(settings, vocabulary, tokens)
     follows_rate = not optimizer.is_own or _follows_rate(settings, vocabulary, tokens)
+    if optimizer.is_own and (left := [name for name, it in _own_groups(settings, vocabulary).items() if it is None]):
+        names = f"{', '.join(left[:3])}{' and others' if left[3:] else ''}"
+        warnings.append(f"{optimizer.kind} leaves {names} out of its param_groups, and so untrained")
     if optimizer.groups:
         _check_groups_count(settings, vocabulary, tokens)
     snapshots = [allowed_snapshot(code) for code in settings.own_code().values()]
@@ -210,6 +221,18 @@ def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None)
         why_not = obstacle(settings.model_copy(update={"training": training}), vocabulary)
     sizes = sizes_of(model.factory, vocabulary, settings.context) if model.is_own else None
     return _Findings(warnings, inputs, follows_rate, why_not, sizes)
+
+
+def _own_groups(settings: Settings, vocabulary: int) -> _Groups:
+    from tinygpt.engines.pytorch.engine import TorchEngine
+
+    groups = TorchEngine(settings, vocabulary, 0, lambda: None).own_groups()
+    return {
+        name: None
+        if group is None
+        else {key: float(it) for key in ("lr", "weight_decay") if isinstance(it := group.get(key), Real)}
+        for name, group in groups.items()
+    }
 
 
 def _check_schedule(schedule: str, code: str | None, span: int) -> None:

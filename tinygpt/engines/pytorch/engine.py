@@ -65,6 +65,11 @@ class TorchEngine:
             torch.compiler.reset()  # It compiles a function for only eight shapes, and earlier runs would count.
             self._objective = torch.compile(self._batch_objective, dynamic=False)
 
+    def own_groups(self) -> dict[str, dict[str, object] | None]:
+        """The group of a user's optimizer that each parameter is in, if any."""
+        groups = self._optimizer.groups() if isinstance(self._optimizer, WrappedOptimizer) else {}
+        return {name: groups.get(parameter) for name, parameter in self._trained.items()}
+
     def _start_optimizer(self) -> None:
         settings, parts = self._settings, []
         self._optimizer: Optimizer | WrappedOptimizer
