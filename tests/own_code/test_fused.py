@@ -28,24 +28,26 @@ PARTS = """\
     def smoothed(logits, targets):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), label_smoothing=0.2)
     class Replacing(torch.optim.SGD):
-        "Assigns new tensors, keeps a gradient without copying it, and needs both contiguous."
+        "Assigns new tensors, keeps a gradient and a weight without copying them, and needs both contiguous."
         def step(self):
             for weight in self.param_groups[0]["params"]:
                 last, self.state[weight]["last"] = self.state[weight].get("last", 0), weight.grad.view(-1)
                 moved = weight.data.view(-1) - self.param_groups[0]["lr"] * (weight.grad.view(-1) + last)
-                weight.data = moved.view_as(weight)
+                moved += 0.5 * (weight.data - self.state[weight].get("before", weight.data)).view(-1)
+                self.state[weight]["before"], weight.data = weight.data, moved.view_as(weight)
     class Hooking(torch.optim.SGD):
         def __init__(self, model, lr):
             super().__init__(model.parameters(), lr)
             model.head.register_forward_hook(lambda *_: None)
-    class Annealing(torch.optim.SGD):
-        def __init__(self, model, lr, after=0):
+    class Meddling(torch.optim.SGD):
+        def __init__(self, model, lr, change, after=0):
             super().__init__(model.parameters(), lr)
-            self.model, self.left = [model], after
+            self.model, self.change, self.left = [model], change, after
         def step(self):
             super().step()
             self.left -= 1
-            self.model[0].heat *= 0.9 if self.left < 0 else 1
+            if self.left < 0:
+                exec(self.change, {"model": self.model[0], "names": self.model[0].forward.__globals__})
     """
 TRANSFORMERS = """\
     import transformers
@@ -143,6 +145,11 @@ ROUNDING = f"type('Rounding', (torch.autograd.Function,), {PASSES})"
         ("self.last = 0", "x, self.last = x + self.last, x.detach().mean()", FORWARD_LINE, "another loss"),
         ("pass", "import random; x = x * (random.random() < 0.999)", FORWARD_LINE, "Python's or NumPy's random"),
         ("pass", "import numpy; x = x * (numpy.random.rand(312).min() < 1)", FORWARD_LINE, "NumPy's random"),
+        ("pass", "import numpy; x = x * (numpy.random.default_rng().random() < 1)", FORWARD_LINE, "NumPy's random"),
+        ("self.n = (i for i in range(999))", "x = x * (next(self.n) < 99)", FORWARD_LINE, "changes self.n"),
+        ("Net.forward.n = 0", "Net.forward.n += 1", FORWARD_LINE, "changes Net.forward"),
+        ("pass", "self.head.bias.data = self.head.bias.data.clamp(-9, 9)", BODY_LINE, "assigns to a tensor's `data`"),
+        ("self.is_new = True", "self.is_new = self.is_new and x.sum().item() > 1e9", BODY_LINE, "reads a tensor's"),
         ("pass", "x = x * (2 if len(x) > 3 else 1)", FORWARD_LINE, "another loss"),
         ("pass", "self.head.weight.data.clamp_(-9, 9)", BODY_LINE, "changes a weight or a buffer in place"),
         (
@@ -165,14 +172,50 @@ def test_values_that_are_only_kept_to_be_looked_at_stop_only_a_users_optimizer(w
     assert "changes self.seen" in obstacle(settings_of("precision=float32 optimizer.kind=torch.optim:SGD"), 20)
 
 
-def test_an_optimizer_that_watches_or_changes_the_model_is_found_out(write, settings_of):
-    write(init="self.heat = 1.0", body="x = x * self.heat"), write("parts.py", PARTS)
+def test_an_optimizer_that_watches_the_model_is_found_out(write, settings_of):
+    write(), write("parts.py", PARTS)
     assert "has hooks" in obstacle(settings_of("precision=float32 optimizer.kind=parts.py:Hooking"), 20)
-    assert "changes self.heat" in obstacle(settings_of("precision=float32 optimizer.kind=parts.py:Annealing"), 20)
-    late = make_engine(settings_of("engine=fused optimizer.kind=parts.py:Annealing optimizer.options.after=3"), 20, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ("model.heat*=0.9", "self.heat"),
+        ("model.head.bias.add_(1)", "self.head.bias"),
+        ("model.head.bias.requires_grad_()", "self.head.bias"),
+        ("model.head.weight.requires_grad_(False)", "self.head.weight"),
+        ("names.update(HEAT=2)", "HEAT"),
+    ],
+)
+def test_an_optimizer_that_changes_the_model_is_found_out_early_or_late(write, settings_of, change, name):
+    write(init="self.heat = 1.0; self.head.bias.requires_grad_(False)", body="x = x * self.heat")
+    write("parts.py", PARTS)
+    meddling = f"precision=float32 optimizer.kind=parts.py:Meddling optimizer.options.change={change}"
+    late = make_engine(settings_of(f"{meddling} engine=fused optimizer.options.after=3"), 20, 0)
     late.advance(TOKENS, np.full(4, 0.01))
-    with pytest.raises(TinyGPTError, match=r"changed the model's self\.heat.*engine=torch"):
-        late.loss(TOKENS, np.arange(2))
+    with pytest.raises(TinyGPTError, match=f"changed {name}.*engine=torch"):
+        late.state()
+    if "HEAT" not in change:  # It has been set by now.
+        assert f"changes {name}" in obstacle(settings_of(meddling), 20)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = x + F.one_hot(rare * 6, 6)",
+        "x = x + self.token(-rare)",
+        "x = x + self.token.weight.view(4, 5, 6)[tokens % 3, rare * 5]",
+        "x = x + x.gather(2, rare[..., None] * 6)",
+        "x = x.scatter(2, -rare[..., None], 0.0)",
+    ],
+)
+def test_an_index_that_is_out_of_range_on_rare_tokens_is_an_error(write, settings_of, body):
+    write(body=f"rare = (tokens.eq(7).cumsum(1) > 5).long(); {body}")
+    engine = make_engine(settings_of("precision=float32 engine=fused"), 20, 0)
+    assert np.isfinite(engine.advance(TOKENS, np.full(1, 0.01)).losses).all()
+    for work, argument in ((engine.loss, np.arange(2)), (engine.advance, np.full(2, 0.01))):
+        with pytest.raises(TinyGPTError, match=f"idea.py, line {BODY_LINE}: "):
+            work(np.full(99, 7), argument)
 
 
 def test_a_wrong_rule_behind_a_layer_that_starts_at_zero_is_found(write, settings_of, monkeypatch):

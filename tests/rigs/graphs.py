@@ -211,6 +211,17 @@ def cross_entropies(m, x):
     return m.penalty(x, plain + weighted + soft / targets.numel() + picked.square().mean())
 
 
+def infinities(m, x):
+    masked = x.masked_fill((m.tokens < 4)[..., None], -math.inf)
+    pooled = masked.logsumexp(-1, True).exp() / m.D + torch.logaddexp(masked, masked.flip(-1)).exp()
+    return (pooled + masked.logcumsumexp(1).exp() / m.T) / 9
+
+
+WITH_KINKS = [
+    *(torch.abs, F.relu, F.elu, F.selu, F.celu, F.leaky_relu, F.hardswish, F.hardtanh, F.hardsigmoid, F.relu6),
+    *(F.softsign, F.logsigmoid, lambda x: F.softshrink(x, 1), lambda x: F.hardshrink(x, 1), lambda x: x.clamp(-1, 2)),
+    *(lambda x: F.threshold(x, 1, 0.5), lambda x: F.huber_loss(x, x * 0, "none"), lambda x: x.maximum(-x)),
+]
 FUNCTIONS = [
     *(torch.exp, torch.expm1, torch.exp2, torch.tanh, torch.sigmoid, torch.erf, torch.sin, torch.cos, torch.sinh),
     *(torch.abs, torch.square, torch.neg, F.gelu, F.silu, F.relu, F.softplus, F.elu, F.selu, F.celu, F.mish),
@@ -220,6 +231,8 @@ OF_POSITIVES = [torch.log, torch.log1p, torch.log2, torch.sqrt, torch.rsqrt, tor
 
 PIECES = {
     "functions": lambda m, x: sum(f(x) * m.w() for f in FUNCTIONS) / 9,
+    "kinks": lambda m, x: sum(f(x - x.detach() + x.detach().mul(3).round()) * m.w() for f in WITH_KINKS) / 9,
+    "infinities": infinities,
     "of positives": lambda m, x: sum(f(x.square() + 0.3) * m.w() for f in OF_POSITIVES),
     "powers": lambda m, x: (
         x**3 / 9 + 2**x + x.relu() ** (1 + m.w(m.D).abs()) + (1 - x) / (x * x + 1) + torch.lerp(x, -x, m.w(1))

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -126,7 +126,9 @@ class Attributes:
         class Pickler(pickle.Pickler):
             def persistent_id(_, it: Any) -> Any:
                 if isinstance(it, FunctionType) and definition(it):
-                    return [id(it), *(cell.cell_contents for cell in it.__closure__ or ())]
+                    return [id(it), vars(it), it.__defaults__, *(cell.cell_contents for cell in it.__closure__ or ())]
+                if isinstance(it, GeneratorType):
+                    return [id(it), dict(inspect.getgeneratorlocals(it))]
                 is_compilers = type(it).__module__.startswith("torch._dynamo")
                 if (
                     is_compilers

@@ -204,4 +204,5 @@ def softmax(x: Symbol, axis: int) -> Symbol:
 
 def log_sum_exp(x: Symbol, axes: Sequence[int]) -> Symbol:
     largest = total(x, axes, Op.MAX)
+    largest = where(equal(absolute(largest), math.inf), 0.0, largest)
     return add(log(total(exp(subtract(x, largest)), axes)), largest)

@@ -33,23 +33,30 @@ def obstacle(settings: Settings, vocabulary: int) -> str | None:
         hooks, where = count_forward_hooks(model.plain), definition(model.plain.forward) or where
         loss = loaded(training.loss, training.loss_code) if training.loss else None
         check_state(model, loss, may_keep_values=not settings.optimizer.is_own)
-        engine = _engine(settings, model, 0, lambda: None)
+        model = portable_model(settings, vocabulary, 0)  # A run traces one that has never been called.
+        engine = _engine(settings, model, 0, lambda: None, also_unshaken=True)
         engine.ranges(tokens[None, : settings.context])
         check_hooks(model.plain, hooks)
         changes = Changes(model.plain)
-        engine.advance(tokens, np.full(2, settings.optimizer.learning_rate))
-        if name := next(iter(changes), None):
-            raise Untraceable(f"has an optimizer that changes {name}, which a trace would freeze")
+        for _ in range(3 if settings.optimizer.is_own else 1):
+            engine.advance(tokens, np.full(1, settings.optimizer.learning_rate))
+            if name := next(iter(changes), None):
+                raise Untraceable(f"has an optimizer that changes {name}, which a trace would freeze")
     except Exception as error:  # The same code has just run on PyTorch, so the fault is the tracer's.
         return _sentence(error, where)
     return None
 
 
-def _engine(settings: Settings, model: LanguageModel, seed: int, heartbeat: Heartbeat) -> Engine:
+def _engine(
+    settings: Settings, model: LanguageModel, seed: int, heartbeat: Heartbeat, *, also_unshaken: bool = False
+) -> Engine:
     with torch.compiler.set_stance("force_eager"):  # The model may use torch.compile.
-        compare(kernel := TracedEngine(settings, model, seed))
+        engine = OwnOptimizerEngine(settings, model, seed) if settings.optimizer.is_own else None
+        compare(kernel := engine.kernel if engine else TracedEngine(settings, model, seed))
+        if also_unshaken:
+            compare(kernel, shakes=False)
     kernel.heartbeat = heartbeat
-    return OwnOptimizerEngine(settings, kernel, seed, heartbeat) if settings.optimizer.is_own else kernel
+    return engine or kernel
 
 
 def _sentence(error: Exception, where: str) -> str:

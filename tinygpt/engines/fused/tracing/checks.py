@@ -1,8 +1,8 @@
 """The checks that keep a wrong program from training: for Python state that a trace freezes, and against PyTorch."""
 
-import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -38,12 +38,9 @@ def check_state(model: LanguageModel, loss: Loss | None, *, may_keep_values: boo
     """
     windows = torch.randint(model.vocabulary, (2, 2, model.context + 1), generator=torch.Generator())
 
-    def call(batch: Tensor) -> None:
-        with seeded(0):
-            before = _other_generators()
+    def call(batch: Tensor, watch: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        with seeded(0), watch():
             model.objective(batch[:, :-1].clone(), batch[:, 1:], loss)
-            if before != _other_generators():
-                raise Untraceable("draws from Python's or NumPy's random numbers, which a trace would freeze")
 
     for is_training in (True, False):
         model.train(is_training)
@@ -51,14 +48,32 @@ def check_state(model: LanguageModel, loss: Loss | None, *, may_keep_values: boo
         if may_keep_values:  # The next call then keeps the same values again.
             call(windows[1])
         changes = Changes(model.plain)
-        call(windows[1])
+        call(windows[1], _refusing_other_generators)
         if name := next(iter(changes), None):
             raise Untraceable(f"changes {name} as it runs, which a trace would freeze")
 
 
-def _other_generators() -> tuple[Any, ...]:
+@contextmanager
+def _refusing_other_generators() -> Iterator[None]:
+    """NumPy's draws show in its state, and a fresh generator of NumPy's takes its seed from `os.urandom`."""
+    draws, before, outer = [], _numpy_state(), sys.getprofile()
+
+    def watch(_: object, event: str, function: Any) -> None:
+        if event == "c_call" and function.__name__ in ("random", "getrandbits", "urandom"):
+            draws.append(function)
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(outer)
+    if draws or _numpy_state() != before:
+        raise Untraceable("draws from Python's or NumPy's random numbers, which a trace would freeze")
+
+
+def _numpy_state() -> tuple[int, bytes]:
     state = np.random.get_state(legacy=False)["state"]
-    return random.getstate(), state["pos"], state["key"].tobytes()
+    return state["pos"], state["key"].tobytes()
 
 
 def check_hooks(module: nn.Module, forward_hooks: int) -> None:
@@ -74,23 +89,33 @@ def count_forward_hooks(module: nn.Module) -> int:
 
 
 class Changes:
-    """The names of a module's attributes and buffers that have changed since this was made."""
+    """The names of what has changed, since this was made, of all that a trace takes for constant."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._attributes = module, Attributes(module)
-        self._buffers = {name: it.clone() for name, it in module.named_buffers()}
+        self._constants = {name: it.clone() for name, it in self._constants_now().items()}
+
+    def _constants_now(self) -> dict[str, Tensor]:
+        frozen = {name: it for name, it in self._module.named_parameters() if not it.requires_grad}
+        return dict(self._module.named_buffers()) | frozen
 
     def __iter__(self) -> Iterator[str]:
         yield from self._attributes.changed()
-        for name, it in self._module.named_buffers():
-            if name not in self._buffers or not torch.equal(it.nan_to_num(), self._buffers[name].nan_to_num()):
+        before, now = self._constants, self._constants_now()
+        for name in before | now:
+            if (
+                name not in before
+                or name not in now
+                or not torch.equal(before[name].nan_to_num(), now[name].nan_to_num())
+            ):
                 yield f"self.{name}"
 
 
-def compare(engine: TracedEngine) -> None:
+def compare(engine: TracedEngine, *, shakes: bool = True) -> None:
     """Raise Untraceable unless the programs' losses, metrics and gradients are PyTorch's, in both modes.
 
-    Layers that start at zero would hide errors, so the weights are changed at random meanwhile.
+    Layers that start at zero would hide errors, so it `shakes` the weights meanwhile. Unshaken, they show the
+    slopes at kinks such as ReLU's, and how ties are broken.
     """
     model, context = engine.model, engine.model.context
     # A whole batch shows any use of its size in Python. Where that would take seconds, take fewer windows.
@@ -98,7 +123,7 @@ def compare(engine: TracedEngine) -> None:
     count = engine.batch_size if engine.sees_whole_batches else min(engine.batch_size, affordable)
     with seeded(0):
         windows = torch.randint(model.vocabulary, (count, context + 1))
-        with _changed(engine.trained, _shaken), engine.without_dropout():
+        with _changed(engine.trained, _shaken if shakes else torch.clone), engine.without_dropout():
             engine.take_module_weights()
             ours = _of_kernel(engine, windows.flatten().numpy(), np.arange(count) * (context + 1))
             difference = _difference(ours, lambda: _of_pytorch(engine, windows), engine.trained)

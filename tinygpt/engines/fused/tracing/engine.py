@@ -4,17 +4,18 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from tinygpt.checkpoints.checkpoint import Arrays
 from tinygpt.data.windows import Starts
 from tinygpt.engines.fused.float32.arena import fill
-from tinygpt.engines.fused.float32.engine import Job, KernelEngine
+from tinygpt.engines.fused.float32.engine import Job, KernelEngine, Worker
 from tinygpt.engines.fused.float32.grouping import Grouping, round_up
-from tinygpt.engines.fused.float32.layout import DIFFERENTIATE, LANES, MEASURE, TRAIN
+from tinygpt.engines.fused.float32.layout import DIFFERENTIATE, EVALUATE, LANES, MEASURE, TRAIN
 from tinygpt.engines.fused.float32.parameters import Parameters, Stored
 from tinygpt.engines.fused.program import layout
 from tinygpt.engines.fused.program.graph import Untraceable
@@ -25,7 +26,8 @@ from tinygpt.engines.interface import Tokens
 from tinygpt.engines.pytorch.optimizers import muon_matrices
 from tinygpt.models.build import build_model
 from tinygpt.models.interface import LanguageModel
-from tinygpt.own_code.building import loaded
+from tinygpt.own_code.building import loaded, seeded
+from tinygpt.own_code.loading import located_errors
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
 
@@ -51,6 +53,7 @@ class TracedEngine(KernelEngine):
         self.own_loss = loaded(training.loss, training.loss_code) if training.loss else None
         self.trained = {name: it for name, it in model.plain.named_parameters() if it.requires_grad and it.numel()}
         self._parameters = Parameters(self._stored())
+        self._weights = [torch.from_numpy(self._parameters.tensors("value")[name]) for name in self.trained]
         self.take_module_weights()
         self._grouping = Grouping(
             round_up(settings.context, LANES), training.batch_size, sum(it.numel() for it in self.trained.values())
@@ -118,13 +121,29 @@ class TracedEngine(KernelEngine):
             self._run(MEASURE, self._windows(tokens, batch), losses=found[-1])
         return dict(zip(names, (np.cumsum(found, axis=0)[-1, 1:] / len(found)).tolist(), strict=True))
 
-    def take_module_weights(self) -> None:
-        for name, view in self._parameters.tensors("value").items():
-            view[...] = self.trained[name].detach().numpy()
+    def _run(
+        self, mode: int, windows: Tokens, batch_sizes: NDArray[np.int64] | None = None, **fields: Any
+    ) -> list[Worker]:
+        workers = super()._run(mode, windows, batch_sizes, **fields)
+        if mode == EVALUATE:
+            self._replay(windows[np.isnan(fields["results"]).any(1)], is_training=False)
+        elif mode in (TRAIN, DIFFERENTIATE):
+            are_nan = np.isnan(fields["losses"][0]).repeat(len(windows) if batch_sizes is None else batch_sizes)
+            self._replay(windows[are_nan], is_training=True)
+        return workers
 
-    def weight_tensors(self) -> dict[str, Tensor]:
-        """Views of the kernel's weights."""
-        return {name: torch.from_numpy(view) for name, view in self._parameters.tensors("value").items()}
+    def _replay(self, windows: Tokens, *, is_training: bool) -> None:
+        """An index that is out of range gives NaN in the kernel. That is no divergence, so let PyTorch raise it."""
+        if not len(windows):
+            return
+        batch = torch.tensor(windows[: self.batch_size].astype(np.int64))
+        with torch.no_grad(), seeded(0), located_errors():
+            torch._foreach_copy_(list(self.trained.values()), self._weights)
+            self.model.train(is_training).objective(batch[:, :-1].clone(), batch[:, 1:], self.own_loss)
+
+    @torch.no_grad()
+    def take_module_weights(self) -> None:
+        torch._foreach_copy_(self._weights, list(self.trained.values()))
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:

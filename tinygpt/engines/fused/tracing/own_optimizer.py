@@ -1,4 +1,8 @@
-"""A user's own optimizer on the fused engine: the kernel gives the gradients, and `step()` updates its weights."""
+"""A user's own optimizer on the fused engine: the kernel gives the gradients, and `step()` updates the weights.
+
+It updates the module's, which the kernel copies before each call. An optimizer may keep a parameter's `data` and assign
+another tensor to it, so memory that both shared could not be written without changing what it had kept.
+"""
 
 import numpy as np
 import torch
@@ -7,8 +11,9 @@ from torch import Tensor
 from tinygpt.data.windows import Starts
 from tinygpt.engines.fused.tracing.checks import Changes
 from tinygpt.engines.fused.tracing.engine import TracedEngine
-from tinygpt.engines.interface import Floats, Heartbeat, Ranges, Tokens
+from tinygpt.engines.interface import Floats, Ranges, Tokens
 from tinygpt.engines.pytorch.engine import TorchEngine
+from tinygpt.models.interface import LanguageModel
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import TinyGPTError
 
@@ -16,38 +21,36 @@ from tinygpt.system.errors import TinyGPTError
 class OwnOptimizerEngine(TorchEngine):
     """The torch engine runs the optimizer and keeps the state. All else goes to the kernel."""
 
-    def __init__(self, settings: Settings, kernel: TracedEngine, seed: int, heartbeat: Heartbeat) -> None:
-        self._kernel, self._views = kernel, kernel.weight_tensors()
-        self._reached, self._changes = kernel.with_gradients, Changes(kernel.model.plain)
-        self._share_memory()
-        super().__init__(settings, kernel.model.vocabulary, seed, heartbeat, kernel.model)
-
-    def _share_memory(self) -> None:
-        """An optimizer may have assigned other tensors to the parameters' `data`."""
-        for name, view in self._views.items():
-            if (parameter := self._kernel.trained[name]).data_ptr() != view.data_ptr():
-                parameter.data = view.copy_(parameter.data)
+    def __init__(self, settings: Settings, model: LanguageModel, seed: int) -> None:
+        super().__init__(settings, model.vocabulary, seed, lambda: None, model)  # The optimizer may adapt the model.
+        self.kernel = TracedEngine(settings, model, seed)
+        self._reached = {name: self.kernel.trained[name] for name in self.kernel.with_gradients}
+        self._changes: Changes | None = None
+        """Since the first of the updates that have not been checked."""
 
     def _differentiate(self, windows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        self._share_memory()
+        self.kernel.take_module_weights()
+        self._changes = self._changes or Changes(self.model.plain)
         starts = np.arange(len(windows)) * windows.shape[1]
-        figures, gradients = self._kernel.gradients(windows.numpy().ravel(), starts, self._updates)
-        for name in self._reached:
-            self._trained[name].grad = torch.from_numpy(gradients[name])
+        figures, gradients = self.kernel.gradients(windows.numpy().ravel(), starts, self._updates)
+        for name, parameter in self._reached.items():
+            parameter.grad = torch.from_numpy(gradients[name])
         loss, *metrics = torch.from_numpy(figures)
-        return loss, dict(zip(self._kernel.metric_names, metrics, strict=True))
+        return loss, dict(zip(self.kernel.metric_names, metrics, strict=True))
+
+    def _stop_training(self) -> None:
+        super()._stop_training()
+        if name := next(iter(self._changes or ()), None):
+            raise TinyGPTError(f"the optimizer changed {name}, which the model's trace had frozen. Set engine=torch.")
+        self._changes = None
 
     def _scorer(self) -> TracedEngine:
         self._stop_training()
-        self._share_memory()
-        if name := next((it for it in self._changes if it.startswith("self.")), None):
-            raise TinyGPTError(
-                f"the optimizer changed the model's {name}, which its trace had frozen. Set engine=torch."
-            )
-        return self._kernel
+        self.kernel.take_module_weights()
+        return self.kernel
 
     def use_threads(self, count: int) -> None:
-        self._kernel.use_threads(count)
+        self.kernel.use_threads(count)
 
     def loss(self, tokens: Tokens, starts: Starts) -> float:
         return self._scorer().loss(tokens, starts)
@@ -65,5 +68,4 @@ class OwnOptimizerEngine(TorchEngine):
         return self._scorer().ranges(inputs)
 
     def _weights_were_loaded(self) -> None:
-        self._kernel.weights_were_loaded()
-        self._changes = Changes(self.model.plain)
+        self.kernel.weights_were_loaded()

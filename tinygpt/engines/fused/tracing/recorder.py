@@ -190,6 +190,8 @@ class _PythonReads(TorchFunctionMode):
         reads, hooks = name in ("tolist", "numpy", "__array__", "__dlpack__"), name in ("register_hook", "retain_grad")
         if (reads or hooks) and not self._recorder.tensors.is_constant(arguments[0]):
             raise self._recorder.refuse(Untraceable(_READS_A_VALUE if reads else "hooks a gradient"))
+        if function == Tensor.data.__set__ and not self._recorder.tensors.are_constant(arguments):  # type: ignore[attr-defined]
+            raise self._recorder.refuse(Untraceable("assigns to a tensor's `data`"))
         return function(*arguments, **(keywords or {}))
 
 

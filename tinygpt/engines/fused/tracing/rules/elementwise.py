@@ -73,6 +73,11 @@ def _clamp(x: Symbol, min: Number | None = None, max: Number | None = None) -> S
     return x if max is None else where(less(max, x), max, x)
 
 
+def _hardtanh(x: Symbol, low: float = -1, high: float = 1) -> Symbol:
+    """Unlike a clamp, it has no slope at its bounds."""
+    return where(less(low, x), where(less(x, high), x, high), detach(_clamp(x, low)))
+
+
 def power(x: Number, exponent: Number) -> Symbol:
     if not isinstance(x, Symbol):
         return exp(multiply(exponent, math.log(x)))
@@ -90,7 +95,8 @@ def power(x: Number, exponent: Number) -> Symbol:
 
 
 def log_add_exp(a: Number, b: Number) -> Symbol:
-    return add(maximum(a, b), log1p(exp(negate(absolute(subtract(a, b))))))
+    gap = where(equal(a, b), 0.0, absolute(subtract(a, b)))  # Both may be −∞.
+    return add(maximum(a, b), log1p(exp(negate(gap))))
 
 
 def _softplus(x: Symbol, beta: float = 1, threshold: float = 20) -> Symbol:
@@ -126,6 +132,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "log_sigmoid": lambda x: negate(log_add_exp(negate(x), 0.0)),
     "elu": _elu,
     "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: divide(_hardtanh(add(x, 3.0), 0, 6), 6.0),
+    "hardswish": lambda x: divide(multiply(x, _hardtanh(add(x, 3.0), 0, 6)), 6.0),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, bound: _clamp(x, max=bound),

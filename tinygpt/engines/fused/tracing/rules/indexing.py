@@ -52,7 +52,7 @@ def _index_first_axes(x: Symbol, given: list[Symbol]) -> Symbol:
     if not x.is_activation and any(it.is_activation for it in given):  # x is a table, with a row for each combination.
         row = given[0]
         for it, length in zip(given[1:], x.shape[1:], strict=False):
-            row = add(multiply(row, length), _from_start(it, length))
+            row = add(multiply(row, length), _checked(it := _from_start(it, length), it, length))
         table = x.reshape((math.prod(x.shape[: len(given)]), math.prod(rest)))
         return lookup(table, row).reshape((*shape, *rest))
     # Take every entry that the one unknown index could name, and then select among them.
@@ -61,7 +61,12 @@ def _index_first_axes(x: Symbol, given: list[Symbol]) -> Symbol:
     widened = [np.arange(length) if it is None else it[..., None] for it in known]
     every = x.moved((*shape, length, *rest), lambda array: _fancy(array, widened, len(shape) + 1))
     index = _from_start(given[unknown], length).expand(shape).reshape((*shape, 1, *[1] * len(rest)))
-    return select(every, len(shape), index).reshape((*shape, *rest))
+    return _checked(select(every, len(shape), index), index, length).reshape((*shape, *rest))
+
+
+def _checked(x: Symbol, index: Symbol, length: int) -> Symbol:
+    """NaN where the index is out of range, as in the kernel's look-up. The engine then has PyTorch raise the error."""
+    return where(multiply(less(-1.0, index), less(index, length)), x, math.nan)
 
 
 def _from_start(index: Symbol, length: int) -> Symbol:
@@ -78,28 +83,30 @@ def _fancy(array: Any, known: Sequence[Any], axes: int) -> Any:
 def _embedding(table: Symbol, index: Symbol, padding: int = -1, by_frequency: bool = False, *_: Any) -> Symbol:
     if by_frequency:
         raise Untraceable("uses scale_grad_by_freq")
-    found = indexed(table, [index])
+    found = indexed(table, [_checked(index, index, table.shape[0]) if index.is_activation else index])
     return found if padding < 0 else where(equal(index.unsqueeze(-1), padding), detach(found), found)
 
 
 def _gather(x: Symbol, dim: int, index: Symbol, sparse_grad: bool = False) -> Symbol:
     if (known := _known(index)) is not None:
         return x.moved(index.shape, lambda it: np.take_along_axis(np.broadcast_to(it, x.shape), known, dim))
-    return joined([select(x, dim, index.take(dim, [k])) for k in range(index.shape[dim])], dim)
+    found = joined([select(x, dim, index.take(dim, [k])) for k in range(index.shape[dim])], dim)
+    return _checked(found, index, x.shape[dim])
 
 
 def _scatter(adds: bool, x: Symbol, dim: int, index: Symbol, source: Number) -> Symbol:
     for k in range(index.shape[dim]):
-        is_here = equal(index.take(dim, [k]), indices(x, dim))
+        is_here = equal(place := index.take(dim, [k]), indices(x, dim))
         value = source.take(dim, [k]) if isinstance(source, Symbol) else source
-        x = add(x, where(is_here, value, 0.0)) if adds else where(is_here, value, x)
+        x = _checked(add(x, where(is_here, value, 0.0)) if adds else where(is_here, value, x), place, x.shape[dim])
     return x
 
 
 def one_hot(index: Symbol, classes: int = -1) -> Symbol:
     if classes <= 0:
         raise Untraceable(VARIABLE_SHAPE)
-    return equal(index.unsqueeze(-1), constant(index.graph, np.arange(classes)))
+    index = index.unsqueeze(-1)
+    return _checked(equal(index, constant(index.graph, np.arange(classes))), index, classes)
 
 
 RULES: dict[str, Callable[..., Any]] = {
