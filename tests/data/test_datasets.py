@@ -211,3 +211,15 @@ def test_characters_that_a_tokenizer_leaves_out_are_noticed(prepare, tmp_path, c
     assert "no token for 2% of it ('é')" in caplog.text
     with pytest.raises(InputError, match="'é' is not in the model's vocabulary"):
         dataset.tokenizer.encode("abé")
+
+
+@pytest.mark.parametrize("stripes", [1, 4])
+def test_bpe_is_fitted_to_the_training_split_alone_and_loses_nothing(prepare, stripes):
+    data = {"tokenizer": "bpe", "split": "interleaved", "stripes": stripes, "training_share": 0.5, "encoding": "utf-8"}
+    training = "the cat\0 " * 100
+    datasets = {it: prepare(((training + it) * stripes).encode(), **data) for it in ("zq " * 300, "天下\n\0 " * 100)}
+    assert len({it.tokenizer.to_json() for it in datasets.values()}) == 1
+    for held_out, it in datasets.items():
+        assert it.tokenizer.decode(it.tokens.tolist()) == training * stripes + held_out * stripes
+        assert len(it.training) < 400 * stripes
+        assert (it.stretch_tokens, it.stretch_bytes) == (len(it.validation), 900 * stripes)

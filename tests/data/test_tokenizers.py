@@ -1,14 +1,15 @@
+import hashlib
 import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from tinygpt.data.fitting import fit, load_tokenizer_file
-from tinygpt.data.tokenizing import wordpiece
+from tinygpt.data.tokenizing import subwords
 from tinygpt.data.tokenizing.tokenizers import ByteTokenizer, CharacterTokenizer, tokenizer_from_json
 from tinygpt.settings.data import DataSettings
 from tinygpt.system.errors import InputError
@@ -17,7 +18,8 @@ TEXT = "Once upon a time, Lily's café opened. The cats came; they liked it!\n"
 
 
 def fitted(kind, text=TEXT, **more):
-    return fit(np.frombuffer(text.encode(), np.uint8), DataSettings(tokenizer=kind, **more))
+    source = np.frombuffer(text.encode(), np.uint8)
+    return fit(source, [(0, len(source))], DataSettings(tokenizer=kind, **more))
 
 
 @pytest.fixture(scope="module", params=["bytes", "seen-bytes", "characters", "wordpiece"])
@@ -68,7 +70,7 @@ def test_wordpiece_says_when_the_alphabet_alone_is_too_large():
 JSON = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner), max_leaves=5)
 
 
-@given(st.sampled_from(["bytes", "seen-bytes", "characters", "wordpiece", "file", "other"]), JSON, JSON)
+@given(st.sampled_from(["bytes", "seen-bytes", "characters", "bpe", "wordpiece", "file", "other"]), JSON, JSON)
 def test_any_description_gives_a_tokenizer_or_an_input_error(kind, definition, version):
     try:
         tokenizer = tokenizer_from_json(json.dumps({"version": version, "kind": kind, "definition": definition}))
@@ -78,21 +80,57 @@ def test_any_description_gives_a_tokenizer_or_an_input_error(kind, definition, v
     assert tokenizer.decode([0])
 
 
-def test_wordpiece_is_refused_where_memory_would_run_out_and_a_sample_fits(monkeypatch):
+@pytest.mark.parametrize("kind", ["bpe", "wordpiece"])
+def test_fitting_is_refused_where_memory_would_run_out_and_a_sample_fits(monkeypatch, kind):
     chance = np.random.default_rng(0)
     unspaced = "。".join("".join(map(chr, row)) for row in chance.integers(0x4E00, 0x4E40, (8000, 10)))
-    monkeypatch.setattr(wordpiece, "available_memory", lambda: 12 * 2**20)
+    monkeypatch.setattr(subwords, "available_memory", lambda: 12 * 2**20)
     with pytest.raises(InputError, match=r"more than the 12 MiB.*data.fit_bytes=100000"):
-        fitted("wordpiece", unspaced + "z", vocabulary=200)
-    assert fitted("wordpiece", unspaced + "z", vocabulary=200, fit_bytes=100_000).encode("z")
-    assert fitted("wordpiece", TEXT * 4000, vocabulary=60).vocabulary == 60  # As large, but its words repeat.
+        fitted(kind, unspaced + "z", vocabulary=300)
+    assert fitted(kind, unspaced + "z", vocabulary=300, fit_bytes=100_000).encode("z")
+    assert fitted(kind, TEXT * 4000, vocabulary=300).encode(TEXT)  # As large, but its words repeat.
 
 
 def test_finding_wordpieces_characters_in_parts_changes_no_token(monkeypatch):
     text = TEXT * 4000 + "Quite new ZZ"
     whole = fitted("wordpiece", text, vocabulary=80).to_json()
-    monkeypatch.setattr(wordpiece, "_ALPHABET_BYTES", 1)
+    monkeypatch.setattr(subwords, "_ALPHABET_BYTES", 1)
     assert fitted("wordpiece", text, vocabulary=80).to_json() == whole
+
+
+@pytest.fixture(scope="module")
+def bpe():
+    return tokenizer_from_json(fitted("bpe", TEXT + "天下 <unk> <|endoftext|>\r\n\0\0", vocabulary=300).to_json())
+
+
+@given(text=st.text() | st.text(" \t\r\n\0\x85\xa0\ufeff\ufffd'a1é天\u0301😀", max_size=200))
+@example(text="<unk> <|endoftext|>" + " " * 70 + "a" * 70 + "\r\n" * 40)
+def test_bpe_gives_back_any_text(bpe, text):
+    assert (bpe.kind, bpe.vocabulary) == ("bpe", 300)
+    assert bpe.decode(bpe.encode(text)) == text
+
+
+@pytest.mark.parametrize("in_threads", ["true", "false"])
+def test_bpe_is_fitted_the_same_way_every_time_and_in_every_release(monkeypatch, in_threads):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", in_threads)
+    text = " ".join(a + b + c for a in "abcdefg" for b in "abcdefg" for c in "abcdefg") * 30  # every merge is a tie
+    [saved] = {fitted("bpe", text + TEXT, vocabulary=400).to_json() for _ in range(3)}
+    ids = tokenizer_from_json(saved).encode(text + TEXT)
+    assert hashlib.sha256(repr(ids).encode()).hexdigest()[:8] == "6094aeb2"
+
+
+def test_bpe_takes_a_sample_from_all_over_a_long_text_and_cuts_long_words(monkeypatch):
+    monkeypatch.setattr(subwords, "_BPE_SAMPLE_BYTES", 2**15)
+    text = "".join(letter * 2**14 for letter in "abcde")
+    assert [len(fitted("bpe", text).encode(letter * 64)) for letter in "ace"] == [2, 64, 2]
+    assert len(fitted("bpe", text, fit_bytes=2**20).encode("c" * 64)) == 2
+
+
+def test_bpe_needs_room_for_the_bytes_and_says_when_it_runs_out_of_merges(caplog):
+    with pytest.raises(ValueError, match="at least 256 for bpe"):
+        fitted("bpe", vocabulary=255)
+    assert fitted("bpe", vocabulary=256).vocabulary == 256 and not caplog.text
+    assert fitted("bpe", "abc").vocabulary == 258 and "258" in caplog.text
 
 
 def byte_pair_file(folder, **options):

@@ -32,10 +32,10 @@ def folder(write, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("tokenizer", ["bytes", "seen-bytes", "characters", "wordpiece"])
+@pytest.mark.parametrize("tokenizer", ["bytes", "seen-bytes", "characters", "bpe", "wordpiece"])
 def test_the_corpus_trains_whole_and_its_tokenizer_covers_the_validation_text(folder, load, tokenizer, caplog):
     corpus = load("prose.txt", validation="held.txt")
-    settings = Settings(data={"tokenizer": tokenizer, "validation_sha256": corpus.validation.sha256})
+    settings = Settings(data={"tokenizer": tokenizer, "vocabulary": 270, "validation_sha256": corpus.validation.sha256})
     dataset = prepare_dataset(corpus, settings, folder)
     training, validation = (dataset.tokenizer.decode(it.tolist()) for it in (dataset.training, dataset.validation))
     assert validation.count("天") == 9 and not caplog.text

@@ -13,9 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 import tinygpt
 from tests.conftest import need
 from tinygpt.api.load import TrainedModel
+from tinygpt.data.tokenizing.subwords import fit_bpe
 from tinygpt.data.tokenizing.tokenizers import ByteTokenizer, CharacterTokenizer, IdTokenizer, LibraryTokenizer
 from tinygpt.inference.gpt2_export import export_gpt2
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
+from tinygpt.settings.data import DataSettings
 from tinygpt.system.errors import InputError
 from tinygpt.training.sources import fetch, with_tokenizer
 
@@ -74,8 +76,9 @@ def fitted(library):
         lambda: CharacterTokenizer("".join(sorted(set(TEXT)))),
         lambda: LibraryTokenizer(fitted(BertWordPieceTokenizer()), "wordpiece"),
         lambda: LibraryTokenizer(fitted(ByteLevelBPETokenizer())),
+        lambda: fit_bpe(np.frombuffer(TEXT.encode(), np.uint8), [(0, len(TEXT.encode()))], DataSettings()),
     ],
-    ids=["bytes", "seen-bytes", "characters", "wordpiece", "file"],
+    ids=["bytes", "seen-bytes", "characters", "wordpiece", "file", "bpe"],
 )
 def test_an_export_brings_its_tokenizer(random_checkpoint, tmp_path, make):
     checkpoint = random_checkpoint(make(), context=64)

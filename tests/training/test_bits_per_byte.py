@@ -5,6 +5,7 @@ import pytest
 
 import tinygpt
 from tests.rigs.stores import sweep_here
+from tinygpt.data.reading.builtin import NAMED
 from tinygpt.settings.data import DataSettings
 from tinygpt.store.upgrade import bits_correction
 
@@ -65,3 +66,35 @@ def test_they_are_rescaled_where_they_meet_characters(tmp_path, caplog):
     expected = [means["bytes"] * 5 / 4, means["seen-bytes"] * 5 / 4, means["characters"]]
     assert sorted(results.compare()["mean"]) == pytest.approx(sorted(expected))
     assert "4 runs counted" in caplog.text
+
+
+BPE = {"recipe": "speedrun-2", "context": 8, "model.width": 8, "data.tokenizer": "bpe", "data.vocabulary": 280}
+
+
+def test_bpe_pays_for_each_token_of_the_validation_text_once(tmp_path):
+    (tmp_path / "text.txt").write_text("the naïve 天下.\n" * 500, encoding="utf-8")
+    path = tmp_path / "model.safetensors"
+    blank = BLANK | {"data.vocabulary": 262, "optimizer.muon_learning_rate": 1e-12}
+    outcome = tinygpt.train(tmp_path / "text.txt", path, steps=1, overrides=BPE | blank)
+    held_out = "the naïve 天下.\n" * 50
+    tokens = len(tinygpt.load(path).tokenizer.encode(held_out))
+    assert outcome.figures.bits_per_byte == pytest.approx(np.log2(262) * tokens / len(held_out.encode()))
+    with pytest.raises(ValueError, match=r"Leave data\.vocabulary unset"):
+        tinygpt.train(tmp_path / "text.txt", tmp_path / "more", start_from=path, overrides={"data.vocabulary": 300})
+
+
+def test_bpe_is_judged_by_its_loss_only_where_the_tokens_are_the_same(tmp_path):
+    for name in ("prose", "code"):
+        (tmp_path / name).write_bytes(NAMED[f"builtin:{name}"]()[:5000])
+    store, texts = tmp_path / "store", [str(tmp_path / name) for name in ("prose", "code")]
+
+    def judged(name, **settings):
+        sweep_here(store, "0", name, **{"corpora": texts[:1]} | settings)
+        found = tinygpt.results(store).compare(name)
+        return found["metric"][0], sorted(found["rank"])
+
+    assert judged("rates", **BPE, **{"grid.optimizer.learning_rate": [0.01, 0.1]}) == ("validation_loss", [1, 2])
+    assert judged("sizes", **BPE, **{"grid.data.vocabulary": [260, 280]}) == ("bits_per_byte", [1, 2])
+    assert tinygpt.results(store).compare("sizes", metric="validation_loss")["rank"].to_list() == [1, 1]
+    sweep_here(store, "0", "parents", corpora=texts, **BPE)
+    assert judged("children", start_from="parents") == ("bits_per_byte", [1, 2])

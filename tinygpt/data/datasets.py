@@ -112,11 +112,11 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
     texts = [corpus, *filter(None, [corpus.validation])]
     sources = [_source(text, data, tokenizer, target.parent) for text in texts]
     trained, held_out = sources[0], sources[-1]
-    tokenizer = tokenizer or fit(trained.array, data, held_out.array if corpus.validation else None)
     if corpus.validation:
         spans = whole_split(len(trained.array), len(held_out.array), held_out.boundary())
     else:
         spans = split(len(trained.array), data, trained.boundary())
+    tokenizer = tokenizer or fit(trained.array, spans.training, data, held_out.array if corpus.validation else None)
     encoders = [_encoder(source, tokenizer) for source in sources]
     dtype = np.min_scalar_type(tokenizer.vocabulary - 1).newbyteorder("<")
 

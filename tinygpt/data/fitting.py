@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.data.reading.token_files import vocabulary_of
-from tinygpt.data.splits import pieces
+from tinygpt.data.splits import Span, pieces
 from tinygpt.data.tokenizing.encoder import CODE_POINTS, code_points
+from tinygpt.data.tokenizing.subwords import fit_bpe, fit_wordpiece
 from tinygpt.data.tokenizing.tokenizers import (
     ByteTokenizer,
     CharacterTokenizer,
@@ -20,7 +21,6 @@ from tinygpt.data.tokenizing.tokenizers import (
     LibraryTokenizer,
     Tokenizer,
 )
-from tinygpt.data.tokenizing.wordpiece import fit_wordpiece
 from tinygpt.settings.data import DataSettings
 from tinygpt.system.errors import InputError
 from tinygpt.system.remote import download
@@ -43,10 +43,13 @@ _OTHER_KINDS = {
 """What people take for a tokenizer.json, by how it begins."""
 
 
-def fit(source: NDArray[Any], data: DataSettings, validation: NDArray[Any] | None = None) -> Tokenizer:
+def fit(
+    source: NDArray[Any], training: list[Span], data: DataSettings, validation: NDArray[Any] | None = None
+) -> Tokenizer:
     """Make the tokenizer that `data` asks for. It has tokens for all of a separate `validation` text too.
 
     `source` is the corpus's own bytes for a tokenizer of bytes, its ids for `ids`, and otherwise its clean text.
+    `training` is the part of it that trains.
     """
     sources = [source] if validation is None else [source, validation]
 
@@ -67,6 +70,8 @@ def fit(source: NDArray[Any], data: DataSettings, validation: NDArray[Any] | Non
             for piece in whole(is_text=True):
                 seen[code_points(piece)] = True
             return CharacterTokenizer("".join(map(chr, np.flatnonzero(seen))))
+        case "bpe":
+            return fit_bpe(source, training, data)
         case "wordpiece":
             return fit_wordpiece(source, data, validation)
         case "file":

@@ -3,7 +3,7 @@
 import codecs
 from typing import Literal
 
-from pydantic import Field, field_serializer, field_validator
+from pydantic import Field, ValidationInfo, field_serializer, field_validator
 
 from tinygpt.settings.section import Section
 from tinygpt.system.urls import redacted
@@ -19,12 +19,13 @@ SPLIT_KEYS = ("data.split", "data.training_share", "data.stripes")
 class DataSettings(Section):
     """How a corpus becomes a training and a validation split of tokens."""
 
-    tokenizer: Literal["bytes", "seen-bytes", "characters", "wordpiece", "file", "ids"] = "bytes"
-    """All 256 bytes; the corpus's bytes in order of first appearance; its code points, sorted; WordPiece fitted to
-    it; or `data.tokenizer_file`. `ids` is filled in for a corpus of token ids that has no tokenizer file."""
+    tokenizer: Literal["bytes", "seen-bytes", "characters", "bpe", "wordpiece", "file", "ids"] = "bytes"
+    """All 256 bytes; the corpus's bytes in order of first appearance; its code points, sorted; [byte-level
+    BPE](data.md#tokenizers) fitted to its training split; WordPiece, which loses spacing; or `data.tokenizer_file`.
+    `ids` is filled in for a corpus of token ids that has no tokenizer file."""
     vocabulary: int = Field(1024, ge=1, le=2**21)
-    """The size that `wordpiece` is fitted to. `seen-bytes` and `characters` take theirs from the corpus, and
-    `tinygpt describe` assumes this one when it has no corpus."""
+    """The size that `bpe` or `wordpiece` is fitted to; for `bpe` at least 256. `seen-bytes` and `characters` take
+    theirs from the corpus, and `tinygpt describe` assumes this one when it has no corpus."""
     format: Format | None = None
     """How to read the files. `bytes` takes them exactly as they are. Unset: as each name's ending says."""
     column: str | None = None
@@ -39,8 +40,8 @@ class DataSettings(Section):
     tokenizer_sha256: str | None = None
     """The hash of `data.tokenizer_file`, which stands for it in a run's id. It is filled in for you."""
     fit_bytes: int | None = Field(None, ge=2**16)
-    """Fit `wordpiece`'s merges to about this many bytes, spread evenly over the corpus. That bounds the memory that
-    fitting takes. Unset: all of it."""
+    """Fit the merges to about this many bytes, spread evenly over the text. That bounds the memory that fitting takes.
+    Unset: 8 MiB for `bpe`, and all of it for `wordpiece`."""
     validation: str | None = None
     """A text to validate on, given like a corpus. The corpus then trains whole."""
     validation_sha256: str | None = Field(None, pattern="^[0-9a-f]{64}$")
@@ -56,6 +57,13 @@ class DataSettings(Section):
     def _without_token(self, location: str | None) -> str | None:
         """Settings are stored and shown only as dumps, so a URL's token goes no further than this object."""
         return location and redacted(location)
+
+    @field_validator("vocabulary")
+    @classmethod
+    def _holds_the_bytes(cls, vocabulary: int, info: ValidationInfo) -> int:
+        if info.data.get("tokenizer") == "bpe" and vocabulary < 256:
+            raise ValueError("should be at least 256 for bpe, which has a token for each byte. Set it, as to 1024")
+        return vocabulary
 
     @field_validator("encoding")
     @classmethod

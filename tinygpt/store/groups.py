@@ -4,7 +4,7 @@ Plans of different releases are pooled, and these are compared by equality. So t
 of the stored format.
 """
 
-from tinygpt.data.datasets import BYTE_TOKENIZERS
+from tinygpt.data.datasets import BYTE_TOKENIZERS, Dataset
 from tinygpt.data.reading.corpora import default_name
 from tinygpt.data.splits import held_out_by
 from tinygpt.data.windows import adjacent_windows, overlapping_windows
@@ -18,16 +18,18 @@ def group_id_of(settings: Settings, corpus_sha256: str, numerics_version: int, o
     return digest([experiment_id(settings, corpus_sha256), numerics_version if settings.own_code() else None, origin])
 
 
-def scored_text_of(settings: Settings, validation_tokens: int | None) -> ScoredText:
+def scored_text_of(settings: Settings, dataset: Dataset | None) -> ScoredText:
     data, evaluation = settings.data, settings.evaluation
-    if data.tokenizer == "wordpiece":
+    if dataset and data.tokenizer == "bpe":  # Settings do not name it: it may be a parent's, from another corpus.
+        unit = f"per token of BPE {digest(dataset.tokenizer.to_json(), 8)}, which has {dataset.tokenizer.vocabulary}"
+    elif data.tokenizer == "wordpiece":
         sample = f" in {data.fit_bytes:,} bytes" if data.fit_bytes else ""
         unit = f"per piece of the {data.vocabulary} fitted to its corpus{sample}"
     else:
         units = {"file": f"per token of {str(data.tokenizer_sha256)[:8]}", "characters": "per character"}
         unit = "per byte" if data.tokenizer in BYTE_TOKENIZERS else units.get(data.tokenizer, "per token")
     count = overlapping_windows if evaluation.overlap else adjacent_windows
-    is_whole = validation_tokens and evaluation.windows >= count(validation_tokens, settings.context)
+    is_whole = dataset and evaluation.windows >= count(len(dataset.validation), settings.context)
     windows = f"up to {evaluation.windows:,} {'overlapping ' * evaluation.overlap}windows of {settings.context}"
     return ScoredText(
         validation=default_name(data.validation or "validation") if data.validation_sha256 else None,

@@ -63,6 +63,8 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
         settings.data.tokenizer_file and load_tokenizer_file(settings.data).to_json() != parent.tokenizer.to_json()
     ):
         raise InputError("--from keeps the checkpoint's tokenizer. Leave data.tokenizer and data.tokenizer_file unset.")
+    if parent.tokenizer.kind == "bpe" and settings.data.vocabulary != parent.settings.data.vocabulary:
+        raise InputError("--from keeps the checkpoint's tokenizer. Leave data.vocabulary unset.")
     return settings if chooses_recipe else settings.model_copy(update={"recipe": parent.settings.recipe})
 
 

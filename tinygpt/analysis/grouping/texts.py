@@ -35,6 +35,8 @@ def differences(texts: Iterable[Sequence[Configuration]]) -> set[str]:
         found |= {key for key in keys if len({it.values[key] for it in its if key in it.values}) > 1}
         if its[0].values.get("data.tokenizer") in _FITTED_TOKENIZERS and len({it.corpus for it in its}) > 1:
             found.add("data.tokenizer")
+        if found.isdisjoint(TOKENIZER_KEYS) and len({it.scored_on.unit for it in its}) > 1:  # BPE of other texts.
+            found.add("data.tokenizer")
     return found
 
 

@@ -16,7 +16,7 @@ UNKNOWN = "\ufffd"
 END_OF_TEXT = "<|endoftext|>"
 _MOST_LISTED = 200
 
-Kind = Literal["bytes", "seen-bytes", "characters", "wordpiece", "file", "ids"]
+Kind = Literal["bytes", "seen-bytes", "characters", "bpe", "wordpiece", "file", "ids"]
 
 
 class Tokenizer(ABC):
@@ -117,7 +117,7 @@ class IdTokenizer(Tokenizer):
 class LibraryTokenizer(Tokenizer):
     """A tokenizer of the `tokenizers` library, from the text of its JSON file."""
 
-    def __init__(self, text: str, kind: Literal["wordpiece", "file"] = "file") -> None:
+    def __init__(self, text: str, kind: Literal["bpe", "wordpiece", "file"] = "file") -> None:
         import tokenizers
 
         try:
@@ -208,6 +208,6 @@ def tokenizer_from_json(text: str) -> Tokenizer:
             return CharacterTokenizer(symbols)
         case {"kind": "ids", "definition": int(vocabulary)} if 0 < vocabulary <= LARGEST_VOCABULARY:
             return IdTokenizer(vocabulary)
-        case {"kind": "wordpiece" | "file" as kind, "definition": str(definition)}:
+        case {"kind": "bpe" | "wordpiece" | "file" as kind, "definition": str(definition)}:
             return LibraryTokenizer(definition, kind)
     raise InputError("the JSON describes no tokenizer. Give a tokenizer.json of the `tokenizers` library.")

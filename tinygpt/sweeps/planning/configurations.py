@@ -100,7 +100,7 @@ class Configurer:
                 parent=parent,
                 shared_share=self.corpora.shared_share(corpus, settings),
                 group_id=group_id_of(settings, corpus.sha256, version, point.start.origin if point.start else None),
-                scored_on=scored_text_of(settings, len(dataset.validation)),
+                scored_on=scored_text_of(settings, dataset),
                 main_rate=_main_rate(settings, dataset.tokenizer.vocabulary),
             )
             for parent, its_seeds in by_parent.items()

@@ -65,7 +65,7 @@ _RULES: Sequence[tuple[Sequence[str], Callable[[Settings], bool], str]] = (
     (["model.dropout_on"], lambda it: not it.model.dropout, "model.dropout"),
     (["model.init_scale"], lambda it: it.model.init == "lecun", "model.init"),
     (["model.neuron_block"], lambda it: not it.model.active_neuron_blocks, "model.active_neuron_blocks"),
-    (["data.vocabulary", "data.fit_bytes"], lambda it: it.data.tokenizer != "wordpiece", "data.tokenizer"),
+    (["data.vocabulary", "data.fit_bytes"], lambda it: it.data.tokenizer not in ("bpe", "wordpiece"), "data.tokenizer"),
     (["data.stripes"], lambda it: it.data.split != "interleaved", "data.split"),
 )
 
