@@ -5,7 +5,7 @@
 | `store-v1` | The work up to 0.1.0 (commit 4d1605b), which was released with it |
 | `store-v1b`, `store-v1c` | The work between that and 0.2.0 (commit a9ecdc2), which was released with both |
 | `store-0.3.0` | 0.3.0, before it stored metrics |
-| `store-0.3.0-metrics`, `store-0.3.0-ideas` | 0.3.0 |
+| `store-0.3.0-metrics`, `store-0.3.0-ideas`, `store-0.3.0-bpe` | 0.3.0 |
 
 The sweep files beside each say how. The first three call their release 0.1.0.
 """
@@ -158,6 +158,22 @@ def test_a_study_keeps_its_record_and_its_files_and_goes_on_from_its_champion(tm
     assert file.read_bytes() == (HERE / file.name).read_bytes()
     found = try_here(file, store)
     assert (found["idea"], found["champion"], found["decision"], found["trained"]) == (2, 1, "discarded", 3)
+
+
+def test_the_store_with_bpe_keeps_its_tokens_and_its_shuffled_order(tmp_path, tinygpt_here):
+    shutil.copy(HERE / "store-0.3.0-sources/text.txt", tmp_path)
+    file = shutil.copy(HERE / "store-0.3.0-bpe.toml", tmp_path)
+    store = shutil.copytree(HERE / "store-0.3.0-bpe", tmp_path / "tinygpt-store")
+    assert json.loads(tinygpt_here("verify", "--json").stdout) == {"runs": 1, "sweeps": 1, "faults": []}
+    [run_id] = package.results(store).runs().collect()["run_id"]
+    assert package.load(run_id, store=str(store)).tokenizer.encode(" the é") == [220, 257, 220, 127, 102]
+
+    shutil.rmtree(store / "tokens")  # So that it is fitted again.
+    with sweep_in_process(SweepRequest([file], {}, None, store, 1)) as sweep:
+        sweep.work()
+        request = run_request(sweep.submission, sweep.state.plan.configurations[0], 0)
+        *_, finished = sweep.train([replace(request, replay=True)])
+    assert (sweep.state.summary().reused, finished.result.status) == (1, "reproduced")
 
 
 def test_old_runs_have_no_metrics_and_have_not_drifted(old, tinygpt_here):

@@ -56,7 +56,10 @@ def clean_chunks(chunks: Iterable[bytes], encoding: str | None, what: str) -> It
             raise InputError(f"{what} is not {name} text: {error}. {fix}") from None
         if "\0" in text and encoding != "utf-8":  # UTF-16 is often valid in other encodings.
             offset = read - len(chunk) + chunk.find(0)
-            raise InputError(f"{what} has a zero byte at offset {offset}, which is rare in {name} text. {fix}")
+            raise InputError(
+                f"{what} has a zero byte at offset {offset}, which is rare in {name} text. {fix} To keep zero bytes "
+                "in UTF-8 text, set data.encoding=utf-8."
+            )
         yield text.replace("\ufeff", "").encode()
 
 
