@@ -283,3 +283,15 @@ def test_the_report_draws_the_frontier_the_budgets_and_the_residuals():
     for svg, words in zip(drawn, ["training FLOPs", "1e18 FLOPs", "% above the law"], strict=True):
         assert words in svg
     assert ">1e20<" in drawn[0] and "E<" not in drawn[0]
+
+
+def test_a_width_d_is_not_the_tokens_nor_a_depth_l_the_loss(tmp_path):
+    def read(header):
+        (path := tmp_path / "runs.csv").write_text(f"{header}\n128,4,1e6,1e8,2.5")
+        [points] = table_points(path)
+        return [*points.parameters, *points.tokens, *points.losses]
+
+    assert read("d,L,N,D,loss") == read("width,depth,n,d,loss") == read(",seed,N,D,L") == [1e6, 1e8, 2.5]
+    for header in ("d,L,N,D,val_loss", "d,L,N,steps,loss"):
+        with pytest.raises(InputError, match="needs the column loss, and two of"):
+            read(header)

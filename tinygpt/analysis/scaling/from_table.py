@@ -15,7 +15,7 @@ from tinygpt.system.errors import InputError, Problems, counted
 
 LARGEST_TABLE = 32 * 2**20
 
-_LETTERS = {"parameters": "n", "tokens": "d", "flops": "c", "loss": "l"}
+_LETTERS = {"parameters": "N", "tokens": "D", "flops": "C", "loss": "L"}
 _NEEDED = "the column loss, and two of parameters, tokens and flops (or N, D and C)"
 _DIVERGED = ("", "nan", "inf", "infinity", "diverged")
 _MOST_NAMED = 10
@@ -25,7 +25,12 @@ _SMALL_COUNT = 10_000
 def table_points(path: Path, by: Sequence[str] = ()) -> list[Points]:
     """The points of each value of the columns in `by`. Rows with the same size and tokens are averaged."""
     (_, header), *rows = _read_rows(path)
-    names, by = [name.strip().lower() for name in header], [word.strip().lower() for it in by for word in it.split(",")]
+    # Letters keep their case if any is a capital, since beside N or D a d is the width.
+    cased = str if {*map(str.strip, header)} & {"N", "D", "C"} else str.upper
+    names, by = (
+        [cased(it) if len(it) == 1 else it.lower() for it in map(str.strip, words)]
+        for words in (header, [word for each in by for word in each.split(",")])
+    )
     places = _places(path, header, names, by)
     cells = [{key: "".join(row[at : at + 1]).strip() for key, at in places.items()} for _, row in rows]
     has_decimal_comma = any("," in it["loss"] for it in cells) and not any("." in it["loss"] for it in cells)
@@ -57,8 +62,10 @@ def table_points(path: Path, by: Sequence[str] = ()) -> list[Points]:
 
 
 def _places(path: Path, header: Sequence[str], names: Sequence[str], by: Sequence[str]) -> dict[str, int]:
-    """Where each quantity's column is. Beside columns called parameters and tokens, a C is something else."""
+    """Where each quantity is. A C beside parameters and tokens is something else, and an L may be layers."""
     letters = {key: it for key, it in _LETTERS.items() if key != "flops" or not {"parameters", "tokens"} <= {*names}}
+    if {*names} - {*_LETTERS, *_LETTERS.values(), *by, "seed", ""}:  # One of these others may be the loss.
+        del letters["loss"]
     chosen = {key: key if key in names else letters.get(key, key) for key in _LETTERS}
     found = {key: name for key, name in chosen.items() if name in names}
     first_row = f"its first row has {reprlib.repr(', '.join(header))}"
