@@ -55,7 +55,7 @@ def test_the_same_results_on_every_seed_are_identical_whether_or_not_batches_are
     found = compare(sweeps.selection())
     row = found.table.select("verdict", "standing", "contender", "difference_high", "seeds_needed", "seed_wins").row(1)
     assert (row, found.undecided, found.headlines) == (("identical", "identical", True, 0, None, 0), set(), ())
-    assert "Identical to it on every seed: width=8" in as_terminal(found)
+    assert "Identical to it on every seed: width=8" in as_terminal(found) and " 0 of " not in as_terminal(found)
     assert column(compare(sweeps.selection(), baseline="width=8"), "standing") == ["leader", "identical"]
 
 

@@ -69,10 +69,10 @@ def test_names_stay_text_in_markdown(sweeps, name):
 
 
 def test_names_stay_text_in_latex(sweeps):
-    text = as_latex(comparison_of(sweeps, r"[a]_b & 5% \input{x} ^5c ~#$ --<|>"))
+    text = as_latex(comparison_of(sweeps, r"[a]_b & 5% \input{x} ^5c ~#$ --<|> λΔ"))
     name = (
         r"{[}a{]}\_b \& 5\% \textbackslash{}input\{x\} \textasciicircum{}5c \textasciitilde{}\#\$ "
-        r"-{}-\textless{}\textbar{}\textgreater{}"
+        r"-{}-\textless{}\textbar{}\textgreater{} $\lambda$$\Delta$"
     )
     assert rf"    {name} & 4 & leader & 2.1500 & " in text
     assert rf"\caption{{validation\_loss on {name} (lower is better)}}" in text

@@ -83,6 +83,8 @@ def _cells(row: Row) -> dict[str, str]:
     """A row's values as text, keyed by column heading."""
     signed = {key: number_text(row[key], signed=True) for key in ("difference", "difference_low", "difference_high")}
     wins = "-" if row["win_probability"] is None else f"{row['win_probability']:.0%}"
+    if row["paired"]:  # Where every seed tied, "0 of 6" would read as six losses.
+        wins = "-" if row["verdict"] == "identical" else f"{row['seed_wins']:,} of {row['paired_seeds']:,}"
     return {
         **{heading: f"×{ratio_text(row[key])}" if row[key] else "-" for heading, key in _RATIO_HEADINGS.items()},
         "paired": {True: "yes", False: "no", None: "-"}[row["paired"]],
@@ -95,7 +97,7 @@ def _cells(row: Row) -> dict[str, str]:
         "best run": row["best_run_id"] or "-",
         "difference": signed["difference"],
         "interval": "-" if row["difference_low"] is None else "{difference_low} to {difference_high}".format(**signed),
-        "wins": f"{row['seed_wins']:,} of {row['paired_seeds']:,}" if row["paired"] else wins,
+        "wins": wins,
         "verdict": "blew up" if row["blown_up"] else row["verdict"] or "-",
         "more seeds": "-" if row["seeds_needed"] is None else f"~{row['seeds_needed']:,}",
     }

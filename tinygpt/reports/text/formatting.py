@@ -6,8 +6,14 @@ import unicodedata
 SAMPLED = "Ranges are sampled, not proved: other inputs can give larger values."
 
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_GREEK = (
+    "αalpha βbeta γgamma δdelta εvarepsilon ϵepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu ξxi πpi ρrho "
+    "σsigma τtau υupsilon φvarphi ϕphi χchi ψpsi ωomega ΓGamma ΔDelta ΘTheta ΛLambda ΞXi ΠPi ΣSigma ΦPhi ΨPsi ΩOmega"
+)
+"""Each letter and its command. pdfLaTeX stops at the letter itself, and XeLaTeX's default font may leave it out."""
 _LATEX = str.maketrans(
     {
+        **{word[0]: f"$\\{word[1:]}$" for word in _GREEK.split()},
         **{character: f"\\{character}" for character in "#$%&_{}"},
         **{character: f"{{{character}}}" for character in "[]*"},  # After \\ or \item, these would be its options.
         "\\": r"\textbackslash{}",
