@@ -26,6 +26,9 @@ USERS_MODELS = [
     {"positions": "rotary", "qk_norm": True, "norm": "rms", "activation": "relu", "feedforward_ratio": 2.7},
     {"init": "xavier", "init_scale": 0.3, "residual_init": "scaled", "feedforward": "swiglu", "biases": "none"},
     {"init": "lecun", "positions": "rotary", "dropout": 0.1, "norm_epsilon": 0.01, "feedforward": "linear"},
+    {"base_width": 8, "residual_init": "scaled"},
+    {"base_width": 8, "base_heads": 2, "init": "lecun", "tied_head": False, "head_bias": True, "qk_norm": True},
+    {"base_width": 128, "init": "xavier", "tied_head": False},
     BDH,
     BDH | {"tile": 5, "threshold": -0.05, "norm_epsilon": 0.01},
     BDH | {"alibi": True},
@@ -73,7 +76,7 @@ def assert_same_model(model, context, **options):
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     try:
-        written = runpy.run_path("study/model.py")["Net"](VOCABULARY, context, **options)
+        written = runpy.run_path("study/model.py")["Net"](VOCABULARY, context, **json.loads(own.model.factory.options))
     finally:
         torch.set_default_dtype(torch.float32)
     ours = {built_in_name(name): weight for name, weight in written.named_parameters()}

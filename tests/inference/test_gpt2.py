@@ -48,6 +48,8 @@ def their_model(**options):
         {"activation": "relu-squared", "tied_head": False, "feedforward_ratio": 1.5},
         {"activation": "relu", "head_bias": True},
         {"feedforward": "linear", "tied_head": False, "head_bias": True, "norm_epsilon": 1e-2},
+        {"base_width": 3},
+        {"base_width": 32, "base_heads": 1, "head_bias": True, "biases": "none"},
         LEANEXE_MODEL.model_dump(exclude_defaults=True),
     ],
     ids=str,

@@ -17,6 +17,7 @@ from tinygpt.system.errors import InputError
 from tinygpt.system.paths import write_whole
 
 if TYPE_CHECKING:
+    from tinygpt.settings.model import ModelSettings
     from tinygpt.settings.run import Settings
 
 _SWEEP_FILE = """\
@@ -29,7 +30,7 @@ seeds = "0-7"  # for `tinygpt sweep`; `tinygpt try` chooses its own
 [model]
 kind = "model.py:Net"
 # options = {{ width = {width} }}  # any argument of Net
-"""
+{mup}"""
 
 
 def new(
@@ -107,13 +108,23 @@ def _sweep_file(folder: Path, recipe: str, corpus: str, settings: "Settings") ->
         recipe=as_toml(_seen_from(folder, recipe) if recipe.lower().endswith(".toml") else settings.recipe),
         corpus=as_toml(corpus),
         width=2 * settings.model.width,
+        mup=_mup_lines(settings.model),
     )
     if settings.optimizer.schedule == "noam":
         assumed = ModelSettings().width
         text += f"\n[optimizer]  # The recipe's rates, since noam takes the width of your own model as {assumed}.\n"
         for key in ["learning_rate"] + ["muon_learning_rate"] * (settings.optimizer.kind == "muon"):
-            text += f"{key} = {getattr(settings.optimizer, key) * math.sqrt(assumed / settings.model.width)}\n"
+            text += (
+                f"{key} = {getattr(settings.optimizer, key) * math.sqrt(assumed / settings.model.base_model.width)}\n"
+            )
     return text
+
+
+def _mup_lines(model: "ModelSettings") -> str:
+    if model.kind != "gpt":
+        return ""
+    line = f"base_width = {model.base_model.width}  # muP: carry the rates from this width to others\n"
+    return line if model.base_width else f"# {line}"
 
 
 def _seen_from(folder: Path, path: str) -> str:

@@ -1,6 +1,7 @@
 """Writing a GPT as a folder that `transformers` loads as GPT-2."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from tinygpt.data.tokenizing.tokenizers import (
 )
 from tinygpt.inference.gpt2_import import ACTIVATIONS, tensor_names
 from tinygpt.models.registry import model_spec
+from tinygpt.settings.model import ModelSettings
 from tinygpt.system.errors import InputError
 from tinygpt.system.paths import write_whole
 
@@ -76,6 +78,7 @@ def _tensors(checkpoint: Checkpoint, vocabulary: int) -> Arrays:
     """The weights under GPT-2's names. A part that the model lacks becomes an identity map or a zero bias."""
     model, weights = checkpoint.settings.model, dict(checkpoint.weights)
     dtype, names = weights["token"].dtype, tensor_names(model.layers)
+    _fold_mup(weights, model)
     for key in names:
         if key.endswith("expand.weight"):
             weights.setdefault(key, np.eye(model.width))
@@ -91,6 +94,16 @@ def _tensors(checkpoint: Checkpoint, vocabulary: int) -> Arrays:
         )
         for key, tensor in weights.items()
     }
+
+
+def _fold_mup(weights: Arrays, model: ModelSettings) -> None:
+    """Move muP's divisors into the queries and the last norm, which leaves a tied head tied."""
+    query_factors = np.repeat([math.sqrt(model.head_width) / model.score_divisor, 1, 1], model.width)
+    for key, tensor in weights.items():
+        if ".qkv." in key:
+            weights[key] = (tensor.T * query_factors).T.astype(tensor.dtype)
+        elif key.startswith("norm_final."):
+            weights[key] = tensor / model.widening
 
 
 def _add_untrained_ids(weights: Arrays, vocabulary: int) -> None:

@@ -56,6 +56,11 @@ class ModelSpec(ABC):
         shapes = self.weight_shapes(settings, vocabulary, context)
         return {name: outer.get(name, "matrix" if len(shape) > 1 else "other") for name, shape in shapes.items()}
 
+    def matrix_inputs(self, settings: ModelSettings, vocabulary: int, context: int) -> dict[str, int]:
+        """For each hidden matrix, how many values an output sums over."""
+        shapes, roles = self.weight_shapes(settings, vocabulary, context), self.roles(settings, vocabulary, context)
+        return {name: shapes[name][1] for name, role in roles.items() if role == "matrix"}
+
     def parameters_among(self, weights: Weights, settings: ModelSettings, vocabulary: int, context: int) -> Weights:
         """The weights that are trained. Others, such as a mask, may be infinite in a healthy model."""
         return weights

@@ -1,10 +1,13 @@
 """The `[model]` settings. The defaults are GPT-2's architecture at a small size."""
 
+import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from tinygpt.own_code.loading import Factory
 from tinygpt.settings.own_code import OwnCodeSection
 
 Index = Annotated[int, Field(ge=0, strict=True)]
@@ -16,11 +19,12 @@ TRUNCATED_STD = 0.87962566103423978
 
 class ModelSettings(OwnCodeSection):
     BUILT_IN = ("gpt", "bdh")
+    ALSO_APPLY = ("base_width", "base_heads")
     PASSED = ("vocabulary", "context")
 
     kind: str = "gpt"
     """`gpt`, a pre-normalised transformer; `bdh`, the Dragon Hatchling; or [your own](own-code.md), as `file.py:Name`
-    or `package.module:Name`, which takes only `options`."""
+    or `package.module:Name`, which takes only `options`, `base_width` and `base_heads`."""
     width: int = Field(128, ge=1, le=2**16)
     """The size of the residual stream."""
     layers: int = Field(2, ge=1, le=1024)
@@ -37,6 +41,11 @@ class ModelSettings(OwnCodeSection):
     """The size of the initial weights: see `init`. In BDH, their standard deviation."""
     token_std: float | None = Field(None, gt=0, le=100)
     """Draw the token table from a normal with this standard deviation, whatever `init` says."""
+    base_width: int | None = Field(None, ge=1, le=2**16)
+    """The width at which the rates were tuned. Other widths follow by [muP](scaling.md#rates-that-carry-over). BDH
+    refuses it."""
+    base_heads: int | None = Field(None, ge=1, le=1024)
+    """The number of heads at `base_width`, if you add heads as you widen. Unset: `heads`."""
 
     positions: Literal["learned", "rotary"] = "learned"
     """GPT: add a learned row per position to the input, or rotate queries and keys by their position."""
@@ -101,8 +110,46 @@ class ModelSettings(OwnCodeSection):
         """BDH's neurons per head."""
         return self.neuron_ratio * self.width // self.heads
 
+    @property
+    def factory(self) -> Factory:
+        for_mup = self.model_dump(include=set(self.ALSO_APPLY), exclude_none=True)
+        return super().factory._replace(options=json.dumps(self.options | for_mup))
+
+    @property
+    def base_model(self) -> Self:
+        """The model that the rates were tuned on. Without muP, that is this one."""
+        sizes = {name: it for name, it in (("width", self.base_width), ("heads", self.base_heads)) if it}
+        changes = {"options": self.options | sizes} if self.is_own else sizes
+        return self.model_copy(update=changes | dict.fromkeys(self.ALSO_APPLY))
+
+    @property
+    def widening(self) -> float:
+        """GPT: the width over the base model's, which divides the head's input."""
+        return self.width / (self.base_width or self.width)
+
+    @property
+    def score_divisor(self) -> float:
+        """GPT: the root of a head's width in the base model. From there it grows with that width, not with its root."""
+        base_head_width = (self.base_width or self.width) / (self.base_heads or self.heads)
+        return math.sqrt(self.head_width * (self.head_width / base_head_width))
+
+    @property
+    def hidden_gain(self) -> float:
+        """GPT: the factor of the blocks' initial matrices. Only `normal` does not shrink them with the width itself."""
+        return 1 / math.sqrt(self.widening) if self.init == "normal" else 1.0
+
+    def head_gain(self, vocabulary: int) -> float:
+        """GPT: the factor of an untied head's initial weights, which gives them the size of the base model's."""
+        if self.head_init == "zero":
+            return 0.0
+        if self.init == "xavier":
+            return math.sqrt((self.width + vocabulary) / (self.base_model.width + vocabulary))
+        return 1.0 if self.init == "normal" else math.sqrt(self.widening)
+
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
+        if self.base_heads and not self.base_width:
+            raise ValueError("model.base_heads needs model.base_width, the width at which the rates were tuned")
         if self.is_own:
             return self
         defaults = type(self).model_fields
@@ -158,7 +205,7 @@ _KINDS = {
     "gpt": _Rules(
         [
             *("positions", "qk_norm", "norm", "feedforward", "feedforward_ratio", "activation", "biases", "tied_head"),
-            *("head_bias", "dropout_on", "init", "position_std", "residual_init", "head_init"),
+            *("head_bias", "dropout_on", "init", "position_std", "residual_init", "head_init", "base_width"),
         ],
         _gpt_conflicts,
     ),

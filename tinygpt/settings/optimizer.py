@@ -44,6 +44,13 @@ class Treatment(NamedTuple):
     uses_muon: bool
 
 
+class RateFactors(NamedTuple):
+    """What muP multiplies one parameter's rate by, under either rule."""
+
+    adam: float = 1.0
+    muon: float = 1.0
+
+
 class OptimizerSettings(OwnCodeSection):
     """The update rule and its learning-rate schedule."""
 
@@ -113,14 +120,17 @@ class OptimizerSettings(OwnCodeSection):
         """The group of the parameter with this name, or one that changes nothing."""
         return next((group for group in self.groups.values() if group.has(name)), ParameterGroup())
 
-    def treatment(self, name: str, axes: int, is_hidden_matrix: bool) -> Treatment:
+    def treatment(self, name: str, axes: int, is_hidden_matrix: bool, mup: Mapping[str, RateFactors]) -> Treatment:
         """What a parameter with this name and number of axes gets. Every engine follows this."""
         group = self.group_of(name)
         uses_muon = self.kind == "muon" and (is_hidden_matrix if group.muon is None else group.muon)
         usual_decay = self.weight_decay if self.decayed == "all" or axes > 1 else 0.0
+        factors = mup.get(name, RateFactors())
+        factor = factors.muon if uses_muon else factors.adam
         return Treatment(
-            group.rate * (self.muon_learning_rate / self.learning_rate if uses_muon else 1.0),
-            usual_decay if group.weight_decay is None else group.weight_decay,
+            group.rate * (self.muon_learning_rate / self.learning_rate if uses_muon else 1.0) * factor,
+            # An update takes rate × decay of each weight, and that share must not change with the width.
+            (usual_decay if group.weight_decay is None else group.weight_decay) / factor,
             uses_muon,
         )
 

@@ -10,6 +10,7 @@ from tinygpt.data.fitting import read_tokenizer_file
 from tinygpt.engines.fused.spec import is_traced
 from tinygpt.engines.registry import ENGINES, choose_engine, engine_spec, process_bytes
 from tinygpt.inference.sampling import usable_prompt
+from tinygpt.models.mup import rate_factors
 from tinygpt.models.registry import trained_parameters
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, Problems
@@ -82,11 +83,30 @@ def check_device(settings: Settings) -> None:
 
 
 def check_model(settings: Settings, vocabulary: int) -> None:
-    """Raise InputError if a user's own code cannot train, or the optimizer's groups do not suit the model."""
+    """Raise InputError if a user's own code cannot train, or the optimizer or its groups do not suit the model."""
     check_own_code(settings, vocabulary)
+    _check_mup(settings, vocabulary)
     if settings.optimizer.groups:
         trained = trained_parameters(settings.model, vocabulary, settings.context)
         settings.optimizer.check_groups({name: axes for name, (_, axes) in trained.items()})
+
+
+def _check_mup(settings: Settings, vocabulary: int) -> None:
+    model, optimizer = settings.model, settings.optimizer
+    if "base_width" in model.options and model.base_width is None:
+        warn_once("model.options.base_width changes no learning rate. For muP, set model.base_width instead")
+    if not rate_factors(model, vocabulary, settings.context):
+        return
+    if optimizer.is_own:
+        raise InputError(
+            f"muP's rates depend on the update rule, and that of {optimizer.kind} is unknown. Set "
+            "model.base_width=none, and tune each width."
+        )
+    if optimizer.kind == "adam" and any(it.weight_decay for it in (optimizer, *optimizer.groups.values())):
+        raise InputError(
+            "adam adds its weight decay to the gradient, and muP does not carry that to another width. Set "
+            "optimizer.kind=adamw."
+        )
 
 
 def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> None:

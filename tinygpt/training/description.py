@@ -5,6 +5,7 @@ from typing import Any
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import load_tokenizer_file
 from tinygpt.engines.registry import engine_spec, process_bytes
+from tinygpt.models.mup import rate_factors
 from tinygpt.models.registry import PASSES, layers, non_embedding_parameters, trained_parameters
 from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.run import Settings
@@ -54,13 +55,13 @@ def describe(settings: Settings, dataset: Dataset | None) -> dict[str, Any]:
 
 def _updates(settings: Settings, vocabulary: int) -> list[dict[str, Any]]:
     """For each trained parameter: its role, and the rule, peak rate and weight decay that it gets."""
-    optimizer, rows = settings.optimizer, []
+    optimizer, mup, rows = settings.optimizer, rate_factors(settings.model, vocabulary, settings.context), []
     own = own_groups(settings, vocabulary) if optimizer.is_own else None
     for name, (role, axes) in trained_parameters(settings.model, vocabulary, settings.context).items():
-        given = optimizer.treatment(name, axes, role == "matrix")
+        given = optimizer.treatment(name, axes, role == "matrix", mup)
         rule = "adamw" if optimizer.kind == "muon" and not given.uses_muon else optimizer.kind
         rate = given.rate * optimizer.learning_rate
-        decay: float | None = given.weight_decay
+        decay: float | None = float(f"{given.weight_decay:.12g}")
         if own is not None:  # It may give each parameter a rate of its own, or none.
             rule, group = ("none", {"lr": 0.0}) if (its := own[name]) is None else (rule, its)
             rate, decay = group.get("lr", rate), group.get("weight_decay")

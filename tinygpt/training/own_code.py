@@ -22,10 +22,12 @@ from tinygpt.engines.registry import make_engine
 from tinygpt.models.registry import model_spec
 from tinygpt.models.spec import Weights
 from tinygpt.outcomes import Outcome, RunStatus
+from tinygpt.own_code.adapters import arguments_of
 from tinygpt.own_code.inputs import hash_inputs, inputs_read
 from tinygpt.own_code.isolation import isolated, try_out
 from tinygpt.own_code.loading import allow, allowed_snapshot, definition, load
 from tinygpt.own_code.sizes import Sizes, known_sizes, sizes_of
+from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
 from tinygpt.settings.own_code import PIECES, OwnCodeSection
 from tinygpt.settings.run import Settings, TrainingSettings
@@ -197,6 +199,8 @@ def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None)
     from tinygpt.own_code.checks import check_loss, check_untrained
 
     model, optimizer = settings.model, settings.optimizer
+    if model.is_own and model.base_width:
+        _check_takes_mup(model)
     warnings = check_untrained(model.factory, vocabulary, settings.context) if model.is_own else []
     tokens = np.random.default_rng(0).integers(vocabulary, size=4 * settings.context + 4)
     if loss := settings.training.loss:
@@ -233,6 +237,19 @@ def _own_groups(settings: Settings, vocabulary: int) -> _Groups:
         else {key: float(it) for key in ("lr", "weight_decay") if isinstance(it := group.get(key), Real)}
         for name, group in groups.items()
     }
+
+
+def _check_takes_mup(model: ModelSettings) -> None:
+    """A model that let these vanish among its `**options` would get muP's rates without the rest of it."""
+    from tinygpt.own_code.building import loaded
+
+    make = loaded(model.kind, model.code)
+    for name in model.ALSO_APPLY:
+        if getattr(model, name) and name not in arguments_of(make):
+            raise InputError(
+                f"{definition(make) or model.kind}: it has no argument {name}, so it cannot follow muP. Add what "
+                f"docs/own-code.md lists under muP, or set model.{name}=none"
+            )
 
 
 def _check_schedule(schedule: str, code: str | None, span: int) -> None:

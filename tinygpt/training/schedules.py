@@ -79,7 +79,7 @@ def learning_rates(settings: Settings, span: int, first: int, count: int) -> NDA
             share = _power(optimizer.gamma or 0.1, since // end)
         case "noam":
             warmup = warmup or span
-            share = 1 / np.sqrt(float(settings.model.width) * np.maximum(update + 1, warmup))
+            share = 1 / np.sqrt(float(settings.model.base_model.width) * np.maximum(update + 1, warmup))
     if warmup:
         share = share * np.minimum(1, (update + 1) / warmup)
     return optimizer.learning_rate * share

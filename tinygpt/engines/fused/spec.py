@@ -12,7 +12,7 @@ from tinygpt.engines.fused.float32.layout import TOKEN_MULTIPLE
 from tinygpt.engines.fused.gpt.memory import Plan
 from tinygpt.engines.interface import Engine, EngineSpec, Heartbeat
 from tinygpt.engines.pytorch.spec import TorchSpec
-from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
+from tinygpt.models.gpt.leanexe import is_leanexe_model
 from tinygpt.models.registry import flops_per_token, parameter_count
 from tinygpt.settings.identity import OWN_CODE_NUMERICS_VERSION
 from tinygpt.settings.run import Settings
@@ -28,6 +28,7 @@ SUPPORTED: dict[str, dict[str, tuple[str, ...] | None]] = {
     "model": {
         **dict.fromkeys(("width", "layers", "heads", "feedforward_ratio", "dropout", "norm_epsilon", "rotary_base")),
         **dict.fromkeys(("qk_norm", "tied_head", "head_bias", "init_scale", "token_std", "position_std")),
+        **dict.fromkeys(("base_width", "base_heads")),
         "positions": ("learned", "rotary"),
         "norm": ("layer", "rms"),
         "feedforward": ("mlp", "linear", "swiglu"),
@@ -86,7 +87,7 @@ class FusedSpec(EngineSpec):
         if is_traced(settings):
             needs["float32 precision"] = settings.precision in ("float32", "auto")
             needs["separate random streams"] = training.streams == "separate"
-        elif uses_leanexe_kernel(settings) and settings.model == LEANEXE_MODEL:
+        elif uses_leanexe_kernel(settings) and is_leanexe_model(settings.model):
             in_float64 = {
                 "the bytes tokenizer": settings.data.tokenizer == "bytes",
                 "random batches": training.batches == "random",

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from tinygpt.models.interface import LanguageModel
+from tinygpt.models.mup import rate_factors
 from tinygpt.settings.optimizer import OptimizerSettings, Treatment
 
 Parameters = dict[str, Tensor]
@@ -42,10 +43,11 @@ class Optimizer:
         """`product_dtype` is the arithmetic of Muon's matrix products."""
         self._parameters: Parameters = {name: it for name, it in model.plain.named_parameters() if it.requires_grad}
         hidden: dict[Any, int] = model.block_matrices() if settings.kind == "muon" else {}
+        mup = rate_factors(model.settings, model.vocabulary, model.context)
         for_muon: dict[tuple[torch.Size, int | None, Treatment], Parameters] = {}
         for_adam: dict[Treatment, Parameters] = {}
         for name, parameter in self._parameters.items():
-            treatment = settings.treatment(name, parameter.ndim, parameter in hidden)
+            treatment = settings.treatment(name, parameter.ndim, parameter in hidden, mup)
             if treatment.uses_muon:
                 for_muon.setdefault((parameter.shape, hidden.get(parameter), treatment), {})[name] = parameter
             else:

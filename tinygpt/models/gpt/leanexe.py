@@ -39,7 +39,19 @@ _OTHERS = {  # transposed: the original's matrices are [in, out]
 
 def has_leanexe_shape(settings: ModelSettings) -> bool:
     """Whether a trained model computes what the original does, however it was initialised or regularised."""
-    return settings.model_dump(exclude=_TRAINING_ONLY) == LEANEXE_MODEL.model_dump(exclude=_TRAINING_ONLY)
+    return _is_leanexe(settings, apart_from=_TRAINING_ONLY)
+
+
+def is_leanexe_model(settings: ModelSettings) -> bool:
+    """Whether it also starts and trains as the original does."""
+    return _is_leanexe(settings, apart_from=set())
+
+
+def _is_leanexe(settings: ModelSettings, apart_from: set[str]) -> bool:
+    """muP changes nothing where the model is its own base."""
+    ignored = {*apart_from, "base_width", "base_heads"}
+    original = LEANEXE_MODEL.model_dump(exclude=ignored)
+    return all(it.model_dump(exclude=ignored) == original for it in (settings, settings.base_model))
 
 
 def to_leanexe(state: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

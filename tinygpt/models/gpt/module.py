@@ -111,16 +111,16 @@ class Block(nn.Module):
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         if cache is not None:
             key, value = cache.extend(key, value)
-        dropout = settings.dropout if self.training else 0.0
+        dropout, scale = settings.dropout if self.training else 0.0, 1 / settings.score_divisor
         if probe is not None:
-            scores = query @ key.mT / math.sqrt(settings.head_width)
+            scores = query @ key.mT / settings.score_divisor
             show(probe, query=query, key=key, value=value, scores=scores)
             weights = scores.masked_fill(~_visible(query, key), -math.inf).softmax(-1)
             attended = F.dropout(weights, dropout) @ value
         elif query.shape[2] == key.shape[2]:
-            attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+            attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True, scale=scale)
         else:
-            attended = F.scaled_dot_product_attention(query, key, value, _visible(query, key), dropout)
+            attended = F.scaled_dot_product_attention(query, key, value, _visible(query, key), dropout, scale=scale)
         return attended.transpose(1, 2).flatten(2)
 
 
@@ -156,7 +156,7 @@ class GPT(LanguageModel):
         if self.position is not None:
             self.position.copy_(draw_table(settings, self.context, settings.position_std, generator))
 
-        def fill(weight: Tensor, factor: float = 1.0) -> None:
+        def fill(weight: Tensor, factor: float = settings.hidden_gain) -> None:
             outputs, inputs = weight.shape
             drawn = draw_matrix(settings, inputs, outputs, generator)
             weight.copy_(drawn.T * factor if factor else torch.zeros(()))
@@ -166,13 +166,13 @@ class GPT(LanguageModel):
             assert isinstance(block, Block)
             for weight in block.qkv.weight.chunk(3):
                 fill(weight)
-            fill(block.attention.weight, residual)
+            fill(block.attention.weight, residual * settings.hidden_gain)
             for layer in (block.expand, block.gate):
                 if layer is not None:
                     fill(layer.weight)
-            fill(block.contract.weight, residual)
+            fill(block.contract.weight, residual * settings.hidden_gain)
         if self.head is not None:
-            fill(self.head, 0.0 if settings.head_init == "zero" else 1.0)
+            fill(self.head, settings.head_gain(self.vocabulary))
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 parameter.zero_()
@@ -211,7 +211,10 @@ class GPT(LanguageModel):
         return x
 
     def _logits(self, x: Tensor, probe: Probe | None) -> Tensor:
-        logits = F.linear(self.norm_final(x, probe), self.token if self.head is None else self.head, self.head_bias)
+        x = self.norm_final(x, probe)
+        if self.settings.widening != 1:
+            x = x / self.settings.widening
+        logits = F.linear(x, self.token if self.head is None else self.head, self.head_bias)
         show(probe, logits=logits)
         return logits
 
@@ -221,7 +224,8 @@ def draw_table(settings: ModelSettings, rows: int, std: float | None, generator:
     if std is None:
         if settings.init == "xavier":
             return table.uniform_(-scale, scale, generator=generator)
-        std = {"normal": scale, "scaled-normal": scale / rows**0.5, "lecun": settings.width**-0.5}[settings.init]
+        stds = {"normal": scale, "scaled-normal": scale / rows**0.5, "lecun": settings.base_model.width**-0.5}
+        std = stds[settings.init]
     return table.normal_(0, std, generator=generator)
 
 

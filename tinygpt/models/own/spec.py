@@ -34,6 +34,9 @@ class OwnSpec(ModelSpec):
     def roles(self, settings: ModelSettings, vocabulary: int, context: int) -> dict[str, str]:
         return sizes_of(settings.factory, vocabulary, context).roles
 
+    def matrix_inputs(self, settings: ModelSettings, vocabulary: int, context: int) -> dict[str, int]:
+        return sizes_of(settings.factory, vocabulary, context).matrix_inputs
+
     def parameters_among(self, weights: Weights, settings: ModelSettings, vocabulary: int, context: int) -> Weights:
         return {
             name: weights[name] for name in sizes_of(settings.factory, vocabulary, context).roles if name in weights

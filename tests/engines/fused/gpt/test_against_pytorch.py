@@ -28,6 +28,7 @@ def runs(draw):
     model = {"width": heads * head_width, "heads": heads, "tied_head": tied, "positions": positions}
     options = {
         "layers": st.integers(1, 3),
+        "base_width": one_of(None, None, 2, 3),  # One above the width would magnify the rounding.
         "qk_norm": st.booleans(),
         "norm": one_of("layer", "rms"),
         "norm_epsilon": one_of(1e-5, 1e-2),

@@ -17,7 +17,7 @@ from tinygpt.engines.fused.float32.narrow_products import KEY_TILE, add_product
 from tinygpt.engines.fused.float32.norm import standardize, standardize_backward
 from tinygpt.engines.fused.gpt.audit import probe, widen
 from tinygpt.engines.fused.primitives import Reference, compiled, inlined
-from tinygpt.engines.fused.vectors import filled, fma, sqrt
+from tinygpt.engines.fused.vectors import filled, fma
 
 QUERY, KEY, VALUE = range(3)
 
@@ -69,7 +69,7 @@ def _audit(model: Reference, worker: Reference, qkv: Matrix) -> None:
                 for k in range(first & -LANES, first + context, KEY_TILE):
                     tile_keys, zeros = columns_of(keys, k, KEY_TILE).T, filled(KEY_TILE, np.float32(0))
                     store_down(scores, k, 0, add_product(zeros, tile_keys, columns_of(queries, t, LANES)))
-                own, factor = rows_of(scores, first, context), 1 / sqrt(float(keys.rows))
+                own, factor = rows_of(scores, first, context), 1 / model.score_divisor
                 widen(model, worker, own, max(first - t, 0), min(first + context - t, LANES), factor)
     worker.probe += 1
 
@@ -84,11 +84,10 @@ def attend(model: Reference, worker: Reference, tape: Reference, dropout_key: in
     _rotate(model, tape.qkv, 1.0)
     if worker.auditing:
         _audit(model, worker, tape.qkv)
-    divisor = sqrt(float(tape.attended.rows // model.heads))
     for head in range(model.heads):
         dropout = subkey(dropout_key, head), model.attention_dropout if worker.training else 0.0
         parts = _parts(model, tape.qkv, head)
-        attend_head(model, worker, parts, _results(model, tape, head), model.mask, divisor, dropout)
+        attend_head(model, worker, parts, _results(model, tape, head), model.mask, model.score_divisor, dropout)
 
 
 @compiled
@@ -100,7 +99,7 @@ def attend_backward(
     for head in range(model.heads):
         parts, results, d_parts = _parts(model, tape.qkv, head), _results(model, tape, head), _parts(model, d_qkv, head)
         dropout, d_own = (subkey(dropout_key, head), model.attention_dropout), rows_of(d_attended, head * size, size)
-        attend_head_backward(model, worker, parts, results, sqrt(float(size)), dropout, d_own, d_own, d_parts)
+        attend_head_backward(model, worker, parts, results, model.score_divisor, dropout, d_own, d_own, d_parts)
     # A rotation keeps lengths and so commutes with the norm, whose backward pass can therefore use the rotated values.
     if model.qk_norm:
         for head in range(2 * model.heads):

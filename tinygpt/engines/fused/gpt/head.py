@@ -28,6 +28,17 @@ def cross_entropy(model: Reference, worker: Reference, x: Matrix) -> None:
 
 
 @compiled
+def scaled_for_head(model: Reference, y: Matrix, x: Matrix) -> Matrix:
+    """x times `head_scale`: in y, which may be x, unless that scale is 1."""
+    if model.head_scale == 1:
+        return x
+    for t in range(0, x.columns, STRIP_TOKENS):
+        for i in range(x.rows):
+            y[i, t] = strip_at(x, i, t) * model.head_scale
+    return y
+
+
+@compiled
 def _scale_tokens(y: Matrix, x: Matrix, factors: Matrix) -> None:
     for t in range(0, x.columns, STRIP_TOKENS):
         factor = strip_at(factors, 0, t)

@@ -26,10 +26,11 @@ def initial_weights(
         size, scale = rows * model.width, model.init_scale
         if std is None and model.init == "xavier":
             return random.uniform(scale, size).reshape(rows, -1)
-        stds = {"normal": scale, "scaled-normal": scale / math.sqrt(rows), "lecun": 1 / math.sqrt(model.width)}
+        lecun = 1 / math.sqrt(model.base_model.width)
+        stds = {"normal": scale, "scaled-normal": scale / math.sqrt(rows), "lecun": lecun}
         return normal.draw(size).reshape(rows, -1) * (std or stds[model.init])
 
-    def matrix(outputs: int, inputs: int, factor: float = 1.0) -> Floats:
+    def matrix(outputs: int, inputs: int, factor: float = model.hidden_gain) -> Floats:
         size = inputs * outputs
         if model.init == "xavier":
             drawn = random.uniform(math.sqrt(6 / (inputs + outputs)), size)
@@ -47,9 +48,9 @@ def initial_weights(
         yield f"{block}.qkv.weight", np.concatenate([matrix(model.width, model.width) for _ in range(3)])
         for part, factor in {"attention": residual, "expand": 1.0, "gate": 1.0, "contract": residual}.items():
             if (name := f"{block}.{part}.weight") in shapes:
-                yield name, matrix(shapes[name][0], shapes[name][1], factor)
+                yield name, matrix(shapes[name][0], shapes[name][1], factor * model.hidden_gain)
     if "head" in shapes:
-        yield "head", matrix(vocabulary, model.width, 0.0 if model.head_init == "zero" else 1.0)
+        yield "head", matrix(vocabulary, model.width, model.head_gain(vocabulary))
     for name, shape in shapes.items():
         if len(shape) == 1:
             yield name, np.full(shape, 0.0 if name.endswith("bias") else 1.0)

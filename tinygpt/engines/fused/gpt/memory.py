@@ -13,6 +13,7 @@ from tinygpt.engines.fused.float32.parameters import Parameters, Places, Stored,
 from tinygpt.engines.fused.float32.portable_math import cos_and_sin, exp, log
 from tinygpt.engines.fused.gpt import layout
 from tinygpt.models.gpt.leanexe import has_leanexe_shape
+from tinygpt.models.mup import rate_factors
 from tinygpt.models.registry import parameter_count, trained_parameters, weight_shapes
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.run import Settings
@@ -25,6 +26,7 @@ class Plan:
         self.settings, self.vocabulary = settings, vocabulary
         model, context = settings.model, settings.context
         self.shapes = weight_shapes(model, vocabulary, context)
+        self._mup = rate_factors(model, vocabulary, context)
         self.stored = {
             name: self._stored(name, role) for name, (role, _) in trained_parameters(model, vocabulary, context).items()
         }
@@ -34,7 +36,7 @@ class Plan:
 
     def _stored(self, name: str, role: str) -> Stored:
         shape = self.shapes[name]
-        treatment = self.settings.optimizer.treatment(name, len(shape), role == "matrix")
+        treatment = self.settings.optimizer.treatment(name, len(shape), role == "matrix", self._mup)
         return Stored(
             shape,
             (math.prod(shape[:-1]), shape[-1]),
@@ -143,6 +145,8 @@ class SharedMemory:
             "centered": model.norm == "layer",
             "qk_norm": model.qk_norm,
             "norm_epsilon": model.norm_epsilon,
+            "score_divisor": model.score_divisor,
+            "head_scale": 1 / model.widening,
             "attention_dropout": model.dropout,
             "residual_dropout": model.dropout if model.dropout_on == "all" else 0.0,
             "token": self._parameter("token"),

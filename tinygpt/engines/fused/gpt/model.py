@@ -10,7 +10,7 @@ from tinygpt.engines.fused.gpt.attention import attend, attend_backward
 from tinygpt.engines.fused.gpt.audit import probe
 from tinygpt.engines.fused.gpt.embedding import embed, embed_backward
 from tinygpt.engines.fused.gpt.feedforward import expand, expand_backward
-from tinygpt.engines.fused.gpt.head import head_backward
+from tinygpt.engines.fused.gpt.head import head_backward, scaled_for_head
 from tinygpt.engines.fused.gpt.layout import LINEAR
 from tinygpt.engines.fused.gpt.linear import read_stream, read_stream_backward, write_stream, write_stream_backward
 from tinygpt.engines.fused.gpt.norm import norm, norm_backward, norm_output
@@ -92,7 +92,7 @@ def forward(model: Reference, worker: Reference) -> Matrix:
         # With no backward pass to come, all layers use one tape, which then stays in the cache.
         tape = worker.tape[index if worker.training else 0]
         _block(model, worker, model.layers[index], tape, subkey(worker.dropout_key, index))
-    normed = norm(model, worker, model.norm_final, worker.norm_final)
+    normed = scaled_for_head(model, worker.normed, norm(model, worker, model.norm_final, worker.norm_final))
     read_stream(model.head, normed, worker.logits)
     probe(model, worker, worker.logits)
     return normed
@@ -102,7 +102,8 @@ def forward(model: Reference, worker: Reference) -> Matrix:
 def backward(model: Reference, worker: Reference, normed: Matrix, d_loss: float) -> None:
     """After `forward` and `cross_entropy`, add the gradient of each token's loss, times `d_loss`, to the weights'."""
     head_backward(model, worker, normed, d_loss, worker.d_narrow)
-    norm_backward(model, worker, model.norm_final, worker.norm_final, worker.d_narrow, False)
+    d_normed = scaled_for_head(model, worker.d_narrow, worker.d_narrow)
+    norm_backward(model, worker, model.norm_final, worker.norm_final, d_normed, False)
     for index in range(model.layer_count - 1, -1, -1):
         _block_backward(model, worker, model.layers[index], worker.tape[index], subkey(worker.dropout_key, index))
     _drop_embedding(model, worker)

@@ -26,6 +26,7 @@ from tinygpt.engines.interface import Tokens
 from tinygpt.engines.pytorch.optimizers import muon_matrices
 from tinygpt.models.build import build_model
 from tinygpt.models.interface import LanguageModel
+from tinygpt.models.mup import rate_factors
 from tinygpt.own_code.building import loaded, seeded
 from tinygpt.own_code.loading import located_errors
 from tinygpt.settings.identity import stream_seed
@@ -68,13 +69,14 @@ class TracedEngine(KernelEngine):
 
     def _stored(self) -> dict[str, Stored]:
         optimizer, hidden, stored = self._settings.optimizer, self.model.block_matrices(), {}
+        mup = rate_factors(self.model.settings, self.model.vocabulary, self.model.context)
         saved = set(map(id, self.model.plain.state_dict(keep_vars=True).values()))
         if len({it.untyped_storage().data_ptr() for it in self.trained.values()}) < len(self.trained):
             raise Untraceable("has distinct parameters that share their memory")
         for name, it in self.trained.items():
             if it.dtype != torch.float32 or id(it) not in saved:
                 raise Untraceable(f"has the parameter {name}, which is not a float32 entry of its state_dict")
-            treatment = None if optimizer.is_own else optimizer.treatment(name, it.ndim, it in hidden)
+            treatment = None if optimizer.is_own else optimizer.treatment(name, it.ndim, it in hidden, mup)
             matrix, scale = (math.prod(it.shape[:-1]), math.prod(it.shape[-1:])), 0.0
             if treatment and treatment.uses_muon:
                 matrix, scale = muon_matrices(it.shape, hidden.get(it))
