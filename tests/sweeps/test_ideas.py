@@ -179,6 +179,20 @@ def test_the_champion_is_tuned_as_the_idea_is_and_never_below_itself(study):
     assert narrow["decision"] == "discarded"
 
 
+def test_a_tuned_idea_must_also_beat_the_champion_that_its_search_failed_to_find(study, tinygpt_here):
+    try_here(study, STORE)
+    longer = {f"tune.space.{RATE}": [0.001, 0.01], "training.steps": 60}
+    assert try_here(study, STORE, longer, own_length=True)["decision"] == "kept"
+    # The one trial of each search is far too slow, though less so for the idea, whose batches are smaller.
+    unlucky = {f"tune.space.{RATE}": {"low": 1e-7, "high": 0.01, "log": True}, "tune.trials": 1}
+    found = try_here(study, STORE, unlucky | {"training.batch_size": 8, "margin": 0.0})
+    assert found["difference_high"] < 0 and found["decision"] == "discarded"
+    assert found["reason"].endswith("against the champion at its own settings")
+    arms = package.results().compare("study")["group"]
+    assert sorted(arms) == [f"arm=idea {it}" for it in ("0", "0 tuned", "1", "1 tuned", "2")]
+    tinygpt_here("verify")
+
+
 @pytest.mark.parametrize("store", ["folder", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
 def test_two_tries_at_once_get_their_own_numbers_and_seeds_and_only_one_wins(study, store):
     def race(*ideas):

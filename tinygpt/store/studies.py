@@ -138,12 +138,13 @@ class Study:
         """In the order in which they won."""
         return [idea for idea in self.ideas if idea.won]
 
-    def numbers(self) -> dict[str, int]:
-        """By config_id, the first idea that was trained so."""
-        found: dict[str, int] = {}
+    def labels(self) -> dict[str, str]:
+        """By config_id, the first idea that was trained so, such as `idea 3`."""
+        found: dict[str, str] = {}
         for idea in self.ideas:
-            found = dict.fromkeys(idea.rivals, idea.champion or 0) | found
-            found = {it.configuration.config_id: idea.number for it in idea.entrants} | found
+            rival = f"idea {idea.champion}" + " tuned" * any(it.space for it in idea.entrants)
+            found = dict.fromkeys(idea.rivals, rival) | found
+            found = {it.configuration.config_id: f"idea {idea.number}" for it in idea.entrants} | found
         return found
 
     def idea(self, number: int) -> Idea:

@@ -150,16 +150,16 @@ def select_plans(store: Store, plans: Sequence[Plan]) -> Selection:
             studies[name] = Study(store, name)
         except DamageError as damage:
             _log.warning("the record of %s is left out: %s", name, damage)
-    numbers = {name: study.numbers() for name, study in studies.items()}
-    plans = [with_groups(_numbered(plan, numbers.get(plan.sweep, {})) if plan.study else plan) for plan in plans]
+    labels = {name: study.labels() for name, study in studies.items()}
+    plans = [with_groups(_numbered(plan, labels.get(plan.sweep, {})) if plan.study else plan) for plan in plans]
     decided = [study for study in studies.values() if study.ideas]
     return Selection(plans, rows.members, rows.runs, rows.rows, commands, studies=decided)
 
 
-def _numbered(plan: Plan, numbers: Mapping[str, int]) -> Plan:
-    """A try is planned before its idea has a number. This calls its two arms by theirs, which are by config_id."""
-    known = (it for it in plan.configurations if it.config_id in numbers and not it.only_tunes)
-    names = {it.varied.get("arm"): f"idea {numbers[it.config_id]}" for it in known}
+def _numbered(plan: Plan, labels: Mapping[str, str]) -> Plan:
+    """A try is planned before its idea has a number. This calls its arms by theirs, which are by config_id."""
+    known = (it for it in plan.configurations if it.config_id in labels and not it.only_tunes)
+    names = {it.varied.get("arm"): labels[it.config_id] for it in known}
 
     def renamed(parts: Sequence[Configuration | Search]) -> list[Configuration | Search]:
         arms = (names.get(arm := it.varied.get("arm"), arm) for it in parts)

@@ -43,6 +43,8 @@ class Challenge:
     idea: Side
     champion: Side
     """Empty for a study's first idea."""
+    untuned: Sequence[Configuration]
+    """If the champion is tuned, the champion at its own settings. An unlucky search must not make it easier to beat."""
     champions: int
     """How many the study has had."""
     metric: str
@@ -69,42 +71,53 @@ class Challenge:
         def with_seeds(configurations: Sequence[Configuration], seeds: Sequence[int]) -> Plan:
             return plan.including(each.model_copy(update={"seeds": list(seeds)}) for each in configurations)
 
-        finding = self._judge(idea, champion, results) if champion else Finding("first")
+        planned = {each.config_id: each for each in plan.configurations if not each.only_tunes}
+        untuned = [planned.get(each.config_id, each.model_copy(update={"seeds": []})) for each in self.untuned]
+        finding = self._judge(idea, champion, untuned, results) if champion else Finding("first")
         if not isinstance(finding, Finding):
-            return with_seeds([*champion, *idea], finding)
+            return with_seeds(*finding)
         if finding.decision == "kept" and (grown := with_seeds(idea, self.fresh_seeds)) != plan:
             return grown
         self.ended = finding, results
         return None
 
     def _judge(
-        self, idea: Sequence[Configuration], champion: Sequence[Configuration], results: RoundResults
-    ) -> Finding | Sequence[int]:
-        """The finding, or the seeds that both sides need for the next look."""
+        self,
+        idea: Sequence[Configuration],
+        champion: Sequence[Configuration],
+        untuned: Sequence[Configuration],
+        results: RoundResults,
+    ) -> Finding | tuple[Sequence[Configuration], Sequence[int]]:
+        """The finding, or the sides and the seeds that the next look needs."""
         if _end_alike(idea, champion, results, self.metric, self.first_seeds):
             is_same = [it.config_id for it in idea] == [it.config_id for it in champion]
             reason = "it trains the champion's very runs" if is_same else "its run ended exactly as the champion's did"
             return Finding("identical", reason, self.first_seeds)
 
-        def pairs(seeds: range) -> list[Pair]:
-            return paired(idea, champion, results, self.metric, seeds, negated=self.maximize)
+        def pairs(seeds: range, rival: Sequence[Configuration] = champion) -> list[Pair]:
+            return paired(idea, rival, results, self.metric, seeds, negated=self.maximize)
 
         screened = pairs(shared := screening_seeds(self.champions - 1))
         usual = [it for _, it in screened[:1] if it is not None]
         margin = default_margin(self.metric, usual) if self.margin is None else self.margin
         outcome, count, reason = screen(screened, margin, self.max_seeds)
         if outcome == "open":
-            return shared[:count]
+            return [*champion, *idea], shared[:count]
         if outcome != "passed":
             return Finding(outcome, reason, shared[:count], count)
 
         early = shared[:FEWEST_SEEDS]
         outcomes = [paired(idea, champion, results, metric, early) for metric in ("validation_loss", self.metric)]
         test = self.claim(digest([early[0], outcomes]))
-        outcome, used, reason = confirm(pairs(own := seeds_of_test(test.number)), test.level, margin, self.max_seeds)
-        if outcome == "open":
-            return own[:used]
-        return Finding("kept" if outcome == "passed" else outcome, reason, own[:used], count, test.level)
+        own, used = seeds_of_test(test.number), 0
+        for rival, which in ((champion, ""), (untuned or champion, " against the champion at its own settings")):
+            outcome, seeds, reason = confirm(pairs(own, rival), test.level, margin, self.max_seeds)
+            used = max(used, seeds)
+            if outcome == "open":
+                return [*champion, *idea, *rival], own[:seeds]
+            if outcome != "passed":
+                return Finding(outcome, reason + which, own[:used], count, test.level)
+        return Finding("kept", "", own[:used], count, test.level)
 
 
 def scores(

@@ -82,7 +82,7 @@ class Attempt(Sweep):
         self.champion = next(reversed(self.study.champions), None)
         self._asked = metric_name(rule.metric)
         maximize = is_accuracy(rule.metric) if rule.maximize is None else rule.maximize
-        self._ideas, rivals, metric = self._sides(draft, maximize)
+        self._ideas, rivals, untuned, metric = self._sides(draft, maximize)
         example = partial(sides.example, draft.configurer)
 
         def side(points: Sequence[Point]) -> Side:
@@ -92,12 +92,13 @@ class Attempt(Sweep):
         tune = draft.spec.tune.model_dump(mode="json") if draft.spec.tune else None
         self._key = digest([[example(it).group_id for it in self._ideas], spaces, tune])
         terms = len(self.study.champions), metric, maximize, rule.margin, max_seeds
-        self._challenge = Challenge(side(self._ideas), side(rivals), *terms, self._claim)
+        self._challenge = Challenge(side(self._ideas), side(rivals), list(map(example, untuned)), *terms, self._claim)
 
         points, memory = dict[str, Point](), draft.memory
         for point in (*rivals, *self._ideas):  # Where the two sides are the same, the champion stands for both.
             key = group_of(point) if point.space else example(point).config_id
             points.setdefault(key, replace(point, seeds=self._challenge.first_seeds))
+        for point in (*rivals, *self._ideas, *untuned):
             for settings in point.examples or [point.settings]:
                 memory = memory.covering(draft.configurer.check(point, settings))
         draft = replace(draft, points=list(points.values()), memory=memory, rule=replace(rule, metric=metric))
@@ -106,18 +107,24 @@ class Attempt(Sweep):
         submission.plan = submission.plan.model_copy(update={"command": command, "study": True})
         return submission
 
-    def _sides(self, draft: Draft, maximize: bool) -> tuple[list[Point], list[Point], str]:
-        """The idea and the champion, each with a point for every corpus, and the metric that is fair to both."""
+    def _sides(self, draft: Draft, maximize: bool) -> tuple[list[Point], list[Point], list[Point], str]:
+        """The idea, the champion and, if that is tuned, the champion as it stands; and the metric that is fair to all.
+
+        Each has a point for every corpus.
+        """
         configurer, champion = draft.configurer, self.champion
         example = partial(sides.example, configurer)
         ideas = sorted(draft.points, key=lambda it: (sides.scored_text(example(it)), it.corpus))
-        rivals, unlike = list[Point](), set[str]()
+        rivals, untuned, unlike = list[Point](), list[Point](), set[str]()
         if champion:
             unlike = sides.check_fair(list(map(example, ideas)), champion, self._asked, maximize)
             sides.check_trusted(champion, bool(self.options.trust_code))
             for place, (entrant, idea) in enumerate(zip(champion.entrants, ideas, strict=True)):
                 rival = sides.champion_point(entrant, idea, configurer, draft.store)
                 rivals.append(sides.within(entrant.budget, rival, configurer))
+                if any(it.space for it in ideas):
+                    plain = sides.champion_point(entrant, replace(idea, space={}), configurer, draft.store)
+                    untuned.append(sides.within(entrant.budget, plain, configurer))
                 if not self.options.own_length:
                     sides.check_work_is_counted(idea, rival, configurer)
                     ideas[place] = sides.within(entrant.budget, idea, configurer)
@@ -132,7 +139,7 @@ class Attempt(Sweep):
             several = len({it.corpus for it in both}) > 1
             return [replace(it, varied=({"corpus": it.corpus} if several else {}) | {"arm": arm}) for it in points]
 
-        return labelled(ideas, "idea"), labelled(rivals, "champion"), metric
+        return labelled(ideas, "idea"), labelled(rivals, "champion"), labelled(untuned, "untuned champion"), metric
 
     def _claim(self, key: str) -> Test:
         def test() -> Test | None:
