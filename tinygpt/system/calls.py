@@ -10,6 +10,7 @@ Only for the callback named `notify` does it not wait.
 A call may ask for a fork of the child, which ends with the call. So nothing that it does can change a later one.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -217,8 +218,11 @@ def main() -> None:
     log = logging.getLogger("tinygpt")
     log.addHandler(QueueHandler(first))  # type: ignore[arg-type]
     log.propagate = False
+    gc.disable()  # Collecting during these imports would free next to nothing, and takes a sixth of PyTorch's.
     for module in sys.argv[2:]:
         import_module(module)
+    gc.freeze()
+    gc.enable()
     for line in others:
         threading.Thread(target=line.serve, daemon=True).start()
     first.serve()
