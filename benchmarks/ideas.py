@@ -1,10 +1,10 @@
 """How often `tinygpt try` keeps an idea that does nothing, what it finds and spends, and how long it takes.
 
 python -m benchmarks.ideas simulated    seeded series of 100 ideas, beside simpler rules
-python -m benchmarks.ideas real         50 changes of seed, on 200 real runs (about five minutes of one core)
-python -m benchmarks.ideas timed        the command from start to exit, with no server running
+python -m benchmarks.ideas real         series of 50 changes of seed, drawn from 200 real runs (five minutes of one core)
+python -m benchmarks.ideas timed        five ideas, each from start to exit, with no server running
 
-With no word it does all three. docs/statistics.md has the first two, and docs/benchmarks.md the last.
+With no word it does all three. docs/statistics.md has the first two, and docs/ideas.md the last.
 """
 
 import argparse
@@ -189,31 +189,37 @@ def real():
     print_series("None", partial(Reseeded, losses=losses), RULES, ideas=50)
 
 
+# The series of docs/ideas.md. Each edit is made to the champion.
 EDITS = {
-    "The first champion": ("", ""),
-    "An edit that changes nothing": ("class Block", "# A block.\nclass Block"),
-    "A clear loss": ("q, k = self.rotary(q), self.rotary(k)", "pass"),
-    "A clear gain": ("x = self.token(tokens)", "x = self.token(tokens)\n        x = x + 0.5 * F.pad(x, (0, 0, 1, -1))"),
+    "baseline": ("", ""),
+    "gate on the previous token": ("self.gate(x)", "self.gate(F.pad(x, (0, 0, 1, -1)))"),
+    "no rotary positions": ("        q, k = self.rotary(q), self.rotary(k)\n", ""),
+    "dropout": ("nn.Linear(hidden, width)", "nn.Linear(hidden, width)\n        self.dropout = nn.Dropout(0.1)"),
+    "wider feed-forward": ("hidden = 3 * width", "hidden = 4 * width"),
+    "mix in the previous token": ("token(tokens)", "token(tokens)\n        x = x + 0.5 * F.pad(x, (0, 0, 1, -1))"),
 }
 
 
 def timed():
     with workplace() as folder:
         os.chdir(folder)
-        seconds(COMMAND, "new", "study", "--corpus", "corpus.txt")
+        seconds(COMMAND, "new", "study")
         # This compiles the kernels and makes Prefect's database, as any earlier use would have.
         seconds(COMMAND, "sweep", "study/sweep.toml", "--steps", "5", "--seeds", "0", "--name", "warm")
         model = folder / "study/model.py"
-        baseline = model.read_text()
+        champion = model.read_text()
         print("\n| Idea | Decision | Runs | Seconds to the decision | To the exit |\n|---|---|--:|--:|--:|")
-        for name, (old, new) in EDITS.items():
-            assert old in baseline
-            model.write_text(baseline.replace(old, new, 1))
-            started, command = time.perf_counter(), [COMMAND, "try", "study", "--json"]
+        for note, (old, new) in EDITS.items():
+            assert old in champion
+            model.write_text(champion.replace(old, new, 1))
+            started, command = time.perf_counter(), [COMMAND, "try", "study", "--json", "--note", note]
             with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
                 found, decided = json.loads(process.stdout.readline()), time.perf_counter() - started
+            assert process.returncode == 0
             figures = f"{found['trained']} | {decided:.1f} | {time.perf_counter() - started:.1f}"
-            print(f"| {name} | `{found['decision']}` | {figures} |", flush=True)
+            print(f"| {note} | `{found['decision']}` | {figures} |", flush=True)
+            if found["best"] == found["idea"]:
+                champion = model.read_text()
 
 
 if __name__ == "__main__":

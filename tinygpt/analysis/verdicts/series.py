@@ -84,7 +84,7 @@ def _rule(pairs: Sequence[Pair], looks: Iterator[int], margin: float, level: flo
         if level is not None and difference.interval[1] < 0:
             return Ruling("passed", seeds)
         if gain + error < margin / 2:
-            return Ruling("discarded", seeds, f"a gain of {margin / 2:.3g} is out of reach")
+            return Ruling("discarded", seeds, f"a gain of {margin / 2:.3g} looks unlikely")
         if level is None and gain > _PROMISING * error:
             return Ruling("passed", seeds)
     return Ruling("unsure", seeds, "its seeds ran out")
