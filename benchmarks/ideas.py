@@ -1,7 +1,7 @@
 """How often `tinygpt try` keeps an idea that does nothing, what it finds and spends, and how long it takes.
 
 python -m benchmarks.ideas simulated    seeded series of 100 ideas, beside simpler rules
-python -m benchmarks.ideas real         series of 50 changes of seed, drawn from 200 real runs (five minutes of one core)
+python -m benchmarks.ideas real         series of 50 changes of seed, drawn from 200 real runs (5 CPU minutes)
 python -m benchmarks.ideas timed        five ideas, each from start to exit, with no server running
 
 With no word it does all three. docs/statistics.md has the first two, and docs/ideas.md the last.

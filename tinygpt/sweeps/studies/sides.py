@@ -58,7 +58,7 @@ def check_trusted(champion: Idea, trust_code: bool) -> None:
     elif code_hashes(it.configuration for it in champion.entrants) and not _mark_of(champion).exists():
         raise InputError(
             f"the champion, idea {champion.number}, has Python code that was not tried on this machine. Read it with "
-            f"`tinygpt ideas --restore best --to DIR`, and give --trust-code once to let it run."
+            "`tinygpt ideas --restore best --to DIR`, and give --trust-code once to let it run."
         )
 
 
