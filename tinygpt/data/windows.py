@@ -63,8 +63,8 @@ def shuffled_starts(tokens: int, context: int, key: NDArray[np.int64], first: in
 def _hash(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The output function of the SplitMix64 generator."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        numbers = (numbers ^ (numbers >> shift)) * np.uint64(factor)
-    return numbers ^ (numbers >> 31)
+        numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
+    return numbers ^ (numbers >> np.uint64(31))
 
 
 def gather(tokens: NDArray[Any], starts: Starts, length: int) -> NDArray[Any]:
