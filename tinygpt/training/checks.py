@@ -102,7 +102,9 @@ def _check_mup(settings: Settings, vocabulary: int) -> None:
             f"muP's rates depend on the update rule, and that of {optimizer.kind} is unknown. Set "
             "model.base_width=none, and tune each width."
         )
-    if optimizer.kind == "adam" and any(it.weight_decay for it in (optimizer, *optimizer.groups.values())):
+    if optimizer.kind == "adam" and (
+        optimizer.weight_decay or any(it.weight_decay for it in optimizer.groups.values())
+    ):
         raise InputError(
             "adam adds its weight decay to the gradient, and muP does not carry that to another width. Set "
             "optimizer.kind=adamw."
