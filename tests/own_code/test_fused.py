@@ -132,6 +132,7 @@ ROUNDING = f"type('Rounding', (torch.autograd.Function,), {PASSES})"
         ("pass", "x = x.index_put([tokens > 3], x[tokens > 3] * 2)", BODY_LINE, "shape depends on the tokens"),
         ("pass", "x = x.bfloat16().float()", BODY_LINE, "computes in bfloat16"),
         (f"self.f = {ROUNDING}", "x = self.f.apply(x)", 9, "autograd.Function"),
+        ("pass", "x = torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True)", BODY_LINE, "use_reentrant"),
         ("pass", "x.requires_grad and x.register_hook(torch.neg)", FORWARD_LINE, "another gradient of token.weight"),
         ("self.head.bias.register_hook(lambda it: it + 0)", "pass", FORWARD_LINE, "has hooks"),
         (

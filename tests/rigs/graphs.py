@@ -179,6 +179,13 @@ def shared_weight(m, x):
     return (x @ weight).tanh() @ weight.T + F.linear(x[..., :3], weight[:, 1:4]) + weight[0] * weight.diagonal()
 
 
+def long_convolution(m, x):
+    if m.T < 3:  # A window must hold about the root of the number of taps.
+        return x
+    depthwise = F.conv1d(x.mT, m.w(m.D, 1, 23), m.w(m.D), padding=22, groups=m.D)[..., : m.T]
+    return (depthwise + F.conv1d(F.pad(x.mT, (16, 0)), m.w(m.D, 2, 17), groups=m.D // 2)).mT / 9
+
+
 def small_blocks(m, x):
     if m.T % 3:
         return x
@@ -284,6 +291,8 @@ PIECES = {
         F.conv1d(F.pad(x.mT, (4, 0)), m.w(m.D, m.D // 2, 3), m.w(m.D), dilation=2, groups=2).mT / 3
     ),
     "depthwise": lambda m, x: F.silu(F.conv1d(x.mT, m.w(m.D, 1, 4), padding=3, groups=m.D))[..., : m.T].mT,
+    "long convolution": long_convolution,
+    "pooling": lambda m, x: F.avg_pool1d(F.pad(x.mT, (1, 0)), 2, 1).mT + F.avg_pool1d(x, 2).repeat(1, 1, 2),
     "running mean": lambda m, x: (
         x.cumsum(1) / torch.arange(1, m.T + 1)[:, None] + x.sigmoid().cumprod(1) + x.cummax(1).values
     ),
@@ -306,6 +315,10 @@ PIECES = {
         m, x, lambda scores: scores + m.w(4, 2)[distance(m).clamp(0, 3)].permute(2, 0, 1)
     ),
     "talking heads": lambda m, x: written_out(m, x, lambda scores: torch.einsum("bhts,hg->bgts", scores, m.w(2, 2))),
+    "convolved scores": lambda m, x: written_out(
+        m, x, lambda scores: F.conv2d(F.pad(scores.tril(), (0, 0, 1, 0)), m.w(2, 2, 2, 3), m.w(2), padding=(0, 1)) / 9
+    ),
+    "cosines": lambda m, x: F.cosine_similarity(x[:, :, None], m.w(m.D, m.D), -1, eps=0.9 * m.D**0.5),
     "merged heads": merged_heads,
     "keys first": keys_first,
     "forgetting": forgetting,

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointFunction
 
 from tinygpt.engines.fused.program.graph import Untraceable
 from tinygpt.engines.fused.tracing.arithmetic import detach
@@ -98,7 +99,9 @@ class Recorder(TorchDispatchMode):
 
         if name in ("item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"):
             raise Untraceable(_READS_A_VALUE)
-        if not torch.is_grad_enabled() and _is_in_custom_function() and self.tensors.has_gradient(arguments):
+        if not torch.is_grad_enabled() and (custom := _custom_function()) and self.tensors.has_gradient(arguments):
+            if custom is CheckpointFunction:
+                raise Untraceable("runs within a `checkpoint` that lacks use_reentrant=False")
             raise Untraceable("has an autograd.Function with a backward pass of its own")
         if operation._schema.is_mutable and "out" not in keywords and torch.Tag.inplace_view not in operation.tags:
             return self._in_place(name, arguments, keywords)
@@ -209,8 +212,9 @@ def _stand_in(operation: Any, arguments: Any, keywords: Any) -> Any:
     return tree_map_only(Tensor, partial(hollow, device="cpu"), operation(*given[0], **given[1]))
 
 
-def _is_in_custom_function() -> bool:
+def _custom_function() -> type | None:
+    """The autograd.Function that is being applied, if any."""
     frame: Any = sys._getframe()
     while frame and frame.f_code is not torch.autograd.Function.apply.__code__:
         frame = frame.f_back
-    return frame is not None
+    return frame.f_locals["cls"] if frame else None

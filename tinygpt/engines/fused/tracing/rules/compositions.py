@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_MANY_TAPS = 16
+
 
 def _pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
     for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
@@ -30,14 +32,47 @@ def _convolution(
     _: Any,
     groups: int,
 ) -> Any:
-    if transposed or x.ndim != 3:
+    if transposed or x.ndim > 4:
         return NotImplemented
-    reach = dilation[0] * (weight.shape[2] - 1) + 1
-    taps = F.pad(x, 2 * padding).unfold(2, reach, stride[0])[..., :: dilation[0]]
-    by_group = torch.unflatten(taps, 1, (groups, -1)), torch.unflatten(weight, 0, (groups, -1))
-    # The letters are the batch, the group, its input and output channels, time, and the tap.
-    y = torch.einsum("bgitk,goik->bgot", *by_group).flatten(1, 2)
-    return y if bias is None else y + bias[:, None]
+    x = F.pad(x, [width for it in reversed(padding) for width in (it, it)])
+    x, weight = torch.unflatten(x, 1, (groups, -1)), torch.unflatten(weight, 0, (groups, -1))
+    if [*stride, *dilation] == [1, 1] and weight.shape[-1] > _MANY_TAPS:
+        y = _long_convolution(x, weight)
+    else:
+        for axis, (size, step, gap) in enumerate(zip(weight.shape[3:], stride, dilation, strict=True), 3):
+            x = x.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
+        # The letters are the batch, the group, its input and output channels, positions (t, u), and taps (k, l).
+        y = torch.einsum("bgitk,goik->bgot" if weight.ndim == 4 else "bgitukl,goikl->bgotu", x, weight)
+    return y.flatten(1, 2) if bias is None else y.flatten(1, 2) + bias.view(-1, *[1] * len(stride))
+
+
+def _long_convolution(x: Tensor, weight: Tensor) -> Tensor:
+    """Each tap costs a shifted copy of x. In two stages, K taps need only 2√K copies, and the rest is a product.
+
+    Tap k · stride + r is split into a shift of x by k strides, and a shift of the product by r.
+    """
+    length, stride = x.shape[-1] - weight.shape[-1] + 1, math.isqrt(weight.shape[-1])
+    x, weight = (F.pad(it, (-weight.shape[-1] % stride, 0)) for it in (x, weight))
+    taps = x.unfold(3, weight.shape[-1] - stride + 1, 1)[..., ::stride]
+    weight = torch.unflatten(weight, 3, (-1, stride))
+    # There are more positions than a window holds, so the first, which in a causal model see only padding, go apart.
+    parts = [torch.einsum("bgitk,goikr->rbgot", it, weight) for it in taps.split([stride - 1, length], 3)]
+    return reduce(torch.add, (it[..., r : r + length] for r, it in enumerate(torch.cat(parts, -1))))
+
+
+def _average_pool(x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), *options: bool) -> Any:
+    if options:
+        return NotImplemented
+    return F.pad(x, 2 * [*padding]).unfold(-1, size[0], (stride or size)[0]).mean(-1)
+
+
+def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
+        norm = x.norm(dim=dim, keepdim=True)
+        return x / (norm + (eps - norm).relu().detach())  # As in PyTorch, the gradient ignores the lower bound.
+
+    a, b = map(unit, torch.broadcast_tensors(a, b))  # type: ignore[no-untyped-call]
+    return (a * b).sum(dim)
 
 
 def _group_norm(x: Tensor, groups: int, scale: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
@@ -69,6 +104,8 @@ def _triangle(keep: Any, x: Tensor, diagonal: int = 0) -> Tensor:
 COMPOSITIONS: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": _pad,
     "convolution": _convolution,
+    "avg_pool1d": _average_pool,
+    "cosine_similarity": _cosine_similarity,
     "group_norm": _group_norm,
     "scaled_dot_product_attention": _attention_with_bias,
     "index_put": _index_put,
