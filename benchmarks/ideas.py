@@ -27,8 +27,9 @@ from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS
 from tinygpt.analysis.verdicts.series import confirm, level_of, screen, screening_seeds, seeds_of_test
 
 SERIES = 200
-# The noise of speedrun-2: runs spread by 0.010, and the differences of paired runs by 0.009.
-OF_BATCHES, OF_A_RUN = 0.0077, 0.0064
+# A run's noise has a part from its seed's batches, which a pair shares, and a part of its own. As with speedrun-2,
+# runs then spread by 0.010, and the differences of paired runs by 0.009.
+BATCH_NOISE, RUN_NOISE = 0.0077, 0.0064
 
 
 class World:
@@ -37,7 +38,7 @@ class World:
     def __init__(self, random, share=0.0, skewed=False, builds_on_luck=False):
         self.random, self.share, self.skewed, self.builds_on_luck = random, share, skewed, builds_on_luck
         self.means, self.parents, self.runs, self.noise = [2.0], [None], {}, {}
-        self.batches = defaultdict(lambda: OF_BATCHES * random.normal())
+        self.batches = defaultdict(lambda: BATCH_NOISE * random.normal())
         self.favourite = 0
 
     def propose(self, champion):
@@ -48,7 +49,7 @@ class World:
 
     def _noise(self, version, seed):
         if (version, seed) not in self.noise:
-            new = OF_A_RUN * (self.random.exponential() - 1 if self.skewed else self.random.normal())
+            new = RUN_NOISE * (self.random.exponential() - 1 if self.skewed else self.random.normal())
             if (parent := self.parents[version]) is not None:  # A small edit keeps most of a seed's luck.
                 new = 0.95 * self._noise(parent, seed) + (1 - 0.95**2) ** 0.5 * new
             self.noise[version, seed] = new
@@ -59,7 +60,7 @@ class World:
             self.runs[version, seed] = self.means[version] + self.batches[seed] + self._noise(version, seed)
         return self.runs[version, seed]
 
-    def reflect(self, idea, champion):
+    def choose_favourite(self, idea, champion):
         """A user who builds on luck goes on from whichever version has looked best against the champion."""
 
         def lead(version):
@@ -84,7 +85,7 @@ class Reseeded(World):
 
 
 class Try:
-    """The rounds of `tinygpt try`, by the functions that it calls."""
+    """The rounds of `tinygpt try`, played with the functions that the command itself calls."""
 
     def __init__(self, world):
         self.world, self.tests, self.champions = world, 0, 0
@@ -95,7 +96,7 @@ class Try:
             self.world.loss(idea, seed)
         self.champions += 1
 
-    def ruled(self, rule, idea, champion, seeds):
+    def passes(self, rule, idea, champion, seeds):
         pairs = []
         while (ruling := rule(pairs, margin=DEFAULT_MARGIN)).outcome == "open":
             pairs = [(self.world.loss(idea, seed), self.world.loss(champion, seed)) for seed in seeds[: ruling.seeds]]
@@ -105,11 +106,11 @@ class Try:
         return seeds_of_test(self.tests)
 
     def keeps(self, idea, champion):
-        if not self.ruled(screen, idea, champion, screening_seeds(self.champions - 1)):
+        if not self.passes(screen, idea, champion, screening_seeds(self.champions - 1)):
             return False
         test, seeds = partial(confirm, level=level_of(self.tests, self.champions - 1)), self.test_seeds()
         self.tests += 1
-        if is_kept := self.ruled(test, idea, champion, seeds):
+        if is_kept := self.passes(test, idea, champion, seeds):
             self.crown(idea)
         return is_kept
 
@@ -149,7 +150,7 @@ def series(world, kind, ideas):
         real += is_real
         if rule.keeps(idea, champion):
             false, true, champion = false + (not is_real), true + is_real, idea
-        world.reflect(idea, champion)
+        world.choose_favourite(idea, champion)
     return false, true, real, len(world.runs)
 
 

@@ -121,14 +121,14 @@ def sweep_here(store, seeds="0-1", name="sweep", *, files=(), night=None, stop_a
     return sweep.state.summary()
 
 
-def attempt_in_process(file, store, settings=None, stop_after=None, **options):
+def attempt_in_process(file, store, settings=None, **options):
     request = SweepRequest([file], {}, settings, store, 1)
-    return sweep_in_process(request, stop_after, lambda it: Attempt(it, TryOptions(**options)))
+    return sweep_in_process(request, kind=lambda it: Attempt(it, TryOptions(**options)))
 
 
-def try_here(file, store, settings=None, stop_after=None, **options):
+def try_here(file, store, settings=None, **options):
     """What `tinygpt try --json` would print."""
-    with attempt_in_process(file, store, settings, stop_after, **options) as attempt:
+    with attempt_in_process(file, store, settings, **options) as attempt:
         attempt.work()
     return attempt.outcome()
 

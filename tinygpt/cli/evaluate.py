@@ -89,19 +89,15 @@ def evaluate(
     workers, compare = workers or usable_cores(), None
     score: Callable[[Corpus], pl.DataFrame]
     study = None
-    if (
-        (is_sweep := names_a_sweep(source, store))
-        and not given
-        and (its := Study(Store.existing(store), source)).champions
-    ):
-        study, opened = its, its.store
-        runs = api.runs_to_score(select(opened, [idea.sweep_id for idea in study.champions]), [])
-        runs = runs.filter(runs["run_id"].is_in(champions_runs(study)))
-        score = partial(_score_runs, opened, runs, workers, trust_code)
-    elif is_sweep:
+    if names_a_sweep(source, store):
         opened = Store.existing(store)
-        runs = api.runs_to_score(select(opened, [source]), where or [])
-        compare = partial(select_and_compare, opened, source, by, where, _METRICS.get(metric or ""), baseline, margin)
+        if not given and (record := Study(opened, source)).champions:
+            study = record
+            runs = api.runs_to_score(select(opened, [idea.sweep_id for idea in study.champions]), [])
+            runs = runs.filter(runs["run_id"].is_in(champions_runs(study)))
+        else:
+            runs, asked = api.runs_to_score(select(opened, [source]), where or []), _METRICS.get(metric or "")
+            compare = partial(select_and_compare, opened, source, by, where, asked, baseline, margin)
         score = partial(_score_runs, opened, runs, workers, trust_code)
     elif source.lower().endswith(".toml"):
         raise InputError(f"{source} is not a checkpoint. To score its sweep, give the sweep's name.")

@@ -60,17 +60,17 @@ class Draft:
 
 @contextmanager
 def prepare(
-    request: SweepRequest, plan: Callable[[Draft], Submission] | None = None, left_out: Collection[str] = ()
+    request: SweepRequest, plan: Callable[[Draft], Submission] | None = None, own_rule_keys: Collection[str] = ()
 ) -> Iterator[Submission]:
     """Raises one InputError with every mistake. Writes only to a scratch folder, which lasts as long as the block.
 
-    `left_out` has the keys of the rule that `plan` sees to itself.
+    `plan` makes the submission, and itself reads the keys of the sweep file's rule that are in `own_rule_keys`.
     """
     with scratch_folder() as scratch, machines_at(request.dask) as machines:
-        yield (plan or submission_of)(_draft(request, scratch, machines, left_out))
+        yield (plan or submission_of)(_draft(request, scratch, machines, own_rule_keys))
 
 
-def _draft(request: SweepRequest, scratch: Path, machines: Machines, left_out: Collection[str]) -> Draft:
+def _draft(request: SweepRequest, scratch: Path, machines: Machines, own_rule_keys: Collection[str]) -> Draft:
     # Each step notes its mistakes and carries on with what is left, so that one attempt reports them all.
     problems, paths = Problems(), request.paths()
     default_name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
@@ -78,7 +78,7 @@ def _draft(request: SweepRequest, scratch: Path, machines: Machines, left_out: C
     for empty in {layer.origin for layer in written if not layer.values} & set(map(str, paths)):
         _log.warning("%s has no settings, so it only names the sweep", empty)
     spec = merge_layers(written, default_name, problems)
-    given = {key: value for key, value in spec.rule.items() if key not in left_out}
+    given = {key: value for key, value in spec.rule.items() if key not in own_rule_keys}
     store, rule, starts = None, decision_rule(given, problems), list[Start]()
     max_seeds = rule.max_seeds if rule else None
     with problems.gather():

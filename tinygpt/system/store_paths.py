@@ -92,6 +92,12 @@ def slug_of(sweep_id: str) -> str:
     return sweep_id.rpartition("-")[0]
 
 
+def study_of(key: str) -> str | None:
+    """The id of the study whose record or table this file is."""
+    found = re.match(r"(?:studies|tables/ideas)/([^/.]+)", key)
+    return found[1] if found else None
+
+
 def sweep_of(key: str) -> str | None:
     """The id of the sweep whose plan, outcomes, report or table this file is."""
     top, *rest = key.split("/")

@@ -57,7 +57,7 @@ class Selection:
     scores: Scores | None = None
     """If set, these take the place of the runs' own `validation_loss` and `bits_per_byte`."""
     studies: Sequence[Study] = ()
-    """The records of the studies that any of the sweeps are tries of."""
+    """The records of the studies that these sweeps belong to."""
 
     @property
     def title(self) -> str:
@@ -157,7 +157,7 @@ def select_plans(store: Store, plans: Sequence[Plan]) -> Selection:
 
 
 def _numbered(plan: Plan, labels: Mapping[str, str]) -> Plan:
-    """A try is planned before its idea has a number. This calls its arms by theirs, which are by config_id."""
+    """Rename a try's arms to labels such as `idea 3`, given by config_id. An idea has no number when it is planned."""
     known = (it for it in plan.configurations if it.config_id in labels and not it.only_tunes)
     names = {it.varied.get("arm"): labels[it.config_id] for it in known}
 

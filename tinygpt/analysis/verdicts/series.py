@@ -16,7 +16,7 @@ from tinygpt.analysis.verdicts.intervals import ERROR_RATE, FEWEST_SEEDS, Differ
 DEFAULT_MAX_SEEDS = 32
 FIRST_TEST_ROUND = 5
 MOST_SEEDS = 500
-"""Of a screening, and of a test."""
+"""The most that a screening or a test can use."""
 
 _FLATNESS = 10
 """This many tests have half of the 5% among them."""
@@ -27,9 +27,9 @@ Pair = tuple[float | None, float | None]
 """The idea's score and the champion's on one seed. Lower is better, and a run that diverged has None."""
 
 
-def screening_seeds(champions: int) -> range:
-    """For the challengers of the champion that had this many before it. None of these seeds chose it."""
-    return range(2 * MOST_SEEDS * champions, 2 * MOST_SEEDS * champions + MOST_SEEDS)
+def screening_seeds(champion: int) -> range:
+    """The seeds that screen ideas against a study's nth champion, counted from 0. None of them chose that champion."""
+    return range(2 * MOST_SEEDS * champion, 2 * MOST_SEEDS * champion + MOST_SEEDS)
 
 
 def seeds_of_test(test: int) -> range:
@@ -68,7 +68,10 @@ def _looks(first: int, last: int) -> Iterator[int]:
 
 
 def _rule(pairs: Sequence[Pair], looks: Iterator[int], margin: float, level: float | None) -> Ruling:
-    """The first look that decides. So the same results always give the same ruling, however many more are known."""
+    """The ruling of a test at `level`, or with None of a screening. `looks` has the numbers of seeds to judge at.
+
+    The first look that decides counts, so results that come after it never change the ruling.
+    """
     for seeds in looks:
         if seeds > len(pairs):
             return Ruling("open", seeds)

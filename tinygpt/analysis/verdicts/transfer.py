@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from tinygpt.analysis.grouping.selection import Scores
-from tinygpt.analysis.verdicts.series import difference_of, means_of
+from tinygpt.analysis.verdicts.series import Pair, difference_of, means_of
 from tinygpt.analysis.verdicts.standings import interval_columns
 from tinygpt.settings.identity import run_id
 from tinygpt.store.studies import Idea, Study
@@ -26,7 +26,7 @@ def transfer(study: Study, runs: pl.DataFrame, scores: Scores) -> list[dict[str,
     is_bits = any(idea.metric == "bits_per_byte" for idea in study.champions)
     metric = "bits_per_byte" if is_bits else "loss"
     other = {name: dict(scores.frame.select("run_id", name).rows()) for name in ("loss", "bits_per_byte")}
-    own = dict(runs.select("run_id", "bits_per_byte" if is_bits else "validation_loss").rows())
+    validation = dict(runs.select("run_id", "bits_per_byte" if is_bits else "validation_loss").rows())
     rows = []
     for idea in study.champions:
         row: dict[str, Any] = {"idea": idea.number, "note": idea.note, "corpus": scores.text.name, "metric": metric}
@@ -34,18 +34,23 @@ def transfer(study: Study, runs: pl.DataFrame, scores: Scores) -> list[dict[str,
             known = [it for it in _by_seed(_own(idea), idea, values) if it is not None]
             row[name] = fmean(known) if known else None
         row |= dict.fromkeys(["difference", "difference_low", "difference_high", "validation_difference"])
-        for column, values in {"difference": other[metric], "validation_difference": own}.items():
-            pairs = list(zip(_by_seed(_own(idea), idea, values), _by_seed(idea.rivals, idea, values), strict=True))
-            if means := means_of(pairs):
-                row[column] = means[0] - means[1]
-            if column == "difference" and (difference := difference_of(pairs)):
-                row |= interval_columns(column, *difference.interval)
+        pairs = _pairs(idea, other[metric])
+        if means := means_of(pairs):
+            row["difference"] = means[0] - means[1]
+        if difference := difference_of(pairs):
+            row |= interval_columns("difference", *difference.interval)
+        if means := means_of(_pairs(idea, validation)):
+            row["validation_difference"] = means[0] - means[1]
         rows.append(row | {"seeds": len(idea.seeds)})
     return rows
 
 
 def _own(idea: Idea) -> list[str]:
     return [it.configuration.config_id for it in idea.entrants]
+
+
+def _pairs(idea: Idea, values: Mapping[str, float | None]) -> list[Pair]:
+    return list(zip(_by_seed(_own(idea), idea, values), _by_seed(idea.rivals, idea, values), strict=True))
 
 
 def _by_seed(config_ids: Sequence[str], idea: Idea, values: Mapping[str, float | None]) -> list[float | None]:

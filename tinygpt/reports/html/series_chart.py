@@ -34,16 +34,18 @@ def champion_scores(study: Study, metric: str) -> dict[int, float]:
 def series_figure(study: Study) -> dict[str, Any]:
     metrics = {idea.metric for idea in study.ideas}
     metric = "bits_per_byte" if len(metrics) > 1 else metrics.pop()
-    levels, last = champion_scores(study, metric), study.ideas[-1].number
-    line: list[dict[str, Any]] = [{"idea": number, "score": score, "is_line": True} for number, score in levels.items()]
+    champions, last = champion_scores(study, metric), study.ideas[-1].number
+    line: list[dict[str, Any]] = [
+        {"idea": number, "score": score, "is_line": True} for number, score in champions.items()
+    ]
     marks: list[dict[str, Any]] = [
-        {"idea": it.number, "score": levels[it.champion] + it.means[metric][0] - it.means[metric][1], "is_line": False}
-        | {"colour": _COLOURS[it.decision], "shape": "circle"}
+        {"idea": it.number, "score": champions[it.champion] + it.means[metric][0] - it.means[metric][1]}
+        | {"is_line": False, "colour": _COLOURS[it.decision], "shape": "circle"}
         for it in study.ideas
-        if it.champion in levels and metric in it.means
+        if it.champion in champions and metric in it.means
     ]
     # An idea that did very badly would flatten the rest, so it is drawn at the edge.
-    low, high = min(levels.values(), default=0.0), max(levels.values(), default=0.0)
+    low, high = min(champions.values(), default=0.0), max(champions.values(), default=0.0)
     distances = [max(low - it["score"], it["score"] - high, 0) for it in marks]
     room = max(high - low, 4 * median(distances or [0]), 0.02 * abs(high))
     far = [it for it, distance in zip(marks, distances, strict=True) if distance > room]
@@ -54,7 +56,7 @@ def series_figure(study: Study) -> dict[str, Any]:
     x = alt.X("idea:Q", scale=alt.Scale(domain=[0, max(1, last)], padding=10), axis=alt.Axis(tickMinStep=1, format="d"))
     base = empty_chart().encode(x=x, y=alt.Y("score:Q", title=visible(metric), scale=fitted_scale()))
     steps = base.transform_filter("datum.is_line").mark_line(interpolate="step-after", color=_LINE, strokeWidth=2)
-    dots = base.transform_filter("datum.colour").mark_point(filled=True, opacity=1, size=30 if marks[40:] else 70)
+    dots = base.transform_filter("datum.colour").mark_point(filled=True, opacity=1, size=30 if len(marks) > 40 else 70)
     dots = dots.encode(color=alt.Color("colour:N", scale=None), shape=alt.Shape("shape:N", scale=None))
     start = [it | {"is_line": False, "colour": _LINE, "shape": "circle"} for it in line[:1]]
     data = [*line, *(it | {"idea": last} for it in line[-1:]), *start, *marks]

@@ -30,12 +30,17 @@ def idea_row(study: Study, idea: Idea) -> dict[str, Any]:
     return {column: renamed[column] if column in renamed else getattr(idea, column) for column in SCHEMA}
 
 
+def idea_json(study: Study, idea: Idea) -> dict[str, Any]:
+    """The row as JSON values."""
+    return idea_row(study, idea) | {"decided_at": idea.decided_at.isoformat()}
+
+
 def ideas_frame(*studies: Study) -> pl.DataFrame:
     return pl.DataFrame([idea_row(study, idea) for study in studies for idea in study.ideas], schema=SCHEMA)
 
 
 def write_ideas(study: Study) -> None:
-    """Whoever writes last also looks last, so no older view is left standing."""
+    """Write the study's table, and check it afterwards, since another try may have added an idea meanwhile."""
     study.make_missing_copies()
     for _ in range(MOST_REWRITES):
         study.read_new()

@@ -18,7 +18,15 @@ from tinygpt.store.tables.evaluations import drop_pruned_scores
 from tinygpt.store.tables.refresh import finish_interrupted_work, refresh_tables
 from tinygpt.store.tables.schemas import derived_keys
 from tinygpt.system.errors import DamageError, InputError
-from tinygpt.system.store_paths import is_resume_state, plan_key, pooled_report_key, record_key, study_id_of, sweep_of
+from tinygpt.system.store_paths import (
+    is_resume_state,
+    plan_key,
+    pooled_report_key,
+    record_key,
+    study_id_of,
+    study_of,
+    sweep_of,
+)
 
 
 @dataclass
@@ -94,8 +102,8 @@ def preview(store: Store, sweep_ids: Collection[str], studies: Collection[str] =
             kind = "sweeps" if leaving_names else None
         elif top == "reports":
             kind = "sweeps" if key in pooled_reports else None
-        elif top == "studies" or name == "ideas":
-            kind = "studies" if key.split("/")[1 if top == "studies" else 2].partition(".")[0] in study_ids else None
+        elif study_id := study_of(key):
+            kind = "studies" if study_id in study_ids else None
         elif top == "damaged":
             kind = "damaged"
         else:
@@ -140,7 +148,8 @@ def prune(store: Store, sweep_ids: Collection[str], studies: Collection[str] = (
     with ExitStack() as stack:
         with suppress(NoSpaceError):  # A store with no room for a lease has none for a sweep.
             stack.enter_context(lease(store, PRUNING))
-        pruning = _delete_studies(store, sweep_ids, studies)
+        pruning = preview(store, sweep_ids, studies)
+        _delete_studies(store, studies)
         keys = [key for files in pruning.files.values() for key in files]
         _delete_in_order(store, keys)
     try:
@@ -154,12 +163,10 @@ def prune(store: Store, sweep_ids: Collection[str], studies: Collection[str] = (
     return pruning
 
 
-def _delete_studies(store: Store, sweep_ids: Collection[str], studies: Collection[str]) -> Pruning:
-    """Their records go first, so that no champion outlasts its files. Returns all that is to go."""
-    pruning = preview(store, sweep_ids, studies)
+def _delete_studies(store: Store, studies: Collection[str]) -> None:
+    """Their records go before any other file, so that no record names a champion whose runs are gone."""
     for name in studies:
         delete_study(store, study_id_of(name))
-    return pruning
 
 
 def _is_record(key: str) -> bool:
@@ -178,7 +185,8 @@ def _mark_and_delete(store: Store, sweep_ids: Collection[str], studies: Collecti
     with suppress(NoSpaceError):  # Their leases stay, so the next sweep does it.
         finish_interrupted_work(store)
     with lease(store, PRUNING) as held:
-        pruning = _delete_studies(store, sweep_ids, studies)
+        pruning = preview(store, sweep_ids, studies)
+        _delete_studies(store, studies)
         keys = [key for files in pruning.files.values() for key in files]
         held.left_behind = True
         plans = [plan for plan in read_plans(store) if plan.pruned or plan.sweep_id in sweep_ids]

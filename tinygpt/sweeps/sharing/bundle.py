@@ -12,7 +12,7 @@ from tinygpt.store.plans import find_plans
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
 from tinygpt.store.studies import Study
-from tinygpt.store.tables.ideas import idea_row
+from tinygpt.store.tables.ideas import idea_json
 from tinygpt.sweeps.sharing.resolved_file import ResolvedSweep
 from tinygpt.system.errors import InputError
 from tinygpt.system.paths import scratch_folder, write_whole
@@ -72,8 +72,8 @@ def _write(sweep: ResolvedSweep, folder: Path, scratch: Path, with_corpora: bool
 
 
 def _write_record(study: Study, folder: Path) -> None:
-    rows = [idea_row(study, idea) for idea in study.ideas]
-    write_whole(folder / "ideas.json", json.dumps(rows, indent=1, default=lambda moment: moment.isoformat()).encode())
+    rows = [idea_json(study, idea) for idea in study.ideas]
+    write_whole(folder / "ideas.json", json.dumps(rows, indent=1).encode())
     for idea in study.ideas:
         for path, content in idea.version.contents().items():
             inside = ("up" if step == ".." else step for step in path.split("/"))
