@@ -111,8 +111,8 @@ def test_the_store_of_0_3_0_names_its_release_and_keeps_its_groups_and_the_data_
     shutil.copytree(HERE / "store-0.3.0-sources", tmp_path, dirs_exist_ok=True)
     store = shutil.copytree(HERE / "store-0.3.0", tmp_path / "tinygpt-store")
     assert json.loads(tinygpt_here("verify", "--json").stdout) == {"runs": 9, "sweeps": 2, "faults": []}
-    for file, runs in {"tuned.toml": 8, "own.toml": 1}.items():
-        summary = json.loads(tinygpt_here("sweep", file, "--dry-run", "--json").stdout)
+    for arguments, runs in {"tuned.toml": 8, "own.toml --engine torch": 1}.items():
+        summary = json.loads(tinygpt_here("sweep", *arguments.split(), "--dry-run", "--json").stdout)
         assert summary["planned"] == summary["reused"] == runs and (store / "sweeps" / summary["sweep_id"]).is_dir()
 
     tuned, own = read_plans(Store(store))

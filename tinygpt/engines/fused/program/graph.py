@@ -71,7 +71,7 @@ class Value:
     @cached_property
     def addresses(self) -> Addresses:
         """Of its rows."""
-        middle = self.number * 2**_RANGE_BITS + 2 ** (_RANGE_BITS - 1)  # of its range, to leave room for shifted rows
+        middle = (2 * self.number + 1) << (_RANGE_BITS - 1)  # of its range, to leave room for shifted rows
         start = middle + (ACTIVATION if self.kind is Kind.ACTIVATION else 0)
         return start + self.stride * np.arange(self.rows)
 

@@ -128,7 +128,7 @@ def _without_masks(value: Any) -> Any:
     """In a list of indices, each mask becomes the indices that it selects."""
     if not isinstance(value, list):
         return value
-    found = []
+    found: list[Any] = []
     for it in value:
         found += it.nonzero().unbind(1) if isinstance(it, Tensor) and it.dtype == torch.bool else [it]
     return found

@@ -61,7 +61,7 @@ def _drawn(operation: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     if name not in ("uniform_", "normal_", "normal", "randn", "randn_like") or result.dtype != torch.float32:
         return result
     given = {"uniform_": arguments[1:3], "normal_": arguments[1:3], "normal": arguments[:2]}.get(name, ())
-    first, second = *given, *(0.0, 1.0)[len(given) :]  # the bounds, or the mean and the deviation
+    first, second = [*given, *[0.0, 1.0][len(given) :]]  # the bounds, or the mean and the deviation
 
     def unit(size: int) -> Any:
         return torch.rand(size, generator=generator, dtype=torch.float32).double().numpy()

@@ -56,8 +56,9 @@ def _long_convolution(x: Tensor, weight: Tensor) -> Tensor:
     taps = x.unfold(3, weight.shape[-1] - stride + 1, 1)[..., ::stride]
     weight = torch.unflatten(weight, 3, (-1, stride))
     # There are more positions than a window holds, so the first, which in a causal model see only padding, go apart.
-    parts = [torch.einsum("bgitk,goikr->rbgot", it, weight) for it in taps.split([stride - 1, length], 3)]
-    return reduce(torch.add, (it[..., r : r + length] for r, it in enumerate(torch.cat(parts, -1))))
+    parts = [torch.einsum("bgitk,goikr->rbgot", it, weight) for it in torch.split(taps, [stride - 1, length], 3)]
+    shifted: list[Tensor] = [it[..., r : r + length] for r, it in enumerate(torch.cat(parts, -1))]
+    return reduce(Tensor.add, shifted)
 
 
 def _average_pool(x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), *options: bool) -> Any:
@@ -68,7 +69,7 @@ def _average_pool(x: Tensor, size: Any, stride: Any = (), padding: Any = (0,), *
 
 def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     def unit(x: Tensor) -> Tensor:
-        norm = x.norm(dim=dim, keepdim=True)
+        norm: Tensor = x.norm(dim=dim, keepdim=True)
         return x / (norm + (eps - norm).relu().detach())  # As in PyTorch, the gradient ignores the lower bound.
 
     a, b = map(unit, torch.broadcast_tensors(a, b))  # type: ignore[no-untyped-call]
