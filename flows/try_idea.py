@@ -6,7 +6,7 @@ from tinygpt.flows.sweep import run_sweep
 from tinygpt.prefect_server import form_fields as form
 from tinygpt.prefect_server.flow_runs import tinygpt_flow
 from tinygpt.sweeps.spec.request import SweepRequest
-from tinygpt.sweeps.studies.attempt import Attempt, TryOptions
+from tinygpt.sweeps.studies.attempt import IdeaSweep, TryOptions
 
 
 @tinygpt_flow
@@ -25,4 +25,4 @@ def try_idea(
     """Judge the sweep file and the code that it names against the best version so far, and keep it if it is better.
     The first try of a name becomes the champion."""
     request = SweepRequest([sweep_file or ""], {"name": name}, overrides, store, workers, dask)
-    return run_sweep(Attempt(request, TryOptions(note, max_seeds, own_length, trust_code)))
+    return run_sweep(IdeaSweep(request, TryOptions(note, max_seeds, own_length, trust_code)))

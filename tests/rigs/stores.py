@@ -16,7 +16,7 @@ from tinygpt.store.store import Store
 from tinygpt.sweeps.loop import Sweep
 from tinygpt.sweeps.preparing import prepare
 from tinygpt.sweeps.spec.request import SweepRequest
-from tinygpt.sweeps.studies.attempt import Attempt, TryOptions
+from tinygpt.sweeps.studies.attempt import IdeaSweep, TryOptions
 
 QUICK = {"training.steps": 20, "audit.windows": 8}
 TINY = {"training.steps": 3, "training.batch_size": 8, "audit.windows": 2, "evaluation.windows": 8}
@@ -123,7 +123,7 @@ def sweep_here(store, seeds="0-1", name="sweep", *, files=(), night=None, stop_a
 
 def attempt_in_process(file, store, settings=None, **options):
     request = SweepRequest([file], {}, settings, store, 1)
-    return sweep_in_process(request, kind=lambda it: Attempt(it, TryOptions(**options)))
+    return sweep_in_process(request, kind=lambda it: IdeaSweep(it, TryOptions(**options)))
 
 
 def try_here(file, store, settings=None, **options):

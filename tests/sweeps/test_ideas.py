@@ -87,8 +87,9 @@ def test_a_series_is_decided_at_the_least_cost_and_on_seeds_that_chose_nothing(s
 
     later = try_here(tried, STORE, BEST)
     members = table(STORE, "members")
-    chose, judged = (set(members.filter(sweep_id=it["sweep_id"])["seed"]) for it in (better, later))
-    assert chose & judged == {1000, 1001, 1002} and min(judged) == 1000
+    # The two sweeps share only the seeds that the winner was scored on after it had won.
+    of_winner, judged = (set(members.filter(sweep_id=it["sweep_id"])["seed"]) for it in (better, later))
+    assert of_winner & judged == {1000, 1001, 1002} and min(judged) == 1000
     assert later["decision"] == "kept" and later["level"] == pytest.approx(0.05 * 2 * 10 / 11 / 12)
     assert package.results().compare("study")["baseline"].unique().to_list() == ["arm=idea 4"]
 
@@ -105,6 +106,9 @@ def test_trying_again_gives_the_same_answer_or_goes_on_from_the_same_seeds(study
     # Reworded, it is another idea, but it gets no other test.
     reworded = try_here(study, STORE, slight | {"audit.windows": 3}, max_seeds=7)
     assert (reworded["idea"], reworded["difference"], reworded["level"]) == (3, more["difference"], 1e-12)
+    # An idea that was unsure is settled by a discard, even by one that rests on fewer seeds.
+    settled = try_here(study, STORE, slight | {"margin": 9.0})
+    assert (settled["idea"], settled["decision"], settled["trained"]) == (1, "discarded", 0)
 
 
 def test_an_idea_gets_the_champions_flops(tried):
@@ -140,6 +144,20 @@ def test_what_would_be_unfair_is_refused_and_changes_nothing(tried):
         with mock.patch("tinygpt.execution.jobs.run_isolated", side_effect=error), pytest.raises(outcome):
             try_here(tried, STORE, {RATE: 0.5 if outcome is InputError else 0.0002})
     assert decisions() == SERIES and try_here(tried, STORE, {RATE: 0.0002})["idea"] == 4
+
+
+def test_an_idea_cannot_train_on_the_validation_text_or_change_the_units_of_its_metric(study):
+    held = " ".join(map(str, range(7000, 7200)))
+    (study / "held.txt").write_text(held)
+    terms = {"validation": "study/held.txt", "metric": "gradient_norm"}
+    try_here(study, STORE, terms)
+    for change in ({"context": 4}, {"tune.space.data.tokenizer": ["bytes", "characters"]}):
+        with pytest.raises(InputError, match="and so what is scored"):
+            try_here(study, STORE, terms | change)
+    edit(study, "1499", f"1499 {held[:200]}", "text.txt")
+    with pytest.raises(InputError, match="win by memorizing"):
+        try_here(study, STORE, terms)
+    assert decisions() == SERIES[:1]
 
 
 def test_other_training_data_contexts_and_several_corpora_are_judged_fairly(study):
@@ -228,8 +246,8 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("part", ["000005-copy", "000006.json", "000006-copy"])
-def test_a_try_that_dies_at_any_write_of_the_record_is_finished_by_the_next(tried, tinygpt_here, part):
+@pytest.mark.parametrize(("part", "ideas"), [("000005-copy", 4), ("000006.json", 4), ("000006-copy", 5)])
+def test_a_try_that_dies_at_any_write_of_the_record_is_finished_by_the_next(tried, tinygpt_here, part, ideas):
     real = FolderFiles._prepared
 
     def prepared(files, key):
@@ -239,9 +257,10 @@ def test_a_try_that_dies_at_any_write_of_the_record_is_finished_by_the_next(trie
 
     with mock.patch.object(FolderFiles, "_prepared", prepared), pytest.raises(Killed):
         try_here(tried, STORE, BEST)
-    assert package.results().ideas().collect().height in (4, 5)
-    assert try_here(tried, STORE, BEST)["best"] == 4
-    assert decisions()[:5] == [*SERIES, (4, "kept", 2)] and len(Study(Store(STORE), "study").tests) == 2
+    assert package.results().ideas().collect().height == ideas
+    again = try_here(tried, STORE, BEST)
+    assert (again["idea"], again["decision"], again["best"]) == (4, "kept", 4)
+    assert decisions() == [*SERIES, (4, "kept", 2)] and len(Study(Store(STORE), "study").tests) == 2
     tinygpt_here("verify")
 
 
@@ -344,9 +363,14 @@ def test_code_is_judged_from_the_command_and_the_flow(study, tinygpt, api):
     assert json.loads(tinygpt("try", "study", "--json").stdout)["decision"] == "first"
 
     edit(study, "table(tokens)", "table(tokens.roll(-1, 1))", "model.py")
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="future"):
         try_here(study, STORE)
     edit(study, ".roll(-1, 1)", "", "model.py")
+    (study / "trained.bin").write_bytes(bytes(8))
+    (study / "size.py").write_text(f"WIDTH = len(open({str(study / 'trained.bin')!r}, 'rb').read())")
+    with pytest.raises(InputError, match=r"reads trained\.bin"):
+        try_here(study, STORE)
+    (study / "size.py").write_text("WIDTH = 8\n")
     edit(study, "8", "8  # wide", "size.py")
     with mock.patch("tinygpt.sweeps.studies.sides.cache_folder", Path), pytest.raises(InputError, match="--trust-code"):
         try_here(study, STORE)

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -46,11 +46,11 @@ def try_idea(
     from tinygpt.cli.display.sweep_progress import terminal_progress
     from tinygpt.reports.text.ideas import decision_passage
     from tinygpt.sweeps.spec.request import SweepRequest
-    from tinygpt.sweeps.studies.attempt import Attempt, TryOptions
+    from tinygpt.sweeps.studies.attempt import IdeaSweep, TryOptions
 
     request = SweepRequest([file], {"name": name}, assignments, store, workers, dask)
     options = TryOptions(note, max_seeds, own_length or None, trust_code or None)
-    attempt = Attempt(request, options, terminal_progress())
+    attempt = IdeaSweep(request, options, terminal_progress())
 
     def show_results() -> None:
         assert attempt.idea
@@ -85,7 +85,7 @@ def ideas(
       tinygpt ideas study --restore best
     """
     from tinygpt.reports.text.ideas import decision_passage, record_table
-    from tinygpt.store.tables.ideas import idea_row
+    from tinygpt.store.tables.ideas import idea_json
     from tinygpt.sweeps.studies import versions
 
     if show is not None and restore is not None:
@@ -94,11 +94,11 @@ def ideas(
         raise InputError("--to goes with --restore. Add that.")
     found, given_folder = _study_named(study, store)
     if (wanted := show if restore is None else restore) is None:
-        rows = [idea_row(found, idea) for idea in found.ideas]
-        print(_as_json(rows) if as_json else terminal_page([record_table(found)]))
+        rows = [idea_json(found, idea) for idea in found.ideas]
+        print(json.dumps(rows) if as_json else terminal_page([record_table(found)]))
         return
-    if wanted.strip().lower() == "best" and found.champions:
-        idea = found.champions[-1]
+    if wanted.strip().lower() == "best" and found.champion:
+        idea = found.champion
     elif wanted.strip().isdecimal() and len(wanted) < 10:
         idea = found.idea(int(wanted))
     else:
@@ -106,7 +106,7 @@ def ideas(
     if restore is None:
         words = [visible(idea.note), terminal_page([decision_passage(found, idea)])]
         diff = "\t".join(map(visible_lines, idea.diff.removesuffix("\n").split("\t")))
-        print(_as_json(idea_row(found, idea)) if as_json else "\n\n".join(filter(None, [*words, diff])))
+        print(json.dumps(idea_json(found, idea)) if as_json else "\n\n".join(filter(None, [*words, diff])))
         return
     folder = to.expanduser() if to else given_folder or _folder_of(found)
     changed = list(map(str, versions.restore(found, idea, folder)))
@@ -114,10 +114,6 @@ def ideas(
         print(json.dumps({"idea": idea.number, "folder": str(folder), "changed": changed}))
     else:
         print(visible(f"{folder} has the files of idea {idea.number}. Changed: {', '.join(changed) or 'none'}."))
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, default=lambda moment: moment.isoformat())
 
 
 def _study_named(word: str | None, store: str | None) -> tuple["Study", Path | None]:
@@ -129,8 +125,8 @@ def _study_named(word: str | None, store: str | None) -> tuple["Study", Path | N
     opened, path = Store.existing(store), Path(os.path.expanduser(word or "."))  # noqa: PTH111
     file = path if os.path.isfile(path) else path / "sweep.toml"  # noqa: PTH113 - pathlib's raises for a long name
     if not (word and Study(opened, word).ideas) and os.path.isfile(file):  # noqa: PTH113
-        if (name := name_in(file)) and Study(opened, name).ideas:
-            return Study(opened, name), file.parent
+        if (name := name_in(file)) and (study := Study(opened, name)).ideas:
+            return study, file.parent
         for study in (Study(opened, it) for it in study_names(opened)):
             if any(Path(it.version.folder, it.version.sweep_file).resolve() == file.resolve() for it in study.ideas):
                 return study, file.parent

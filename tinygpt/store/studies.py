@@ -85,6 +85,10 @@ class Idea(Frozen):
     diff: str
 
     @property
+    def configurations(self) -> list[Configuration]:
+        return [it.configuration for it in self.entrants]
+
+    @property
     def won(self) -> bool:
         return self.decision in ("first", "kept")
 
@@ -94,11 +98,11 @@ class Idea(Frozen):
 
 
 class Test(Frozen):
-    """A share of the study's error rate, and seeds of its own, for one comparison."""
+    """One idea's test: its share of the study's error rate. Its number picks its seeds."""
 
     number: int
     key: str
-    """A hash of how the idea and the champion did in the screening. An idea that was only reworded has the same."""
+    """A hash of the first screening scores, so an idea that was only reworded gets the same test."""
     level: float
 
 
@@ -138,13 +142,18 @@ class Study:
         """In the order in which they won."""
         return [idea for idea in self.ideas if idea.won]
 
+    @property
+    def champion(self) -> Idea | None:
+        """The best so far."""
+        return next(reversed(self.champions), None)
+
     def labels(self) -> dict[str, str]:
         """By config_id, the first idea that was trained so, such as `idea 3`."""
         found: dict[str, str] = {}
         for idea in self.ideas:
             rival = f"idea {idea.champion}" + " tuned" * any(it.space for it in idea.entrants)
             found = dict.fromkeys(idea.rivals, rival) | found
-            found = {it.configuration.config_id: f"idea {idea.number}" for it in idea.entrants} | found
+            found = {it.config_id: f"idea {idea.number}" for it in idea.configurations} | found
         return found
 
     def idea(self, number: int) -> Idea:

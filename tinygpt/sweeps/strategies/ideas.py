@@ -16,7 +16,7 @@ from tinygpt.sweeps.strategies.interface import RoundResults
 
 @dataclass(frozen=True)
 class Side:
-    """The idea or the champion, with an item for each corpus."""
+    """The idea or the champion. Each list has an item for each corpus."""
 
     groups: Sequence[str] = ()
     config_ids: Sequence[str] = ()
@@ -89,10 +89,10 @@ class Challenge:
         results: RoundResults,
     ) -> Finding | tuple[Sequence[Configuration], Sequence[int]]:
         """The finding, or the sides and the seeds that the next look needs."""
+        if [it.config_id for it in idea] == [it.config_id for it in champion]:
+            return Finding("identical", "it has the champion's settings and code", self.first_seeds)
         if _end_alike(idea, champion, results, self.metric, self.first_seeds):
-            is_same = [it.config_id for it in idea] == [it.config_id for it in champion]
-            reason = "it trains the champion's very runs" if is_same else "its run ended exactly as the champion's did"
-            return Finding("identical", reason, self.first_seeds)
+            return Finding("identical", "its run ended exactly as the champion's did", self.first_seeds)
 
         def pairs(seeds: range, rival: Sequence[Configuration] = champion) -> list[Pair]:
             return paired(idea, rival, results, self.metric, seeds, negated=self.maximize)
@@ -106,9 +106,10 @@ class Challenge:
         if outcome != "passed":
             return Finding(outcome, reason, shared[:count], count)
 
+        # Keyed by the scores, so that an idea that was only reworded gets the same test.
         early = shared[:FEWEST_SEEDS]
-        outcomes = [paired(idea, champion, results, metric, early) for metric in ("validation_loss", self.metric)]
-        test = self.claim(digest([early[0], outcomes]))
+        first_scores = [paired(idea, champion, results, metric, early) for metric in ("validation_loss", self.metric)]
+        test = self.claim(digest([early[0], first_scores]))
         own, used = seeds_of_test(test.number), 0
         for rival, which in ((champion, ""), (untuned or champion, " against the champion at its own settings")):
             outcome, seeds, reason = confirm(pairs(own, rival), test.level, margin, self.max_seeds)
@@ -143,7 +144,7 @@ def paired(
     negated: bool = False,
 ) -> list[Pair]:
     sides = (scores(side, results, metric, seeds) for side in (idea, champion))
-    mine, theirs = ([-it if negated and it else it for it in side] for side in sides)
+    mine, theirs = ([-it if negated and it is not None else it for it in side] for side in sides)
     return list(zip(mine, theirs, strict=False))
 
 
@@ -154,8 +155,6 @@ def _end_alike(
     metric: str,
     seeds: Sequence[int],
 ) -> bool:
-    """In their losses too, since an accuracy may just tie. Two runs that diverged show nothing."""
-    if [each.config_id for each in idea] == [each.config_id for each in champion]:
-        return True
+    """Whether both sides scored the same, in loss too, since accuracies may tie. Diverged runs do not count."""
     pairs = [it for name in {metric, "validation_loss"} for it in paired(idea, champion, results, name, seeds)]
     return all(mine == theirs and mine is not None for mine, theirs in pairs)

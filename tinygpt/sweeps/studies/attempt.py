@@ -29,7 +29,7 @@ from tinygpt.settings.identity import digest
 from tinygpt.settings.run import Settings
 from tinygpt.store.records import Configuration
 from tinygpt.store.studies import Entrant, Idea, Study, Test
-from tinygpt.store.tables.ideas import idea_row, write_ideas
+from tinygpt.store.tables.ideas import idea_json, write_ideas
 from tinygpt.store.tables.schemas import run_size
 from tinygpt.sweeps.loop import Event, Step, Sweep
 from tinygpt.sweeps.planning.points import Point, group_of
@@ -56,7 +56,7 @@ class TryOptions:
     trust_code: bool | None = None
 
 
-class Attempt(Sweep):
+class IdeaSweep(Sweep):
     compares_each_round = False
     own_rule_keys = ("until_decided", "max_seeds", "baseline")
     study: Study
@@ -79,8 +79,8 @@ class Attempt(Sweep):
         _check_is_one_idea(draft.points)
         max_seeds, rule = _max_seeds(self.options, draft), draft.rule or DecisionRule()
         self.study, self._version = Study(draft.store, draft.spec.name), version_of(draft.layers)
-        self.champion = next(reversed(self.study.champions), None)
-        self._asked = metric_name(rule.metric)
+        self.champion = self.study.champion
+        self._asked_metric = metric_name(rule.metric)
         maximize = is_accuracy(rule.metric) if rule.maximize is None else rule.maximize
         self._ideas, rivals, untuned, metric = self._sides(draft, maximize)
         example = partial(sides.example, draft.configurer)
@@ -91,8 +91,17 @@ class Attempt(Sweep):
         spaces = [{key: repr(entry) for key, entry in it.space.items()} for it in self._ideas]
         tune = draft.spec.tune.model_dump(mode="json") if draft.spec.tune else None
         self._key = digest([[example(it).group_id for it in self._ideas], spaces, tune])
-        terms = len(self.study.champions), metric, maximize, rule.margin, max_seeds
-        self._challenge = Challenge(side(self._ideas), side(rivals), list(map(example, untuned)), *terms, self._claim)
+        self._challenge = Challenge(
+            idea=side(self._ideas),
+            champion=side(rivals),
+            untuned=list(map(example, untuned)),
+            champions=len(self.study.champions),
+            metric=metric,
+            maximize=maximize,
+            margin=rule.margin,
+            max_seeds=max_seeds,
+            claim=self._claim,
+        )
 
         points, memory = dict[str, Point](), draft.memory
         for point in (*rivals, *self._ideas):  # Where the two sides are the same, the champion stands for both.
@@ -117,20 +126,23 @@ class Attempt(Sweep):
         ideas = sorted(draft.points, key=lambda it: (sides.scored_text(example(it)), it.corpus))
         rivals, untuned, unlike = list[Point](), list[Point](), set[str]()
         if champion:
-            unlike = sides.check_fair(list(map(example, ideas)), champion, self._asked, maximize)
+            tuned = {key for it in ideas for key in it.space}
+            tuned |= {key for it in champion.entrants for key in it.space if tuned}
+            unlike = sides.check_fair(list(map(example, ideas)), tuned, champion, self._asked_metric, maximize)
             sides.check_trusted(champion, bool(self.options.trust_code))
             for place, (entrant, idea) in enumerate(zip(champion.entrants, ideas, strict=True)):
                 rival = sides.champion_point(entrant, idea, configurer, draft.store)
-                rivals.append(sides.within(entrant.budget, rival, configurer))
-                if any(it.space for it in ideas):
+                sides.check_unseen(idea, rival, configurer)
+                rivals.append(sides.with_flops(entrant.budget, rival, configurer))
+                if tuned:
                     plain = sides.champion_point(entrant, replace(idea, space={}), configurer, draft.store)
-                    untuned.append(sides.within(entrant.budget, plain, configurer))
+                    untuned.append(sides.with_flops(entrant.budget, plain, configurer))
                 if not self.options.own_length:
                     sides.check_work_is_counted(idea, rival, configurer)
-                    ideas[place] = sides.within(entrant.budget, idea, configurer)
+                    ideas[place] = sides.with_flops(entrant.budget, idea, configurer)
                     _say_if_length_changed(idea, ideas[place])
         both = [*ideas, *rivals]
-        metric = self._asked or default_metric(unlike.union(*(it.space for it in both)))
+        metric = self._asked_metric or default_metric(unlike.union(*(it.space for it in both)))
         has_bits = (configurer.checked_dataset(it, it.settings).stretch_tokens for it in both)
         if metric == "bits_per_byte" and not all(has_bits):
             raise InputError("this idea has to be judged by bits_per_byte, which its tokenizer cannot give.")
@@ -167,7 +179,7 @@ class Attempt(Sweep):
         sides.remember_as_tried(found)
 
         def entry() -> Idea | None:
-            self.idea = _in_view_of(self.study, found)
+            self.idea = _merged_with_record(self.study, found)
             return None if self.idea in self.study.ideas else self.idea
 
         self.study.append(entry)
@@ -182,7 +194,7 @@ class Attempt(Sweep):
         finding, results = challenge.ended
         idea, rivals = challenge.idea.configurations(plan), challenge.champion.configurations(plan)
         means, fresh, figures = {}, {}, dict[str, Any]()
-        for metric in {challenge.metric} | (set() if self._asked else {"validation_loss", "bits_per_byte"}):
+        for metric in {challenge.metric} | (set() if self._asked_metric else {"validation_loss", "bits_per_byte"}):
             if rivals and (both := means_of(paired(idea, rivals, results, metric, finding.seeds))):
                 means[metric] = both
             its = scores(idea, results, metric, challenge.fresh_seeds) if finding.decision in ("first", "kept") else []
@@ -196,7 +208,11 @@ class Attempt(Sweep):
             difference = difference_of(paired(idea, rivals, results, challenge.metric, finding.seeds))
             figures = {"difference": both[0] - both[1]}
             figures |= interval_columns("difference", *difference.interval) if difference else {}
-        if (mine := _size(idea, results)) and (theirs := _size(rivals, results)) and all(theirs):
+        if (
+            (mine := _flops_and_parameters(idea, results))
+            and (theirs := _flops_and_parameters(rivals, results))
+            and all(theirs)
+        ):
             figures |= {"flops_ratio": mine[0] / theirs[0], "parameters_ratio": mine[1] / theirs[1]}
         own = results.runs.filter(sweep_id=plan.sweep_id)
         return Idea(
@@ -209,7 +225,7 @@ class Attempt(Sweep):
             decided_at=datetime.now(UTC),
             sweep_id=plan.sweep_id,
             metric=challenge.metric,
-            asked_metric=self._asked,
+            asked_metric=self._asked_metric,
             maximize=challenge.maximize,
             seeds=list(finding.seeds) if champion else challenge.fresh_seeds,
             screened=finding.screened,
@@ -232,41 +248,49 @@ class Attempt(Sweep):
             budget = self.champion.entrants[place].budget
         else:
             settings = Settings.model_validate(configuration.settings)
-            steps, each = sides.flops_of(point, settings, self.submission.configurer)
-            budget = steps * each
+            length, each = sides.flops_of(point, settings, self.submission.configurer)
+            budget = length.steps * each
         return Entrant(configuration=configuration.model_copy(update={"seeds": []}), space=point.space, budget=budget)
 
     def outcome(self) -> dict[str, Any]:
         """The idea's row as JSON values, in which `trained` counts only what this try trained."""
         assert self.idea
-        row = idea_row(self.study, self.idea)
-        own = {"decided_at": row["decided_at"].isoformat(), "trained": self.state.summary().trained}
-        return row | own | {"best": self.study.champions[-1].number}
+        own = {"trained": self.state.summary().trained, "best": self.study.champions[-1].number}
+        return idea_json(self.study, self.idea) | own
 
     def flow_parameters(self) -> dict[str, Any]:
         return self.request.flow_parameters() | vars(self.options)
 
 
-def _in_view_of(study: Study, found: Idea) -> Idea:
+def _merged_with_record(study: Study, found: Idea) -> Idea:
     """What the record should have of an idea, given what other tries have added to it meanwhile."""
 
-    def earlier(idea: Idea) -> Idea | None:
+    def recorded(idea: Idea) -> Idea | None:
         return next((it for it in study.ideas if (it.key, it.champion) == (idea.key, idea.champion)), None)
 
-    if (same := earlier(found)) and same.won:
+    if (same := recorded(found)) and same.won:
         return same
-    best = study.champions[-1] if study.champions else None
+    best = study.champion
+    if best and _is_repeat(found, best):
+        return best
     if found.won and best and best.number != found.champion:
         reason = f"idea {best.number} became champion meanwhile, so it has to be tried against that"
         changes: dict[str, Any] = {"decision": "unsure", "reason": reason, "fresh_means": {}}
         if found.champion is None:
             changes |= {"champion": best.number, "seeds": [], "diff": diff_of(best.version, found.version)}
         found = found.model_copy(update=changes)
-    if (same := earlier(found)) is None:
+    if (same := recorded(found)) is None:
         return found.model_copy(update={"number": max((it.number + 1 for it in study.ideas), default=0)})
-    is_further = found.won or found.screened + len(found.seeds) > same.screened + len(same.seeds)
+    is_settled = found.won or (same.decision, found.decision) == ("unsure", "discarded")
+    is_further = is_settled or found.screened + len(found.seeds) > same.screened + len(same.seeds)
     note = same.note or found.note
     return (found if is_further else same).model_copy(update={"number": same.number, "note": note})
+
+
+def _is_repeat(found: Idea, champion: Idea) -> bool:
+    """Whether this is the command that made the champion, given again, as after a kill that hid its answer."""
+    is_same = (found.note, found.version) == (champion.note, champion.version)
+    return is_same and found.decision == "identical" and found.champion == champion.number
 
 
 def _max_seeds(options: TryOptions, draft: Draft) -> int:
@@ -294,7 +318,7 @@ def _say_if_length_changed(asked: Point, given: Point) -> None:
         _log.warning("the idea trains for %s steps, which take the champion's FLOPs", f"{steps:,}")
 
 
-def _size(side: Sequence[Configuration], results: RoundResults) -> tuple[float, float] | None:
+def _flops_and_parameters(side: Sequence[Configuration], results: RoundResults) -> tuple[float, float] | None:
     """The FLOPs and the parameters of a run, summed over the corpora. None unless each has a completed run."""
     rows = {row["config_id"]: row for row in results.runs.filter(status="completed").iter_rows(named=True)}
     if not side or any(each.config_id not in rows for each in side):

@@ -13,8 +13,9 @@ from pydantic import ValidationError
 
 from tinygpt.analysis.grouping.texts import TOKENIZER_KEYS, differences
 from tinygpt.data.splits import held_out_by
+from tinygpt.data.warnings import roughly, shared_share
 from tinygpt.models.registry import flops_per_token
-from tinygpt.own_code.loading import allow
+from tinygpt.own_code.loading import allow, allowed_snapshot
 from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.data import READING_KEYS, DataSettings
 from tinygpt.settings.identity import digest
@@ -30,7 +31,7 @@ from tinygpt.sweeps.planning.points import Point, why_ignored
 from tinygpt.sweeps.spec.tune_table import checked_examples
 from tinygpt.system.errors import InputError
 from tinygpt.system.paths import cache_folder, write_whole
-from tinygpt.training.schedules import run_length
+from tinygpt.training.schedules import Length, run_length
 
 _log = logging.getLogger(__name__)
 _ALSO_SCORED: dict[str | None, Sequence[str]] = {
@@ -38,24 +39,28 @@ _ALSO_SCORED: dict[str | None, Sequence[str]] = {
     "best_validation_loss": ("evaluation.every",),
 }
 """By metric, what else decides what it measures."""
+_ANY_UNITS = (None, "bits_per_byte", "seconds")
+"""The metrics that are fair across tokenizers and contexts. The default becomes bits per byte."""
+_MORE_SHARED = 0.01
+"""How much more of the validation text an idea's training text may have. Unrelated texts share stock phrases."""
 _START_OVER = "Put that back, or start another study with --name."
 
 
-def _mark_of(idea: Idea) -> Path:
-    return cache_folder() / "tried" / digest([it.configuration.settings for it in idea.entrants], 64)
+def _trust_file(idea: Idea) -> Path:
+    return cache_folder() / "tried" / digest([it.settings for it in idea.configurations], 64)
 
 
 def remember_as_tried(idea: Idea) -> None:
     """Note on this machine that this user submitted an idea's code, so that it may later run from the store."""
-    if code_hashes(it.configuration for it in idea.entrants):
+    if code_hashes(idea.configurations):
         with suppress(OSError):
-            write_whole(_mark_of(idea), b"")
+            write_whole(_trust_file(idea), b"")
 
 
 def check_trusted(champion: Idea, trust_code: bool) -> None:
     if trust_code:
         remember_as_tried(champion)
-    elif code_hashes(it.configuration for it in champion.entrants) and not _mark_of(champion).exists():
+    elif code_hashes(champion.configurations) and not _trust_file(champion).exists():
         raise InputError(
             f"the champion, idea {champion.number}, has Python code that was not tried on this machine. Read it with "
             "`tinygpt ideas --restore best --to DIR`, and give --trust-code once to let it run."
@@ -72,12 +77,15 @@ def scored_text(configuration: Configuration) -> str:
     return data.validation_sha256 or f"{configuration.corpus_sha256} {held_out_by(data)}"
 
 
-def check_fair(idea: Sequence[Configuration], champion: Idea, asked: str | None, maximize: bool) -> set[str]:
+def check_fair(
+    idea: Sequence[Configuration], tuned: set[str], champion: Idea, asked: str | None, maximize: bool
+) -> set[str]:
     """Refuse an idea that would change what is scored, or start further on.
 
-    Returns the settings in which it differs that bear on the default metric.
+    `tuned` has the settings that either side searches. Returns those and the others in which the two sides differ, from
+    which the default metric is chosen.
     """
-    theirs = [it.configuration for it in champion.entrants]
+    theirs = champion.configurations
     if (asked, maximize) != (champion.asked_metric, champion.maximize):
         metric = f"{champion.asked_metric or 'the default metric'}, {'higher' if champion.maximize else 'lower'}"
         raise InputError(f"the study is judged by {metric} being better, and this changes that. {_START_OVER}")
@@ -88,9 +96,9 @@ def check_fair(idea: Sequence[Configuration], champion: Idea, asked: str | None,
         )
     pairs = list(zip(idea, theirs, strict=True))
     # A fitted tokenizer depends on its corpus's bytes, whatever that is called.
-    unlike = differences([it.model_copy(update={"corpus": it.corpus_sha256}) for it in pair] for pair in pairs)
+    unlike = tuned | differences([it.model_copy(update={"corpus": it.corpus_sha256}) for it in pair] for pair in pairs)
     unfair = unlike & {"evaluation.windows", "evaluation.overlap"}
-    unfair |= unlike & {*TOKENIZER_KEYS, "context"} if asked and asked.endswith("_loss") else set()
+    unfair |= set() if asked in _ANY_UNITS else unlike & {*TOKENIZER_KEYS, "context"}
     for mine, its in ([it.values | {"corpora": it.corpus_sha256} for it in pair] for pair in pairs):
         unfair |= {key for key in _ALSO_SCORED.get(asked, ()) if mine.get(key) != its.get(key)}
     if unfair:
@@ -98,6 +106,19 @@ def check_fair(idea: Sequence[Configuration], champion: Idea, asked: str | None,
     if any(len({it.parent and it.parent.fingerprint for it in pair}) > 1 for pair in pairs):
         raise InputError(f"this starts from other weights than the champion, whose cost is unknown. {_START_OVER}")
     return unlike
+
+
+def check_unseen(idea: Point, champion: Point, configurer: Configurer) -> None:
+    """Refuse an idea that would win by training on the text that scores it."""
+    mine, theirs = (configurer.corpora.by_name[it.corpus] for it in (idea, champion))
+    if not (mine and theirs and mine.validation) or mine.sha256 == theirs.sha256:
+        return
+    share, before = (shared_share(it.array(), mine.validation.array()) for it in (mine, theirs))
+    if share > before + _MORE_SHARED:
+        raise InputError(
+            f"{roughly(share)} of the validation text also occurs in {mine.name}, which is more than the champion "
+            "trains on, so the idea could win by memorizing. Remove those passages from the training text."
+        )
 
 
 def _texts(side: Sequence[Configuration]) -> str:
@@ -111,7 +132,7 @@ def _texts(side: Sequence[Configuration]) -> str:
 
 
 def champion_point(entrant: Entrant, idea: Point, configurer: Configurer, store: Store) -> Point:
-    """The champion on the corpus that answers to the idea's, with as much tuning as that gets."""
+    """The champion, on the corpus that it has in place of the idea's, and tuned as much as the idea is."""
     stored, corpora = entrant.configuration, configurer.corpora
     values: dict[str, Any] = {}
     for piece in PIECES.values():
@@ -188,25 +209,24 @@ def _including(entry: Range | list[Any], value: Any) -> Range | list[Any]:
     return Range(low=min(entry.low, value), high=max(entry.high, value), log=entry.log)
 
 
-def flops_of(point: Point, settings: Settings, configurer: Configurer) -> tuple[int, float]:
-    """A run's updates, and the FLOPs of each."""
+def flops_of(point: Point, settings: Settings, configurer: Configurer) -> tuple[Length, float]:
+    """A run's length, and the FLOPs of each update."""
     dataset = configurer.checked_dataset(point, settings)
     vocabulary, tokens = dataset.tokenizer.vocabulary, settings.training.batch_size * settings.context
-    steps = run_length(settings, dataset.training_tokens, vocabulary).steps
-    return steps, tokens * flops_per_token(settings.model, vocabulary, settings.context)
+    length = run_length(settings, dataset.training_tokens, vocabulary)
+    return length, tokens * flops_per_token(settings.model, vocabulary, settings.context)
 
 
-def within(budget: float, point: Point, configurer: Configurer) -> Point:
+def with_flops(budget: float, point: Point, configurer: Configurer) -> Point:
     """The point with as many updates as these FLOPs pay for, whatever values its tuning tries."""
 
     def fitted(settings: Settings) -> Settings:
-        steps, each = flops_of(point, settings, configurer)
+        asked, each = flops_of(point, settings, configurer)
+        steps, span = asked.steps, asked.schedule
         if (affordable := math.floor(budget / each * (1 + 1e-9))) == steps:
             return settings
         if not affordable:
             raise InputError("one update of this idea takes more FLOPs than the champion's whole run. Make it smaller.")
-        dataset = configurer.checked_dataset(point, settings)
-        span = run_length(settings, dataset.training_tokens, dataset.tokenizer.vocabulary).schedule
         length = dict.fromkeys(key.removeprefix("training.") for key in LENGTHS)
         length |= {"steps": round(span * affordable / steps), "max_steps": affordable if span > steps else None}
         return settings.model_copy(update={"training": settings.training.model_copy(update=length)})
@@ -219,7 +239,19 @@ def within(budget: float, point: Point, configurer: Configurer) -> Point:
 
 
 def check_work_is_counted(idea: Point, champion: Point, configurer: Configurer) -> None:
-    """FLOPs count matrix products alone, so an idea could otherwise spend more on anything else."""
+    """FLOPs count matrix products alone, so an idea could otherwise spend more on anything else, or beforehand."""
+
+    def files_read(point: Point) -> dict[str, str]:
+        codes = code_hashes([example(configurer, point)])
+        inputs = (it for code in codes for it in allowed_snapshot(code).inputs.items())
+        return {sha256: name for sha256, name in inputs if not (name.startswith("$") or name.endswith(".py"))}
+
+    known = files_read(champion)
+    if new := sorted(name for sha256, name in files_read(idea).items() if sha256 not in known):
+        raise InputError(
+            f"the idea's code reads {', '.join(new)}, which the champion's does not, and which may hold trained "
+            "weights. Do without, or give --own-length to accept the cost."
+        )
 
     def work(point: Point) -> tuple[float, str]:
         if not (settings := point.settings).model.is_own:
