@@ -294,6 +294,17 @@ def test_the_record_has_no_credentials_and_restores_nothing_outside_its_folder(s
     assert Path("outer.toml").read_text() == "seed = 2"
 
 
+def test_a_linked_recipe_is_restored_after_the_link_has_moved(study, tinygpt_here):
+    edit(study, "context = 8", 'context = 8\nrecipe = "link.toml"')
+    for name in "ab":
+        (study / f"{name}.toml").write_text(f"seed = 1  # {name}")
+    (link := study / "link.toml").symlink_to("a.toml")
+    try_here(study, STORE)
+    link.unlink(), link.symlink_to("b.toml")
+    tinygpt_here("ideas", "study", "--restore", "best")
+    assert link.read_text().endswith("# a") and (study / "edits.earlier-1/b.toml").read_text().endswith("# b")
+
+
 @pytest.mark.parametrize("how", HARMS)
 def test_verify_finds_and_mends_the_record(tried, tinygpt_here, how):
     harmed = {harm(STORE, "000003.json", how), harm(STORE, "tables/ideas", how)}

@@ -40,7 +40,11 @@ def _sources(layer: Layer) -> Iterator[tuple[Path, bytes]]:
         yield Path(layer.origin), _shareable(layer.origin, _exact_bytes([Path(layer.origin)], layer.text)[1])
     for key, found in layer.read.items():
         if isinstance(found, Layer):
-            yield from _sources(found)
+            yield from (its := list(_sources(found)))
+            # A link is recorded under its own name too, since it may later point elsewhere.
+            named = layer.folder / os.path.expanduser(str(layer.values.get("recipe")).strip())  # noqa: PTH111
+            if its and named.resolve() == key:
+                yield named, its[0][1]
         elif isinstance(key, tuple):
             folder, place = key
             main = folder / os.path.expanduser(place)  # noqa: PTH111
