@@ -31,6 +31,7 @@ COMMON = {
 }
 GPT = {
     "positions": one_of("learned", "rotary"),
+    "base_width": one_of(None, 2),
     "qk_norm": st.booleans(),
     "norm": one_of("layer", "rms"),
     "feedforward": one_of("mlp", "linear", "swiglu"),
@@ -71,7 +72,7 @@ def texts(shortest, longest):
 
 def test_the_properties_cover_every_option_of_a_trained_model():
     initialisation = {"init", "init_scale", "token_std", "position_std", "residual_init", "head_init"}
-    assert set(ModelSettings.model_fields) == {*COMMON, *GPT, *BDH, *initialisation, "code", "options"}
+    assert set(ModelSettings.model_fields) == {*COMMON, *GPT, *BDH, *initialisation, "base_heads", "code", "options"}
 
 
 @settings(max_examples=200)

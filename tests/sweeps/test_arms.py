@@ -141,7 +141,8 @@ def test_every_setting_that_counts_as_ignored_leaves_the_weights_alone(tmp_path,
         hashes = [json.loads(extra)["weights_sha256"] for extra in table(store)["extra"]]
         assert len(hashes) == 2 and hashes[0] == hashes[1], case
         covered |= ignored.keys()
-    assert covered >= {key for keys, *_ in points._RULES for key in keys} - {"model.neuron_block"}
+    elsewhere = {"model.neuron_block", "optimizer.warmup_steps"}  # The tests of a user's own schedule have the second.
+    assert covered >= {key for keys, *_ in points._RULES for key in keys} - elsewhere
 
 
 def test_a_users_model_and_a_built_in_one_each_ignore_the_others_axes(tmp_path, caplog):

@@ -11,7 +11,7 @@ import pickle
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from copy import deepcopy
 from types import FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -88,13 +88,10 @@ class Attributes:
                 unsaved.append(name.rpartition(":")[2])
         return to_tensors(changed, self._parameters) | ({UNSAVED: to_tensors(unsaved)[_LAYOUT]} if unsaved else {})
 
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        """Undo what the block does to those that can be saved."""
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy of all that can be saved, changed or not."""
         savable = {name: it for name, it in attributes(self._owners) if isinstance(self._digest(it), int)}
-        state = deepcopy(to_tensors(savable, self._parameters))
-        yield
-        self.restore(state)
+        return deepcopy(to_tensors(savable, self._parameters))
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         device = self._parameters[0].device

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -200,14 +200,15 @@ def _check_causality(model: WrappedModel, tokens: Tensor, others: Tensor, tolera
         raise model.mistake("the model remembers earlier calls, which may hold the very text that it predicts")
     for is_training in (False, True):
         model.train(is_training)
-        before = _outputs(model, tokens)
-        if differ(before[""], _outputs(model, tokens)[""]):  # It counts its own updates, so no two calls compare.
+        logits = _repeatable(model)
+        if differ(before := logits(tokens), logits(tokens)):  # It counts its own updates, so no two calls compare.
             continue
         for cut in _cuts(model.context):
-            after = _outputs(model, torch.cat([tokens[:, :cut], others[:, cut:]], dim=1))
-            leaking = [name for name in before if name in after and differ(before[name][:, :cut], after[name][:, :cut])]
-            if "" in leaking:
-                raise InputError(_explain_leak(model, leaking, cut))
+            changed = torch.cat([tokens[:, :cut], others[:, cut:]], dim=1)
+            if differ(before[:, :cut], logits(changed)[:, :cut]):
+                one, other = (_outputs(model, logits, it) for it in (tokens, changed))
+                leaking = [name for name in one if name in other and differ(one[name][:, :cut], other[name][:, :cut])]
+                raise InputError(_explain_leak(model, [*leaking, ""][0], cut))
     model.eval()
     for kept in (0, -1):
         mixed = others.clone()
@@ -230,20 +231,32 @@ class _WithoutDropout(TorchFunctionMode):
         return arguments[0] if is_dropout and arguments else function(*arguments, **(keywords or {}))
 
 
-def _outputs(model: WrappedModel, tokens: Tensor) -> dict[str, Tensor]:
-    """Each submodule's first output [B, T, …] by name, and then the logits under "". The model is left as it was."""
+def _repeatable(model: WrappedModel) -> Callable[[Tensor], Tensor]:
+    """A function that gives the model's logits in its present mode, without dropout, and leaves the model as it was."""
+    attributes, weights = Attributes(model.plain), copy.deepcopy(model.plain.state_dict())
+    snapshot = attributes.snapshot()
+
+    def logits(tokens: Tensor) -> Tensor:
+        with seeded(0), torch.compiler.set_stance("force_eager"), _WithoutDropout():
+            found: Tensor = model(tokens)
+        if model.training:
+            model.plain.load_state_dict(weights)
+            attributes.restore(copy.deepcopy(snapshot))
+        return found
+
+    return logits
+
+
+def _outputs(model: WrappedModel, logits: Callable[[Tensor], Tensor], tokens: Tensor) -> dict[str, Tensor]:
+    """Each submodule's first output [B, T, …] by name, and then the logits under ""."""
     found: dict[str, Tensor] = {}
 
     def note(name: str, output: Tensor) -> None:
         if output.shape[:2] == tokens.shape:
             found.setdefault(name, output.clone())
 
-    with ExitStack() as undo:
-        if model.training:
-            undo.enter_context(Attributes(model.plain).kept())
-            undo.callback(model.plain.load_state_dict, copy.deepcopy(model.plain.state_dict()))
-        with seeded(0), watching(model.plain, note), torch.compiler.set_stance("force_eager"), _WithoutDropout():
-            found[""] = model(tokens)
+    with watching(model.plain, note):
+        found[""] = logits(tokens)
     return found
 
 
@@ -254,9 +267,9 @@ def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     return bool(((first - second).abs() > tolerance * first.abs().clamp(min=scale)).any())
 
 
-def _explain_leak(model: WrappedModel, leaking: list[str], cut: int) -> str:
-    """Blame the user's innermost module around the first output that leaks."""
-    first = name = leaking[0]
+def _explain_leak(model: WrappedModel, first: str, cut: int) -> str:
+    """Blame the user's innermost module around the `first` output that leaks."""
+    name = first
     while name and not definition(model.plain.get_submodule(name).forward):
         name = name.rpartition(".")[0]
     where = definition(model.plain.get_submodule(name).forward) or model.where

@@ -115,8 +115,7 @@ def test_what_would_make_the_kernel_read_out_of_bounds_is_refused(text):
 @given(context=st.integers(1, 300), batch_size=st.integers(1, 200), parameters=st.sampled_from([10**4, 10**7]))
 def test_each_query_reads_exactly_its_own_windows_past(context, batch_size, parameters):
     grouping = Grouping(context, batch_size, parameters)
-    mask, seen = np.empty((grouping.score_rows, 16), np.float32), np.zeros((grouping.tokens,) * 2, bool)
-    grouping.write_mask(mask)
+    mask, seen = grouping.mask(), np.zeros((grouping.tokens,) * 2, bool)
     for index, (first_key, keys, offset, *_) in enumerate(grouping.query_blocks.tolist()):
         seen[16 * index : 16 * index + 16, first_key : first_key + keys] = mask[offset : offset + keys].T == 0
     expected, used = np.eye(grouping.tokens, dtype=bool), grouping.windows * context

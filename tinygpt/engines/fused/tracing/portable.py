@@ -60,8 +60,9 @@ def _drawn(operation: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
     result = operation(*arguments, **keywords)
     if name not in ("uniform_", "normal_", "normal", "randn", "randn_like") or result.dtype != torch.float32:
         return result
+    # These are the bounds, or the mean and the deviation.
     given = {"uniform_": arguments[1:3], "normal_": arguments[1:3], "normal": arguments[:2]}.get(name, ())
-    first, second = [*given, *[0.0, 1.0][len(given) :]]  # the bounds, or the mean and the deviation
+    first, second = given[0] if given else 0.0, given[1] if given[1:] else 1.0
 
     def unit(size: int) -> Any:
         return torch.rand(size, generator=generator, dtype=torch.float32).double().numpy()
