@@ -66,17 +66,17 @@ def test_a_container_pool_needs_an_image_and_a_lasting_store(server, tmp_path):
     for pool, message in [("here", "is a process pool"), ("absent", "does not exist")]:
         with pytest.raises(InputError, match=message):
             register_all(pool, S3, "lab:1")
-    assert placements(server) == [("here", None, str(tmp_path))] * 6
+    assert placements(server) == [("here", None, str(tmp_path))] * 7
 
     register_all("docker", S3, "lab:1")
     register_all("docker", None)
     schedules.add("other", "/other.toml", "0 0 1 1 *", None, None)
     with pytest.raises(InputError, match="would vanish"):
         schedules.add("third", "/third.toml", None, None, str(tmp_path))
-    assert placements(server) == [("docker", "lab:1", S3)] * 7
+    assert placements(server) == [("docker", "lab:1", S3)] * 8
 
     register_all("here", None)
-    assert placements(server) == [("here", None, S3)] * 7
+    assert placements(server) == [("here", None, S3)] * 8
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_pools_own_image_and_volumes_count(server, kind, options):
         with pytest.raises(InputError, match="would vanish"):
             register_all(kind, store)
     register_all(kind, "/data/store")
-    assert placements(server) == [(kind, None, "/data/store")] * 5
+    assert placements(server) == [(kind, None, "/data/store")] * 6
 
 
 @pytest.mark.parametrize(
