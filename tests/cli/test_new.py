@@ -26,7 +26,7 @@ USERS_MODELS = [
     {"positions": "rotary", "qk_norm": True, "norm": "rms", "activation": "relu", "feedforward_ratio": 2.7},
     {"init": "xavier", "init_scale": 0.3, "residual_init": "scaled", "feedforward": "swiglu", "biases": "none"},
     {"init": "lecun", "positions": "rotary", "dropout": 0.1, "norm_epsilon": 0.01, "feedforward": "linear"},
-    {"base_width": 8, "residual_init": "scaled"},
+    {"base_width": 8, "residual_init": "scaled", "previous_token": True, "hashed_pairs": 2, "dropout": 0.1},
     {"base_width": 8, "base_heads": 2, "init": "lecun", "tied_head": False, "head_bias": True, "qk_norm": True},
     {"base_width": 128, "init": "xavier", "tied_head": False},
     BDH,
@@ -41,7 +41,7 @@ BUILT_IN_NAMES = {
     "attention.out": "attention",
     "feedforward.out": "contract",
     "feedforward.": "",
-    **{f"{name}.weight": name for name in ("token", "position", "head", "encoder", "encoder_v", "decoder")},
+    **{f"{name}.weight": name for name in ("token", "pairs", "position", "head", "encoder", "encoder_v", "decoder")},
     "head.bias": "head_bias",
     "block.": "",
 }

@@ -124,7 +124,7 @@ def test_an_exported_tokenizer_drops_no_character(random_checkpoint, tmp_path):
     [
         ({"kind": "bdh", "neuron_ratio": 2}, "BDH's linear attention"),
         ({"positions": "rotary", "qk_norm": True, "norm": "rms"}, "rotary.*normalised queries.*RMS norm"),
-        ({"feedforward": "swiglu"}, "gated feed-forward"),
+        ({"feedforward": "swiglu", "previous_token": True, "hashed_pairs": 1}, "previous token.*pairs.*gated feed"),
     ],
 )
 def test_other_shapes_say_what_is_in_the_way(random_checkpoint, tmp_path, options, message):

@@ -6,7 +6,7 @@ The file has only what its settings use. Its sizes are arguments of `Net`, so th
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tinygpt.models.bdh.sparsity import FADED, computed_strips, slopes
-from tinygpt.settings.model import TRUNCATED_STD, ModelSettings
+from tinygpt.settings.model import PAIR_FACTORS, TRUNCATED_STD, ModelSettings
 
 _TORCH_EPSILON = 1e-5
 
@@ -26,6 +26,7 @@ def model_source(model: ModelSettings) -> str:
         options=", ".join(f"{name}={getattr(model, name)}" for name in options),
         epsilon=f", eps={_number(model.norm_epsilon)}" * (model.norm_epsilon != _TORCH_EPSILON),
         truncated_std=TRUNCATED_STD,
+        pair_factors=PAIR_FACTORS,
         faded=FADED,
         slopes=slopes(model),
         reads=_tiles_read(model),

@@ -10,6 +10,7 @@ from tinygpt.settings.model import ModelSettings
 
 if TYPE_CHECKING:
     from tinygpt.models.interface import LanguageModel
+_OUTER = {"token": "table", "pairs": "table", "position": "table", "head": "head"}
 
 
 class LayerSize(NamedTuple):
@@ -48,13 +49,12 @@ class ModelSpec(ABC):
 
     def embedding_parameters(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
         layers = self.layers(settings, vocabulary, context)
-        return sum(layer.parameters for layer in layers if layer.name in ("token", "position", "head"))
+        return sum(layer.parameters for layer in layers if layer.name in _OUTER)
 
     def roles(self, settings: ModelSettings, vocabulary: int, context: int) -> dict[str, str]:
         """What each trained parameter is, by name: a `table`, a `head`, a hidden `matrix`, or `other`."""
-        outer = {"token": "table", "position": "table", "head": "head"}
         shapes = self.weight_shapes(settings, vocabulary, context)
-        return {name: outer.get(name, "matrix" if len(shape) > 1 else "other") for name, shape in shapes.items()}
+        return {name: _OUTER.get(name, "matrix" if len(shape) > 1 else "other") for name, shape in shapes.items()}
 
     def matrix_inputs(self, settings: ModelSettings, vocabulary: int, context: int) -> dict[str, int]:
         """For each hidden matrix, how many values an output sums over."""

@@ -15,6 +15,8 @@ Slope = Annotated[float, Field(ge=0, le=1000, strict=True)]
 
 TRUNCATED_STD = 0.87962566103423978
 """The standard deviation of a standard normal that is cut at ±2, which `init = "lecun"` corrects for."""
+PAIR_FACTORS = 36313, 27191
+"""The hash of a pair is the exclusive or of a token and the one before it, each times its factor."""
 
 
 class ModelSettings(OwnCodeSection):
@@ -49,6 +51,11 @@ class ModelSettings(OwnCodeSection):
 
     positions: Literal["learned", "rotary"] = "learned"
     """GPT: add a learned row per position to the input, or rotate queries and keys by their position."""
+    previous_token: bool = False
+    """GPT: add a learned share of the token before to each token's embedding, feature by feature. It starts at 0."""
+    hashed_pairs: int = Field(0, ge=0, le=4096)
+    """GPT: add a row of a second table, chosen by a hash of the last two tokens. It has this many times the
+    vocabulary's rows, and starts at 0."""
     qk_norm: bool = False
     """GPT: scale each head's queries and keys to a root mean square of 1."""
     norm: Literal["layer", "rms"] = "layer"
@@ -206,6 +213,7 @@ _KINDS = {
         [
             *("positions", "qk_norm", "norm", "feedforward", "feedforward_ratio", "activation", "biases", "tied_head"),
             *("head_bias", "dropout_on", "init", "position_std", "residual_init", "head_init", "base_width"),
+            *("previous_token", "hashed_pairs"),
         ],
         _gpt_conflicts,
     ),

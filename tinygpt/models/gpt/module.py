@@ -16,7 +16,7 @@ from torch import Generator, Tensor, nn
 from tinygpt.models.gpt.leanexe import has_leanexe_shape
 from tinygpt.models.interface import LanguageModel, Probe, Reader, prefixed, show
 from tinygpt.models.rotary import Rotary, rotate
-from tinygpt.settings.model import TRUNCATED_STD, ModelSettings
+from tinygpt.settings.model import PAIR_FACTORS, TRUNCATED_STD, ModelSettings
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu-tanh": partial(F.gelu, approximate="tanh"),
@@ -139,6 +139,9 @@ class GPT(LanguageModel):
         super().__init__(settings, vocabulary, context)
         learned = settings.positions == "learned"
         self.token = nn.Parameter(torch.empty(vocabulary, settings.width))
+        self.previous = nn.Parameter(torch.zeros(settings.width)) if settings.previous_token else None
+        rows = settings.hashed_pairs * vocabulary
+        self.pairs = nn.Parameter(torch.zeros(rows, settings.width)) if rows else None
         self.position = nn.Parameter(torch.empty(context, settings.width)) if learned else None
         self.rotary = None if learned else Rotary(settings.head_width, settings.rotary_base, context)
         self.drop = _residual_dropout(settings)
@@ -174,7 +177,7 @@ class GPT(LanguageModel):
         if self.head is not None:
             fill(self.head, settings.head_gain(self.vocabulary))
         for name, parameter in self.named_parameters():
-            if name.endswith("bias"):
+            if name.endswith(("bias", "previous", "pairs")):
                 parameter.zero_()
 
     def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:
@@ -185,12 +188,12 @@ class GPT(LanguageModel):
 
     def reader(self, window: int | None = None) -> tuple[Reader, int]:
         caches = [KeyValueCache() for _ in self.blocks]
-        position = 0
+        position, last = 0, None
 
         def read(tokens: Tensor) -> Tensor:
-            nonlocal position
-            x = self._residual(tokens, position, caches, None)
-            position += tokens.shape[1]
+            nonlocal position, last
+            x = self._residual(tokens if last is None else torch.cat([last, tokens], 1), position, caches, None)
+            position, last = position + tokens.shape[1], tokens[:, -1:]
             return self._logits(x[:, -1], None)
 
         return read, min(window or self.context, self.context)
@@ -198,9 +201,10 @@ class GPT(LanguageModel):
     def _residual(
         self, tokens: Tensor, start: int, caches: Sequence[KeyValueCache | None], probe: Probe | None
     ) -> Tensor:
-        length = tokens.shape[1]
+        """After a `start` of 0, the tokens begin with the last one that was already read."""
+        embedding = self._embedding(tokens)[:, 1:] if start else self._embedding(tokens)
+        length = embedding.shape[1]
         assert start + length <= self.context, "more tokens than the context holds"
-        embedding = F.embedding(tokens, self.token)
         if self.position is not None:
             embedding = embedding + self.position[start : start + length]
         x: Tensor = self.drop(embedding)
@@ -208,6 +212,16 @@ class GPT(LanguageModel):
         turns = None if self.rotary is None else self.rotary.turns(start, length)[:, None]
         for block, cache, prefix in zip(self.blocks, caches, self._prefixes, strict=True):
             x = block(x, turns, cache, prefixed(probe, prefix))
+        return x
+
+    def _embedding(self, tokens: Tensor) -> Tensor:
+        """Before a window's first token stand an embedding of zeros and, for the hash, token 0."""
+        x = F.embedding(tokens, self.token)
+        if self.previous is not None:
+            x = x + self.previous * F.pad(x, (0, 0, 1, -1))
+        if self.pairs is not None:
+            hashed = PAIR_FACTORS[0] * tokens ^ PAIR_FACTORS[1] * F.pad(tokens, (1, -1))
+            x = x + F.embedding(hashed % len(self.pairs), self.pairs)
         return x
 
     def _logits(self, x: Tensor, probe: Probe | None) -> Tensor:

@@ -29,6 +29,10 @@ class GPTSpec(ModelSpec):
             return LayerSize(name, (width,), (1 + biased) * width if settings.norm == "layer" else 0, 0)
 
         yield LayerSize("token", (vocabulary, width), vocabulary * width, 0)
+        if settings.previous_token:
+            yield LayerSize("previous", (width,), width, 0)
+        if rows := settings.hashed_pairs * vocabulary:
+            yield LayerSize("pairs", (rows, width), rows * width, 0)
         if settings.positions == "learned":
             yield LayerSize("position", (context, width), context * width, 0)
         for block in (f"blocks.{i}" for i in range(settings.layers)):
@@ -49,7 +53,7 @@ class GPTSpec(ModelSpec):
     def weight_shapes(self, settings: ModelSettings, vocabulary: int, context: int) -> Shapes:
         shapes: Shapes = {"token": (vocabulary, settings.width)}
         for name, shape, parameters, _ in self.layers(settings, vocabulary, context):
-            if name == "position":
+            if name in ("previous", "pairs", "position"):
                 shapes[name] = shape
             elif name not in ("token", "head") and parameters:
                 shapes[f"{name}.weight"] = shape[::-1]
@@ -77,6 +81,8 @@ class GPTSpec(ModelSpec):
     def gpt2_obstacles(self, settings: ModelSettings) -> list[str]:
         found = {
             "rotary positions (model.positions)": settings.positions == "rotary",
+            "a share of the previous token (model.previous_token)": settings.previous_token,
+            "a table of pairs (model.hashed_pairs)": bool(settings.hashed_pairs),
             "normalised queries and keys (model.qk_norm)": settings.qk_norm,
             "an RMS norm (model.norm)": settings.norm == "rms",
             "a gated feed-forward layer (model.feedforward)": settings.feedforward == "swiglu",

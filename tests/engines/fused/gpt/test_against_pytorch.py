@@ -29,6 +29,8 @@ def runs(draw):
     options = {
         "layers": st.integers(1, 3),
         "base_width": one_of(None, None, 2, 3),  # One above the width would magnify the rounding.
+        "previous_token": st.booleans(),
+        "hashed_pairs": one_of(0, 1, 5),
         "qk_norm": st.booleans(),
         "norm": one_of("layer", "rms"),
         "norm_epsilon": one_of(1e-5, 1e-2),

@@ -52,8 +52,8 @@ def initial_weights(
     if "head" in shapes:
         yield "head", matrix(vocabulary, model.width, model.head_gain(vocabulary))
     for name, shape in shapes.items():
-        if len(shape) == 1:
-            yield name, np.full(shape, 0.0 if name.endswith("bias") else 1.0)
+        if len(shape) == 1 or name == "pairs":
+            yield name, np.full(shape, 1.0 if name.endswith("weight") else 0.0)
 
 
 class Normal:
