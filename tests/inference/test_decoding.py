@@ -33,6 +33,7 @@ GPT = {
     "positions": one_of("learned", "rotary"),
     "previous_token": st.booleans(),
     "hashed_pairs": one_of(0, 3),
+    "convolution": one_of(0, 1, 4),
     "base_width": one_of(None, 2),
     "qk_norm": st.booleans(),
     "norm": one_of("layer", "rms"),

@@ -124,6 +124,7 @@ def test_an_exported_tokenizer_drops_no_character(random_checkpoint, tmp_path):
     [
         ({"kind": "bdh", "neuron_ratio": 2}, "BDH's linear attention"),
         ({"positions": "rotary", "qk_norm": True, "norm": "rms"}, "rotary.*normalised queries.*RMS norm"),
+        ({"convolution": 2}, "a convolution"),
         ({"feedforward": "swiglu", "previous_token": True, "hashed_pairs": 1}, "previous token.*pairs.*gated feed"),
     ],
 )

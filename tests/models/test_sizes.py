@@ -15,7 +15,7 @@ BDH = {"kind": "bdh", "neuron_ratio": 8}
 VARIANTS = [
     {},
     {"biases": "except-qkv", "tied_head": False, "head_bias": True, "feedforward_ratio": 2.5},
-    {"feedforward": "swiglu", "feedforward_ratio": 2.5, "previous_token": True, "hashed_pairs": 3},
+    {"feedforward": "swiglu", "feedforward_ratio": 2.5, "previous_token": True, "hashed_pairs": 3, "convolution": 4},
     {"feedforward": "linear", "dropout": 0.1, "dropout_on": "attention"},
     {"biases": "none", "activation": "relu", "dropout": 0.1, "head_bias": True},
     {"positions": "rotary", "qk_norm": True, "norm": "rms", "activation": "relu-squared"},

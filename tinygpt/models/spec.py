@@ -10,6 +10,7 @@ from tinygpt.settings.model import ModelSettings
 
 if TYPE_CHECKING:
     from tinygpt.models.interface import LanguageModel
+
 _OUTER = {"token": "table", "pairs": "table", "position": "table", "head": "head"}
 
 

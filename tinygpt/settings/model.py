@@ -56,6 +56,9 @@ class ModelSettings(OwnCodeSection):
     hashed_pairs: int = Field(0, ge=0, le=4096)
     """GPT: add a row of a second table, chosen by a hash of the last two tokens. It has this many times the
     vocabulary's rows, and starts at 0."""
+    convolution: int = Field(0, ge=0, le=16)
+    """GPT: after each of a block's norms, add to each feature a weighted sum of its last so many values. The weights
+    start at 0."""
     qk_norm: bool = False
     """GPT: scale each head's queries and keys to a root mean square of 1."""
     norm: Literal["layer", "rms"] = "layer"
@@ -213,7 +216,7 @@ _KINDS = {
         [
             *("positions", "qk_norm", "norm", "feedforward", "feedforward_ratio", "activation", "biases", "tied_head"),
             *("head_bias", "dropout_on", "init", "position_std", "residual_init", "head_init", "base_width"),
-            *("previous_token", "hashed_pairs"),
+            *("previous_token", "hashed_pairs", "convolution"),
         ],
         _gpt_conflicts,
     ),

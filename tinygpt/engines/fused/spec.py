@@ -29,7 +29,7 @@ SUPPORTED: dict[str, dict[str, tuple[str, ...] | None]] = {
         **dict.fromkeys(("width", "layers", "heads", "feedforward_ratio", "dropout", "norm_epsilon", "rotary_base")),
         **dict.fromkeys(("qk_norm", "tied_head", "head_bias", "init_scale", "token_std", "position_std")),
         **dict.fromkeys(("base_width", "base_heads")),
-        **dict.fromkeys(("previous_token", "hashed_pairs")),
+        **dict.fromkeys(("previous_token", "hashed_pairs", "convolution")),
         "positions": ("learned", "rotary"),
         "norm": ("layer", "rms"),
         "feedforward": ("mlp", "linear", "swiglu"),

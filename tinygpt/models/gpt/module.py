@@ -55,10 +55,11 @@ class Norm(nn.Module):
 
 
 class KeyValueCache:
-    """One block's keys and values [B,H,T,d] of the tokens read so far."""
+    """One block's keys and values [B,H,T,d] of the tokens read so far, and its convolutions' last inputs."""
 
     def __init__(self) -> None:
         self.past: tuple[Tensor, Tensor] | None = None
+        self.recent: dict[str, Tensor] = {}
 
     def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if self.past is not None:
@@ -67,25 +68,48 @@ class KeyValueCache:
         return self.past
 
 
+class Convolution(nn.Module):
+    """Its weight is [distance, feature] as one vector, so that no optimizer takes it for a matrix."""
+
+    def __init__(self, settings: ModelSettings, name: str) -> None:
+        super().__init__()
+        self.name, self.taps = name, settings.convolution
+        self.weight = nn.Parameter(torch.zeros(self.taps * settings.width)) if self.taps else None
+
+    def forward(self, x: Tensor, cache: KeyValueCache | None, probe: Probe | None) -> Tensor:
+        if self.weight is None:
+            return x
+        length, recent = x.shape[1], cache.recent.get(self.name) if cache else None
+        past = F.pad(x, (0, 0, self.taps - 1, 0)) if recent is None else torch.cat([recent, x], 1)
+        if cache:
+            cache.recent[self.name] = past[:, length:]
+        for distance, tap in enumerate(self.weight.chunk(self.taps)):
+            x = x + tap * past.narrow(1, self.taps - 1 - distance, length)
+        show(probe, **{self.name: x})
+        return x
+
+
 class Block(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.settings = settings
         width, bias, expands = settings.width, settings.biases != "none", settings.feedforward != "linear"
         self.norm1 = Norm(settings, "norm1")
+        self.convolution1 = Convolution(settings, "convolution1")
         self.qkv = Linear(width, 3 * width, settings.biases == "all")
         self.attention = Linear(width, width, bias)
         self.norm2 = Norm(settings, "norm2")
+        self.convolution2 = Convolution(settings, "convolution2")
         self.expand = Linear(width, settings.hidden_width, bias) if expands else None
         self.gate = Linear(width, settings.hidden_width, bias) if settings.feedforward == "swiglu" else None
         self.contract = Linear(settings.hidden_width if expands else width, width, bias)
         self.drop = _residual_dropout(settings)
 
     def forward(self, x: Tensor, turns: Tensor | None, cache: KeyValueCache | None, probe: Probe | None) -> Tensor:
-        attended = self._attend(self.norm1(x, probe), turns, cache, probe)
+        attended = self._attend(self.convolution1(self.norm1(x, probe), cache, probe), turns, cache, probe)
         x = x + self.drop(self.attention(attended))
         show(probe, attended=attended, residual1=x)
-        hidden = self.norm2(x, probe)
+        hidden = self.convolution2(self.norm2(x, probe), cache, probe)
         if self.expand is not None and self.gate is not None:
             expanded, gate = self.expand(hidden), self.gate(hidden)
             hidden = expanded * F.silu(gate)
@@ -177,7 +201,7 @@ class GPT(LanguageModel):
         if self.head is not None:
             fill(self.head, settings.head_gain(self.vocabulary))
         for name, parameter in self.named_parameters():
-            if name.endswith(("bias", "previous", "pairs")):
+            if name.endswith(("bias", "previous", "pairs")) or "convolution" in name:
                 parameter.zero_()
 
     def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:

@@ -28,6 +28,9 @@ class GPTSpec(ModelSpec):
         def norm(name: str) -> LayerSize:
             return LayerSize(name, (width,), (1 + biased) * width if settings.norm == "layer" else 0, 0)
 
+        def convolution(name: str) -> list[LayerSize]:
+            return [LayerSize(name, (taps,), taps, 0)] if (taps := settings.convolution * width) else []
+
         yield LayerSize("token", (vocabulary, width), vocabulary * width, 0)
         if settings.previous_token:
             yield LayerSize("previous", (width,), width, 0)
@@ -37,10 +40,12 @@ class GPTSpec(ModelSpec):
             yield LayerSize("position", (context, width), context * width, 0)
         for block in (f"blocks.{i}" for i in range(settings.layers)):
             yield norm(f"{block}.norm1")
+            yield from convolution(f"{block}.convolution1")
             yield linear(f"{block}.qkv", width, 3 * width, settings.biases == "all")
             yield LayerSize(f"{block}.scores", (settings.heads, context, context), 0, 4 * context**2 * width)
             yield linear(f"{block}.attention", width, width, biased)
             yield norm(f"{block}.norm2")
+            yield from convolution(f"{block}.convolution2")
             if settings.feedforward != "linear":
                 yield linear(f"{block}.expand", width, hidden, biased)
             if settings.feedforward == "swiglu":
@@ -67,6 +72,7 @@ class GPTSpec(ModelSpec):
 
     def activations(self, settings: ModelSettings, vocabulary: int, context: int) -> int:
         per_token = (10 if settings.positions == "rotary" or settings.qk_norm else 8) * settings.width
+        per_token += 2 * settings.width * bool(settings.convolution)
         if settings.feedforward == "mlp":
             per_token += (1 if settings.activation == "relu" else 2) * settings.hidden_width
         elif settings.feedforward == "swiglu":
@@ -83,6 +89,7 @@ class GPTSpec(ModelSpec):
             "rotary positions (model.positions)": settings.positions == "rotary",
             "a share of the previous token (model.previous_token)": settings.previous_token,
             "a table of pairs (model.hashed_pairs)": bool(settings.hashed_pairs),
+            "a convolution (model.convolution)": bool(settings.convolution),
             "normalised queries and keys (model.qk_norm)": settings.qk_norm,
             "an RMS norm (model.norm)": settings.norm == "rms",
             "a gated feed-forward layer (model.feedforward)": settings.feedforward == "swiglu",

@@ -31,6 +31,7 @@ def runs(draw):
         "base_width": one_of(None, None, 2, 3),  # One above the width would magnify the rounding.
         "previous_token": st.booleans(),
         "hashed_pairs": one_of(0, 1, 5),
+        "convolution": one_of(0, 1, 4, 16),
         "qk_norm": st.booleans(),
         "norm": one_of("layer", "rms"),
         "norm_epsilon": one_of(1e-5, 1e-2),
@@ -83,7 +84,7 @@ def with_random_weights(run, vocabulary):
     ours, theirs = both_engines(run, vocabulary)
     random = np.random.default_rng(run.seed)
     weights = {
-        name: random.normal(1.0 * (w.ndim == 1 and name.endswith("weight")), max(w.shape[-1], 9) ** -0.5, w.shape)
+        name: random.normal(1.0 * ("norm" in name and name.endswith("weight")), max(w.shape[-1], 9) ** -0.5, w.shape)
         for name, w in ours.weights().items()
     }
     ours.load_weights(weights)

@@ -71,9 +71,16 @@ def add_token_sums(model: Reference, worker: Reference, gradient: Matrix, x: Mat
             else:
                 total = sum_rows(terms)
             sums[i, 0] = vector_at(sums, i, 0) + total if t else total
-    for i in range(x.rows, (x.rows + LANES - 1) & -LANES):  # so that the gradient's padding stays zero
+    add_lane_sums(model, worker, gradient, x.rows)
+
+
+@compiled
+def add_lane_sums(model: Reference, worker: Reference, gradient: Matrix, count: int) -> None:
+    """Add the sum of each of the first rows of `lane_sums` to a vector's gradient."""
+    sums = worker.lane_sums
+    for i in range(count, (count + LANES - 1) & -LANES):  # so that the gradient's padding stays zero
         sums[i, 0] = filled(1, np.float32(0))
     begin_turn(model, worker)
-    for i in range(0, x.rows, LANES):
+    for i in range(0, count, LANES):
         gradient[0, i] = vector_at(gradient, 0, i) + sum_each_row(load_down(sums, i, 0, LANES))
     end_turn(model, worker)

@@ -53,7 +53,7 @@ def initial_weights(
         yield "head", matrix(vocabulary, model.width, model.head_gain(vocabulary))
     for name, shape in shapes.items():
         if len(shape) == 1 or name == "pairs":
-            yield name, np.full(shape, 1.0 if name.endswith("weight") else 0.0)
+            yield name, np.full(shape, 1.0 if "norm" in name and name.endswith("weight") else 0.0)
 
 
 class Normal:

@@ -12,7 +12,10 @@ LINEAR, GELU_TANH, GELU, RELU, RELU_SQUARED, SWIGLU = range(len(FEEDFORWARDS))
 # The weights, which all threads share. A vector is a matrix of one row.
 PARAMETER = record(value=MATRIX, gradient=MATRIX)
 AFFINE = record(weight=PARAMETER, bias=PARAMETER)
-LAYER = record(norm1=AFFINE, qkv=AFFINE, attention=AFFINE, norm2=AFFINE, expand=AFFINE, gate=AFFINE, contract=AFFINE)
+LAYER = record(
+    **dict.fromkeys(("norm1", "convolution1", "qkv", "attention"), AFFINE),
+    **dict.fromkeys(("norm2", "convolution2", "expand", "gate", "contract"), AFFINE),
+)
 
 MODEL = record(
     context=INT,
@@ -41,12 +44,17 @@ MODEL = record(
     query_blocks=pointer(QUERY_BLOCK),
     mask=MATRIX,  # [key, query] for each query block: 0 where the query sees the key, and −∞ elsewhere
     columns=MATRIX,  # 0, 1, 2, … along the token axis
+    neighbours=MATRIX,  # how many tokens of its window stand before each token, and in a second row how many after
     optimizer=OPTIMIZER,
     call=CALL,
 )
 
 # What the forward pass keeps for the backward pass.
-NORM_TAPE = record(unit=MATRIX, inverse_deviation=MATRIX)  # `unit` is the output before the scale and the bias
+NORM_TAPE = record(
+    unit=MATRIX,  # the output before the scale and the bias
+    inverse_deviation=MATRIX,
+    convolved=MATRIX,
+)
 LAYER_TAPE = record(
     norm1=NORM_TAPE,
     qkv=MATRIX,  # after their norm and rotation

@@ -55,6 +55,7 @@ class Plan:
             "sines": arena.matrix(pairs, tokens),
             "mask": arena.matrix(self.grouping.score_rows, LANES),
             "columns": arena.matrix(1, tokens),
+            "neighbours": arena.matrix(2, tokens),
         }
 
     def lay_out_worker(self, arena: Arena) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -69,8 +70,8 @@ class Plan:
         def stream() -> MatrixPlace:
             return by_token(round_up(width, LANES))._replace(rows=width)  # with room to be transposed
 
-        def norm() -> Places:
-            return {"unit": stream(), "inverse_deviation": by_token(1)}
+        def norm(taps: int = model.convolution) -> Places:
+            return {"unit": stream(), "inverse_deviation": by_token(1), "convolved": stream() if taps else ABSENT}
 
         worker: dict[str, Any] = {name: stream() for name in ("residual", "normed", "d_narrow")}
         worker |= {name: by_token(1) for name in ("variance", "losses", "shifts", "loss_factors")}
@@ -78,11 +79,11 @@ class Plan:
         worker |= {name: arena.matrix(tokens, LANES) for name in ("d_scores", "dropped")}
         worker |= {name: arena.matrix(len(self.activations), LANES) for name in ("lows", "highs")}
         worker |= {
-            "norm_final": norm(),
+            "norm_final": norm(taps=0),
             "branch": stream() if model.dropout else ABSENT,
             "d_wide": by_token(tallest),
             "by_token": arena.matrix(tokens, width),
-            "lane_sums": arena.matrix(max(tallest, self.vocabulary), LANES),
+            "lane_sums": arena.matrix(max(tallest, self.vocabulary, model.convolution * width), LANES),
             "logits": by_token(self.vocabulary),
         }
         tape = [
@@ -169,9 +170,11 @@ class SharedMemory:
         grouping, model = self._plan.grouping, self._plan.settings.model
         tables["mask"][:] = grouping.mask()
         tables["columns"][:] = columns = np.arange(grouping.tokens)
+        before = columns % grouping.context
+        tables["neighbours"][:] = before, np.minimum(grouping.context - 1 - before, columns[::-1])
         if pairs := len(tables["cosines"]):
             speeds = exp(-np.arange(pairs) / pairs * log(np.array([model.rotary_base], np.float64)))
-            turns = np.outer(speeds, columns % grouping.context) / math.tau
+            turns = np.outer(speeds, before) / math.tau
             tables["cosines"][:], tables["sines"][:] = cos_and_sin(turns)
 
 
@@ -203,6 +206,7 @@ def activation_names(model: ModelSettings) -> list[str]:
         "swiglu": ["swiglu_input", "swiglu_gate", "swiglu_output"],
     }[model.feedforward]
     attention = ["query", "key", "value", "scores", "attended"]
-    block = [*norm("norm1"), *attention, "residual1", *norm("norm2"), *feedforward, "residual2"]
+    first, second = ([*norm(f"norm{it}"), *[f"convolution{it}"] * bool(model.convolution)] for it in (1, 2))
+    block = [*first, *attention, "residual1", *second, *feedforward, "residual2"]
     prefixes = [""] if has_leanexe_shape(model) else [f"layer{index}." for index in range(model.layers)]
     return ["embedding", *(prefix + name for prefix in prefixes for name in block), *norm("norm_final"), "logits"]

@@ -8,12 +8,13 @@ from tinygpt.engines.fused.float32.dropout import drop, subkey
 from tinygpt.engines.fused.float32.matrices import Matrix, rows_of
 from tinygpt.engines.fused.gpt.attention import attend, attend_backward
 from tinygpt.engines.fused.gpt.audit import probe
+from tinygpt.engines.fused.gpt.convolution import branch_input, convolve, convolve_backward
 from tinygpt.engines.fused.gpt.embedding import embed, embed_backward
 from tinygpt.engines.fused.gpt.feedforward import expand, expand_backward
 from tinygpt.engines.fused.gpt.head import head_backward, scaled_for_head
 from tinygpt.engines.fused.gpt.layout import LINEAR
 from tinygpt.engines.fused.gpt.linear import read_stream, read_stream_backward, write_stream, write_stream_backward
-from tinygpt.engines.fused.gpt.norm import norm, norm_backward, norm_output
+from tinygpt.engines.fused.gpt.norm import norm, norm_backward
 from tinygpt.engines.fused.primitives import Reference, compiled
 
 # The places in a block where dropout applies, each with a random stream of its own.
@@ -44,12 +45,13 @@ def _add_branch_backward(
 
 @compiled
 def _block(model: Reference, worker: Reference, layer: Reference, tape: Reference, key: int) -> None:
-    read_stream(layer.qkv, norm(model, worker, layer.norm1, tape.norm1), tape.qkv)
+    normed = convolve(model, worker, layer.convolution1, tape.norm1, norm(model, worker, layer.norm1, tape.norm1))
+    read_stream(layer.qkv, normed, tape.qkv)
     attend(model, worker, tape, subkey(key, _WEIGHTS))
     probe(model, worker, tape.attended)
     _add_branch(model, worker, layer.attention, tape.attended, subkey(key, _ATTENTION_BRANCH))
 
-    hidden = norm(model, worker, layer.norm2, tape.norm2)
+    hidden = convolve(model, worker, layer.convolution2, tape.norm2, norm(model, worker, layer.norm2, tape.norm2))
     if model.feedforward != LINEAR:
         expand(model, worker, layer, tape, hidden)
         hidden = tape.hidden
@@ -60,18 +62,22 @@ def _block(model: Reference, worker: Reference, layer: Reference, tape: Referenc
 def _block_backward(model: Reference, worker: Reference, layer: Reference, tape: Reference, key: int) -> None:
     d_normed, branch_key = worker.d_narrow, subkey(key, _FEEDFORWARD_BRANCH)
     if model.feedforward == LINEAR:
-        normed = norm_output(worker, layer.norm2, tape.norm2)
+        normed = branch_input(worker, layer.norm2, tape.norm2)
         _add_branch_backward(model, worker, layer.contract, normed, branch_key, d_normed)
     else:
         d_hidden = rows_of(worker.d_wide, 0, tape.hidden.rows)
         _add_branch_backward(model, worker, layer.contract, tape.hidden, branch_key, d_hidden)
-        expand_backward(model, worker, layer, tape, norm_output(worker, layer.norm2, tape.norm2), d_hidden, d_normed)
+        expand_backward(model, worker, layer, tape, branch_input(worker, layer.norm2, tape.norm2), d_hidden, d_normed)
+    convolve_backward(model, worker, layer.convolution2, layer.norm2, tape.norm2, d_normed)
     norm_backward(model, worker, layer.norm2, tape.norm2, d_normed, True)
 
     d_attended, d_qkv = worker.d_narrow, rows_of(worker.d_wide, 0, tape.qkv.rows)
     _add_branch_backward(model, worker, layer.attention, tape.attended, subkey(key, _ATTENTION_BRANCH), d_attended)
     attend_backward(model, worker, tape, subkey(key, _WEIGHTS), d_attended, d_qkv)
-    read_stream_backward(model, worker, layer.qkv, norm_output(worker, layer.norm1, tape.norm1), d_qkv, d_normed, False)
+    read_stream_backward(
+        model, worker, layer.qkv, branch_input(worker, layer.norm1, tape.norm1), d_qkv, d_normed, False
+    )
+    convolve_backward(model, worker, layer.convolution1, layer.norm1, tape.norm1, d_normed)
     norm_backward(model, worker, layer.norm1, tape.norm1, d_normed, True)
 
 
