@@ -35,6 +35,7 @@ def ideas(muon_rate: float) -> dict[str, list[str]]:
         "Cautious decay": [*own, "optimizer.options.cautious = true"],
         "Weight averaging": [*own, "optimizer.options.average = 0.95"],
         "Cool-down 1 − √t": ['optimizer.schedule = "updates.py:cool_down"'],
+        "Shuffled batches": ['training.batches = "shuffled"'],
         "Rates by group": [*groups, "optimizer.groups.tables.rate = 3", "optimizer.groups.head.rate = 0.3"],
     }
 
