@@ -1,6 +1,7 @@
 """The torch engine beside a plain eager float32 loop, on one core: `python -m benchmarks.torch_engine`.
 
 First the time of a `nanogpt-cpu` step, in turns; then the `speedrun` recipes beside the plain loop's whole run.
+With `--large` it times `speedrun-large` instead, on two cores.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from tinygpt.training.checks import resolve_auto
 
 ROOT = Path(__file__).parent.parent
 SEEDS = range(100, 105)  # none of which a recipe was tuned on
-RECIPES = [("speedrun-2", "fused"), ("speedrun", "fused"), ("speedrun-2", "torch")]
+RECIPES = [(recipe, engine) for recipe in ("speedrun-2", "speedrun-3") for engine in ("torch", "fused")]
 STEPS_PER_TURN = 10
 
 # The engine asks this of glibc itself. Without it, page faults would slow the plain loop and flatter us.
@@ -62,9 +63,9 @@ def compare_steps(corpus: Corpus, scratch: Path, turns: int, with_compiled: bool
         print(f"| {name} | {1000 * seconds:.1f} | {plain / seconds:.2f}× |", flush=True)
 
 
-def timed(*arguments: object, environment: dict[str, str] | None = None) -> tuple[float, float, str]:
-    """A Python process's seconds from start to exit, its CPU seconds, and its last line."""
-    before = os.times()
+def timed(*arguments: object, environment: dict[str, str] | None = None) -> tuple[float, str]:
+    """A Python process's seconds from start to exit, and its last line."""
+    started = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-m", *map(str, arguments)],
         cwd=ROOT,
@@ -74,26 +75,31 @@ def timed(*arguments: object, environment: dict[str, str] | None = None) -> tupl
     )
     if done.returncode:
         sys.exit(done.stderr)
-    after = os.times()
-    cpu = after.children_user + after.children_system - before.children_user - before.children_system
-    return after.elapsed - before.elapsed, cpu, done.stdout.splitlines()[-1]
+    return time.perf_counter() - started, done.stdout.splitlines()[-1]
+
+
+def train(corpus: Corpus, scratch: Path, recipe: str, engine: str, seeds: range, threads: int) -> tuple[str, float]:
+    """A row of the table, and the mean seconds from start to exit."""
+    command = ("tinygpt", "train", "--recipe", recipe, "--engine", engine, "--corpus", corpus.path, "--json")
+    command += ("--output", scratch / "model")
+    timed(*command, "--steps", 1)  # Fills the kernel's cache.
+    runs = (timed(*command, "--seed", seed, environment={"OMP_NUM_THREADS": str(threads)}) for seed in seeds)
+    walls, lines = zip(*runs, strict=True)
+    losses, seconds = ([json.loads(line)[key] for line in lines] for key in ("validation_loss", "seconds"))
+    loss = f"{statistics.mean(losses):.4f}" + (f" ± {statistics.stdev(losses):.4f}" if losses[1:] else "")
+    wall = statistics.mean(walls)
+    return f"| `{recipe}`, {engine} engine | {loss} | {statistics.mean(seconds):.2f} | {wall:.2f} |", wall
 
 
 def compare_runs(corpus: Corpus, scratch: Path, plain_steps: int) -> None:
-    plain, plain_cpu, loss = timed("benchmarks.plain_loop", corpus.path, plain_steps, environment=PLAIN_ENVIRONMENT)
-    print("| Start to exit | Validation loss | Seconds | CPU seconds | Faster by |\n|---|--:|--:|--:|--:|")
-    print(f"| plain eager loop, {plain_steps:,} steps | {float(loss):.3f} | {plain:.1f} | {plain_cpu:.1f} | |")
+    plain, loss = timed("benchmarks.plain_loop", corpus.path, plain_steps, environment=PLAIN_ENVIRONMENT)
+    print(
+        "| Trained by | Validation loss | Seconds of training | From start to exit | Faster by |\n|---|--:|--:|--:|--:|"
+    )
+    print(f"| plain eager loop, {plain_steps:,} steps | {float(loss):.3f} | | {plain:.1f} | |")
     for recipe, engine in RECIPES:
-        train = ("tinygpt", "train", "--recipe", recipe, "--engine", engine, "--corpus", corpus.path)
-        train += ("--output", scratch / "model")
-        timed(*train, "--steps", 1)  # Fills the kernel's cache.
-        walls, cpus, lines = zip(*(timed(*train, "--seed", seed) for seed in SEEDS), strict=True)
-        losses = [json.loads(line)["loss_after"]["validation"] for line in lines]
-        wall = statistics.mean(walls)
-        print(
-            f"| `{recipe}` on `{engine}` | {statistics.mean(losses):.3f} (sd {statistics.stdev(losses):.3f}) "
-            f"| {wall:.2f} | {statistics.mean(cpus):.2f} | {plain / wall:.1f}× |"
-        )
+        row, wall = train(corpus, scratch, recipe, engine, SEEDS, 1)
+        print(f"{row} {plain / wall:.1f}× |", flush=True)
 
 
 def main() -> None:
@@ -101,16 +107,21 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=10, help=f"turns of {STEPS_PER_TURN} steps for each loop")
     parser.add_argument("--plain-steps", type=int, default=STEPS, help="of the plain loop's run; 0 skips whole runs")
     parser.add_argument("--compiled", action="store_true", help="also time compiled steps, which takes minutes")
+    parser.add_argument("--large", action="store_true", help="five seeds on the fused engine, and one on torch")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1 - arguments.large :])
 
     shakespeare = Path(os.environ.get("TINYGPT_SHARED", ROOT.parent / "shared")) / "corpora" / "tiny-shakespeare.txt"
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         corpus = read_corpus(str(shakespeare) if shakespeare.is_file() else "builtin:prose", scratch)
-        print(f"One core of {processor()}, PyTorch {torch.__version__}, corpus {corpus.name}.\n")
+        print(f"{processor()}, PyTorch {torch.__version__}, corpus {corpus.name}.\n")
+        if arguments.large:
+            for engine, seeds in (("fused", SEEDS), ("torch", SEEDS[:1])):
+                print(train(corpus, scratch, "speedrun-large", engine, seeds, 2)[0], flush=True)
+            return
         compare_steps(corpus, scratch, arguments.turns, arguments.compiled)
         if arguments.plain_steps:
             print()
