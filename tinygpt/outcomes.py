@@ -8,6 +8,12 @@ Event = dict[str, Any]
 """What a run reports while it trains. The key `event` names its kind; docs/training.md lists them."""
 
 
+Split = Literal["batch", "training", "validation"]
+
+ACCURACIES = ("accuracy", "exact_match")
+"""The metrics of examples: the shares of scored targets, and of whole examples, that the likeliest tokens get right."""
+
+
 class RunStatus(StrEnum):
     # A stored run has one of these two.
     COMPLETED = "completed"
@@ -30,16 +36,16 @@ STORED = (RunStatus.COMPLETED, RunStatus.DIVERGED)
 
 class LossPoint(NamedTuple):
     step: int
-    split: Literal["batch", "training", "validation"]
+    split: Split
     loss: float
     learning_rate: float | None
 
 
 class MetricPoint(NamedTuple):
-    """A value of `gradient_norm`, or of a metric that a user's model returns."""
+    """A value of `gradient_norm`, of one of the `ACCURACIES`, or of a metric that a user's model returns."""
 
     step: int
-    split: Literal["batch", "validation"]
+    split: Split
     name: str
     value: float
 

@@ -19,7 +19,7 @@ from tinygpt.data.reading.corpora import Corpus
 from tinygpt.data.tokenizing.encoder import MOST_LOST
 from tinygpt.execution.placement import MemoryNeed, memory_need, place
 from tinygpt.execution.scorer import Scoring, score_runs
-from tinygpt.outcomes import RunStatus
+from tinygpt.outcomes import ACCURACIES, RunStatus
 from tinygpt.store.lookup import record_of
 from tinygpt.store.runs import read_runs
 from tinygpt.store.store import Store
@@ -38,7 +38,7 @@ _SAVE_SECONDS = 10
 
 def _row(model: dict[str, Any], text: Corpus, score: Score) -> dict[str, Any]:
     fields = asdict(score)
-    extra = json.dumps({"unknown": fields.pop("unknown")}, ensure_ascii=False)
+    extra = json.dumps({"unknown": fields.pop("unknown"), **fields.pop("of_examples")}, ensure_ascii=False)
     return model | {"corpus": text.name, "corpus_sha256": text.sha256, "extra": extra} | fields
 
 
@@ -137,19 +137,34 @@ def _affordable_workers(scoring: Scoring, runs: pl.DataFrame, workers: int) -> i
 def comparable_scores(rows: pl.DataFrame, text: Corpus) -> Scores:
     """The scores to compare by. A model that lacks much of the text was scored on another text, and gets none."""
     is_comparable = pl.col("unknown_share") <= MOST_LOST
-    frame = rows.select("run_id", *(pl.when(is_comparable).then(it) for it in ("loss", "bits_per_byte")))
+    frame = with_accuracies(rows).select(
+        "run_id", "extra", *(pl.when(is_comparable).then(it) for it in ("loss", "bits_per_byte", *ACCURACIES))
+    )
     lacking = rows.filter(is_comparable, pl.col("unknown_share") > _MOST_OVERLOOKED)
-    return Scores(text, frame, dict(lacking.select("run_id", "unknown_characters").rows()))
+    parts = {name: f"less {it:,} unknown characters" for name, it in lacking["run_id", "unknown_characters"].rows()}
+    return Scores(text, frame, parts | dict(rows.select("run_id", _of_extra("part")).drop_nulls().rows()))
+
+
+def _of_extra(key: str) -> pl.Expr:
+    return pl.col("extra").str.json_path_match(f"$.{key}").alias(key)
+
+
+def with_accuracies(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.with_columns(_of_extra(it).cast(pl.Float64) for it in ACCURACIES)
 
 
 def stand_in_scores(runs: pl.DataFrame, text: Corpus) -> Scores:
     """Scores with which to check a comparison's options before the real ones are known."""
-    return Scores(text, runs.select("run_id", loss=1.0, bits_per_byte=1.0))
+    ones = dict.fromkeys(("loss", "bits_per_byte", *ACCURACIES), 1.0)
+    return Scores(text, runs.select("run_id", extra=pl.lit("{}"), **ones))
 
 
-def unknown_character_notes(rows: pl.DataFrame, text: Corpus) -> list[str]:
-    """A sentence for each set of characters that some of these rows' models lack."""
-    notes, what = [], "ids" if text.holds_ids else "characters"
+def left_out_notes(rows: pl.DataFrame, text: Corpus) -> list[str]:
+    """A sentence for each set of characters that some of these rows' models lack, and for too long examples."""
+    what = "ids" if text.holds_ids else "characters"
+    notes = [
+        f"{text.name}: {it}." for it in rows.select(_of_extra("left_out"))["left_out"].unique(maintain_order=True) if it
+    ]
     lacking = rows.filter(pl.col("unknown_characters") > 0)
     keys = ("corpus", "unknown_characters", "unknown_share", "extra")
     for (name, count, share, extra), its in lacking.group_by(keys, maintain_order=True):

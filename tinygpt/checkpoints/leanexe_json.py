@@ -65,7 +65,7 @@ class _Range(Schema):
 def applies(settings: Settings) -> bool:
     """Whether a run's checkpoint is in this format."""
     is_original = settings.precision == "float64" and settings.data.tokenizer == "bytes" and not settings.own_code()
-    return is_original and has_leanexe_shape(settings.model)
+    return is_original and has_leanexe_shape(settings.model) and not settings.data.has_examples
 
 
 def encode(checkpoint: Checkpoint) -> bytes:

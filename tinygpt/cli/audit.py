@@ -88,13 +88,12 @@ def _audit_sweep(sweeps: list[str], where: list[str], store: str | None, as_json
 
 def _reading(corpus: str | None, validation: str | None, assignments: list[str]) -> dict[str, Any]:
     """The settings that say how to read `--corpus`. A checkpoint does not record them."""
+    from tinygpt.settings.data import READING_KEYS
     from tinygpt.settings.layers import parse_assignments
 
     values = {**parse_assignments(assignments).values, **({"data.validation": validation} if validation else {})}
-    if other := values.keys() - {"data.column", "data.config", "data.format", "data.validation"}:
-        raise InputError(
-            f"an audit takes {min(other)} from the checkpoint. --set takes data.column, data.config and data.format."
-        )
+    if other := values.keys() - set(READING_KEYS):
+        raise InputError(f"an audit takes {min(other)} from the checkpoint. --set takes {', '.join(READING_KEYS)}.")
     if values and corpus is None:
         raise InputError("--validation and --set go with --corpus. Give that too.")
     return values
@@ -105,6 +104,7 @@ def _audit_checkpoint(
 ) -> None:
     from tinygpt.data.reading.corpora import Corpus
     from tinygpt.data.reading.sources import read_for_run
+    from tinygpt.data.reading.tasks import Task
     from tinygpt.reports.text import checkpoint_audit as checkpoint_audit_text
     from tinygpt.settings.layers import Layer
     from tinygpt.store.lookup import corpus_of
@@ -120,6 +120,8 @@ def _audit_checkpoint(
             corpus, _ = read_for_run(corpus_source, [layer], scratch, has_tokenizer=True)
         else:
             corpus = corpus_of(checkpoint.corpus_sha256 or "", store, scratch)
+            if corpus and corpus.kind == "task" and Task.from_file(corpus.path).code:  # Stored code is not run.
+                corpus = None
             if corpus and data.validation_sha256:
                 held_out = corpus_of(data.validation_sha256, store, scratch)
                 corpus = held_out and replace(corpus, validation=held_out)

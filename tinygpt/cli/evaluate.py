@@ -16,6 +16,7 @@ from tinygpt.analysis.best_run import resolve_best
 from tinygpt.cli.audit import names_a_sweep
 from tinygpt.cli.compare import BaselineOption, ByOption, MarginOption, WhereOption
 from tinygpt.cli.options import JsonOption, StoreOption, TrustCodeOption
+from tinygpt.outcomes import ACCURACIES
 from tinygpt.reports.text.formatting import number_text, visible
 from tinygpt.reports.text.terminal import print_table, terminal_page
 from tinygpt.system.errors import InputError, Problems, counted
@@ -29,8 +30,9 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
-_READING_KEYS = ("data.column", "data.config", "data.format", "data.encoding")
+_READING_KEYS = ("data.column", "data.prompt", "data.answer", "data.config", "data.format", "data.encoding")
 _METRICS = {"loss": "validation_loss", "validation_loss": "validation_loss", "bits_per_byte": "bits_per_byte"}
+_METRICS |= {it: it for it in ACCURACIES}
 _JSON_COLUMNS = ("run_id", "corpus", "loss", "bits_per_byte", "tokens", "unknown_characters")
 
 
@@ -40,18 +42,25 @@ def evaluate(
         Argument(metavar="SOURCE", help="A checkpoint's file or URL, a run id, SWEEP:best, or a sweep's name or id."),
     ],
     corpora: Annotated[
-        list[str], Option("--corpus", metavar="C", help="The text: a file, folder, glob, URL or name. Repeatable.")
+        list[str],
+        Option("--corpus", metavar="C", help="The text: a file, folder, glob, URL, name or task. Repeatable."),
     ],
     assignments: Annotated[
         list[str] | None,
         Option(
-            "--set", metavar="KEY=VALUE", help="How to read it: data.column, data.config, data.format or data.encoding."
+            "--set",
+            metavar="KEY=VALUE",
+            help="How to read it, as with data.column, or a task's data.options.",
         ),
     ] = None,
     where: WhereOption = None,
     by: ByOption = None,
     metric: Annotated[
-        str | None, Option(metavar="M", help="loss or bits_per_byte, for a sweep's comparison. Default: as in compare.")
+        str | None,
+        Option(
+            metavar="M",
+            help="For a sweep: loss, bits_per_byte, accuracy or exact_match. Default: as in compare.",
+        ),
     ] = None,
     baseline: BaselineOption = None,
     margin: MarginOption = None,
@@ -83,7 +92,7 @@ def evaluate(
     from tinygpt.training.sources import fetch
 
     if metric is not None and metric not in _METRICS:
-        raise InputError(f"--metric is {metric!r}, but must be loss or bits_per_byte.")
+        raise InputError(f"--metric is {metric!r}, but must be loss, bits_per_byte, accuracy or exact_match.")
     judging = {"--by": by, "--where": where, "--metric": metric, "--baseline": baseline, "--margin": margin}
     given = [flag for flag, value in judging.items() if value is not None]
     workers, compare = workers or usable_cores(), None
@@ -113,11 +122,13 @@ def evaluate(
 
     with scratch_folder() as scratch:
         texts, found = _read_texts(corpora, assignments or [], scratch), list[dict[str, Any]]()
+        if metric in ACCURACIES and (plain := [it.name for it in texts if it.kind == "text"]):
+            raise InputError(f"{plain[0]} is a text, which has no {metric}. Give examples, or another --metric.")
         if compare and given:  # A mistake in these is reported before the runs are scored.
             compare(scores=api.stand_in_scores(runs, texts[0]))
         for text in texts:
             rows = score(text)
-            for note in api.unknown_character_notes(rows, text):
+            for note in api.left_out_notes(rows, text):
                 _log.warning("%s", note)
             if study:
                 champions = transfer(study, runs, api.comparable_scores(rows, text))
@@ -128,7 +139,7 @@ def evaluate(
             if compare and not as_json:
                 _, comparison = compare(scores=api.comparable_scores(rows, text))
                 print("\n" * bool(found) + as_terminal(comparison), flush=True)
-            found += rows.select(_JSON_COLUMNS).to_dicts()
+            found += api.with_accuracies(rows).select(*_JSON_COLUMNS, *ACCURACIES * (text.kind != "text")).to_dicts()
     if as_json:
         print(json.dumps(found))
     elif not compare and not study:
@@ -136,25 +147,33 @@ def evaluate(
 
 
 def _print_scores(rows: Sequence[dict[str, Any]]) -> None:
-    header, lines = ["corpus", "loss", "bits per byte", "tokens", "unknown characters"], []
+    shares = [it for it in ACCURACIES if any(it in row for row in rows)]
+    header, lines = ["corpus", "loss", "bits per byte", *shares, "tokens", "unknown characters"], []
     for row in rows:
-        scores = number_text(row["loss"]), number_text(row["bits_per_byte"])
+        scores = (number_text(row.get(it)) for it in ("loss", "bits_per_byte", *shares))
         lines.append([row["corpus"], *scores, f"{row['tokens']:,}", f"{row['unknown_characters']:,}"])
     print_table(header, lines, right=header[1:])
 
 
 def _read_texts(corpora: Sequence[str], assignments: Sequence[str], scratch: Path) -> list["Corpus"]:
     from tinygpt.data.reading.corpora import locate
-    from tinygpt.data.reading.sources import CorpusReader, CorpusSource
+    from tinygpt.data.reading.sources import CorpusReader
+    from tinygpt.data.reading.tasks import TASK
     from tinygpt.settings.layers import parse_assignments
+    from tinygpt.sweeps.spec.corpus_entries import read_entry
 
     layer = parse_assignments(assignments)
-    if others := sorted(layer.values.keys() - set(_READING_KEYS)):
-        raise InputError(f"--set takes only {', '.join(_READING_KEYS)} here. The model has its own {others[0]}.")
+    options = {key.removeprefix("data.options."): it for key, it in layer.values.items() if "data.options." in key}
+    if others := sorted(layer.values.keys() - {*_READING_KEYS, *(f"data.options.{it}" for it in options)}):
+        raise InputError(
+            f"--set takes only {', '.join(_READING_KEYS)} and data.options here. The model has its own {others[0]}."
+        )
     reader, problems, texts = CorpusReader(scratch, [layer]), Problems(), []
     for corpus in dict.fromkeys(corpora):
         with problems.gather():
-            texts.append(reader.read_held_out(CorpusSource(locate(corpus, Path.cwd())), "test"))
+            is_task = locate(corpus, Path.cwd()).startswith(TASK)
+            [source] = read_entry({"task": corpus, "options": options} if is_task else corpus, Path.cwd())
+            texts.append(reader.read_held_out(source, "test"))
     problems.check()
     return texts
 

@@ -96,10 +96,15 @@ def _instructions(folder: Path) -> str:
 def _sweep_file(folder: Path, recipe: str, corpus: str, settings: "Settings") -> str:
     from tinygpt.data.reading.builtin import NAMED
     from tinygpt.data.reading.corpora import locate
+    from tinygpt.data.reading.tasks import TASK
+    from tinygpt.own_code.snapshots import Reference
     from tinygpt.settings.model import ModelSettings
     from tinygpt.sweeps.spec.corpus_entries import checked_name
 
-    if "://" not in (found := locate(corpus, Path.cwd())) and found not in NAMED:
+    if (found := locate(corpus, Path.cwd())).startswith(TASK):
+        if (reference := Reference.parse(corpus[len(TASK) :])).is_file:
+            corpus = TASK + str(reference._replace(place=_seen_from(folder, reference.place)))
+    elif "://" not in found and found not in NAMED:
         if not os.path.lexists(found) and not any(glob.iglob(found, recursive=True)):  # noqa: PTH207
             raise InputError(f"--corpus {corpus} does not exist. Give a path, a URL or one of: {', '.join(NAMED)}.")
         corpus = _seen_from(folder, corpus)

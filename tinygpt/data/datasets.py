@@ -1,6 +1,7 @@
 """A corpus as tokens: written once to a file, and memory-mapped by every run that trains on it.
 
 The file is the training tokens, the validation tokens, a JSON description, its length in 8 bytes, and `MAGIC`.
+Examples are stored as `windows.py` describes them.
 """
 
 import codecs
@@ -16,6 +17,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygpt.data.examples import ExampleFacts, split_examples
 from tinygpt.data.fitting import fit
 from tinygpt.data.reading.corpora import Corpus
 from tinygpt.data.reading.text import clean_chunks
@@ -28,7 +30,7 @@ from tinygpt.settings.identity import digest, identifying_settings
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 
-VERSION = 1
+VERSION, VERSION_OF_EXAMPLES = 1, 2
 MAGIC = b"tinygpt-dataset\n"
 
 BYTE_TOKENIZERS = ("bytes", "seen-bytes")
@@ -49,14 +51,23 @@ class Dataset:
     """The length in bytes of the text that those tokens encode."""
     saved: NDArray[Any] | None = None
     """For a tokenizer of bytes, the corpus's own. They stay mapped once its file is deleted."""
+    examples: ExampleFacts | None = None
+
+    @property
+    def validation_tokens(self) -> int:
+        return len(self.validation) * self._row_tokens
 
     @property
     def training(self) -> NDArray[Any]:
-        return self.tokens[: self.training_tokens]
+        return self.tokens[: self.training_tokens // self._row_tokens]
 
     @property
     def validation(self) -> NDArray[Any]:
-        return self.tokens[self.training_tokens :]
+        return self.tokens[self.training_tokens // self._row_tokens :]
+
+    @property
+    def _row_tokens(self) -> int:
+        return int(self.tokens.shape[2]) if self.examples else 1
 
 
 _are_clean: dict[str, bool] = {}
@@ -84,10 +95,11 @@ def dataset_key(corpus_sha256: str, settings: Settings, tokenizer: Tokenizer | N
     `tokenizer` is one that is given instead of fitted, as from a checkpoint.
     """
     data = settings.data
-    if data.tokenizer == "bytes" and data.split == "tail" and not data.validation_sha256:
+    if data.tokenizer == "bytes" and data.split == "tail" and not (data.validation_sha256 or data.has_examples):
         return None
     given = [tokenizer.to_json()] if tokenizer and tokenizer.kind != "bytes" else []
-    return digest([VERSION, corpus_sha256, identifying_settings(settings)["data"], *given], 32)
+    context = [settings.context] * data.has_examples
+    return digest([VERSION, corpus_sha256, identifying_settings(settings)["data"], *given, *context], 32)
 
 
 class _Source(NamedTuple):
@@ -109,6 +121,13 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
     data = settings.data
     _check_validation(corpus, data)
     target.parent.mkdir(parents=True, exist_ok=True)
+    if (corpus.kind == "text") == data.has_examples or corpus.kind != (corpus.validation or corpus).kind:
+        raise InputError(
+            f"corpus {corpus.name}: a text and examples do not go together. Give the run, its corpus and any "
+            "validation text all as the one or all as the other."
+        )
+    if data.has_examples:
+        return _write_examples(corpus, settings, target, tokenizer)
     texts = [corpus, *filter(None, [corpus.validation])]
     sources = [_source(text, data, tokenizer, target.parent) for text in texts]
     trained, held_out = sources[0], sources[-1]
@@ -136,8 +155,7 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
             "stretch_bytes": sum(end - start for start, end in spans.stretch),
             "tokenizer": tokenizer.to_json(),
         }
-        description = json.dumps(facts).encode()
-        file.write(description + len(description).to_bytes(8, "little") + MAGIC)
+        file.write(_ending(facts))
     try:
         for text, encoder in zip(texts, encoders, strict=True):
             if encoder:
@@ -145,6 +163,30 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
     except InputError:
         target.unlink()  # A file that is there counts as ready.
         raise
+
+
+def _write_examples(corpus: Corpus, settings: Settings, target: Path, given: Tokenizer | None) -> None:
+    tokenizer, training, validation, found = split_examples(
+        corpus, settings.data, settings.context, given, target.parent
+    )
+    dtype, (stretch_tokens, stretch_bytes) = "<i2" if tokenizer.vocabulary <= 2**15 else "<i4", validation.stretch()
+    facts = {
+        "version": VERSION_OF_EXAMPLES,
+        "dtype": dtype,
+        "context": settings.context,
+        "training_tokens": len(training.tokens) * settings.context,
+        "stretch_tokens": stretch_tokens,
+        "stretch_bytes": stretch_bytes,
+        "tokenizer": tokenizer.to_json(),
+        "examples": found._asdict(),
+    }
+    with target.open("wb") as file:
+        file.writelines([*(it.tokens.astype(dtype).data for it in (training, validation)), _ending(facts)])
+
+
+def _ending(facts: dict[str, Any]) -> bytes:
+    description = json.dumps(facts).encode()
+    return description + len(description).to_bytes(8, "little") + MAGIC
 
 
 def _check_validation(corpus: Corpus, data: DataSettings) -> None:
@@ -217,6 +259,9 @@ def open_dataset(corpus: Corpus, settings: Settings, prepared: Path | None) -> D
         tokens = map_array(prepared, dtype, size // dtype.itemsize)
         counts = (facts[name] for name in ("training_tokens", "stretch_tokens", "stretch_bytes"))
         dataset = Dataset(corpus, tokenizer_from_json(facts["tokenizer"]), tokens, *counts)
+        if facts["version"] == VERSION_OF_EXAMPLES:
+            examples = ExampleFacts(**facts["examples"])
+            dataset = replace(dataset, tokens=tokens.reshape(-1, 2, facts["context"]), examples=examples)
         return replace(dataset, saved=corpus.array()) if dataset.tokenizer.kind in BYTE_TOKENIZERS else dataset
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"cannot read the tokenized corpus {prepared}: {error}") from None
@@ -239,7 +284,7 @@ def _description(path: Path) -> tuple[dict[str, Any], int]:
             raise ValueError("it is damaged")
         file.seek(end - length)
         facts = json.loads(file.read(length))
-    if facts["version"] != VERSION:
+    if facts["version"] not in (VERSION, VERSION_OF_EXAMPLES):
         raise ValueError(f"it has format version {facts['version']}. Upgrade tinygpt.")
     return facts, end - length
 

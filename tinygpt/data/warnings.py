@@ -83,7 +83,7 @@ def unlikeness(dataset: Dataset) -> float:
     is_fine = isinstance(dataset.tokenizer, ByteTokenizer | CharacterTokenizer)
     block = _BLOCK_BYTES if is_fine else _BLOCK_BYTES // _BYTES_PER_PIECE
     count = min(_BLOCKS, len(dataset.training) // block, len(dataset.validation) // block)
-    if count < _LEAST_BLOCKS:
+    if count < _LEAST_BLOCKS or dataset.examples:
         return 0.0
     # Each half of the validation sample is scored in turn, by the other half and by a sample of training.
     training, validation = (_blocks(dataset, it, count, block) for it in (dataset.training, dataset.validation))
@@ -134,7 +134,12 @@ def warn_of_data(runs: Sequence[tuple[Settings, Dataset, float]]) -> dict[str, f
     splits = {held_out_by(it.data): (it, dataset) for it, dataset, _ in runs}
     corpus = runs[0][1].corpus
     name = corpus.name
-    shares = {text: shared_share(it.training, it.validation) for text, (_, it) in splits.items()}
+    shares = {
+        text: it.examples.shared_share if it.examples else shared_share(it.training, it.validation)
+        for text, (_, it) in splits.items()
+    }
+    for sentence in dict.fromkeys(it.examples.left_out for _, it, _ in runs if it.examples and it.examples.left_out):
+        _log.warning("corpus %s: %s", name, sentence)
     if share := max(shares.values()):
         _log.log(
             logging.WARNING if share > MOST_SHARED else logging.INFO,
@@ -165,8 +170,13 @@ def warn_of_data(runs: Sequence[tuple[Settings, Dataset, float]]) -> dict[str, f
     part, repeats = max(corpus.repeats, key=lambda it: it[1], default=("the training text", 1.0))
     if (passes := repeats * max(passes for *_, passes in runs)) > MOST_PASSES:
         _log.warning(
-            "corpus %s: a run will read %s %s times over, so a model may memorize it. Use more text or fewer steps",
-            *(name, part, f"{passes:,.0f}"),
+            "corpus %s: a run will read %s %s times over, so a model may memorize it. %s or fewer steps",
+            *(
+                name,
+                part,
+                f"{passes:,.0f}",
+                "Use more data.examples" if runs[0][0].data.kind == "task" else "Use more text",
+            ),
         )
     return shares
 

@@ -1,4 +1,8 @@
-"""Windows, the runs of consecutive tokens that a model trains on: counting, choosing and gathering them."""
+"""Windows, the runs of consecutive tokens that a model trains on: counting, choosing and gathering them.
+
+A text is one row of tokens, in which a window may start anywhere. Examples are [example, 2, context]: each is a window,
+with a row of inputs and a row of targets, and its start is its number.
+"""
 
 import math
 from typing import Any
@@ -8,6 +12,8 @@ from numpy.typing import NDArray
 
 Starts = NDArray[np.int64]
 
+UNSCORED = -100
+"""The target that no loss counts. It is the one that PyTorch's losses ignore."""
 KEY_DRAWS = (2**24, 3)
 """The key of a shuffled order is three numbers below 2²⁴: the next that the generator of random batches would give.
 
@@ -16,14 +22,22 @@ An engine draws them from a copy, so the generator's saved state holds the key.
 _ROUNDS = 8
 
 
-def overlapping_windows(tokens: int, context: int) -> int:
-    """How many windows fit if one may start at any token. A window is `context` inputs and one more target."""
-    return tokens - context
+def are_examples(tokens: NDArray[Any]) -> bool:
+    return tokens.ndim == 3
 
 
-def adjacent_windows(tokens: int, context: int) -> int:
-    """How many windows fit side by side, starting at 0, `context`, 2 × `context`, and so on."""
-    return (tokens - 1) // context
+def every_start(tokens: NDArray[Any], context: int) -> range:
+    """A window of a text is `context` inputs and one more target."""
+    return range(len(tokens) if are_examples(tokens) else len(tokens) - context)
+
+
+def adjacent_starts(tokens: NDArray[Any], context: int) -> range:
+    """Those of the windows that lie side by side."""
+    return every_start(tokens, context)[:: 1 if are_examples(tokens) else context]
+
+
+def some_starts(starts: range, most: int) -> Starts:
+    return evenly_spaced(len(starts), most) * starts.step
 
 
 def evenly_spaced(count: int, most: int) -> Starts:
@@ -38,29 +52,29 @@ def evenly_spaced(count: int, most: int) -> Starts:
     return np.where(index < points // 2, index * spacing, from_end).astype(np.int64)
 
 
-def shuffled_starts(tokens: int, context: int, key: NDArray[np.int64], first: int, size: int) -> Starts:
-    """The starts of `size` windows, from the `first` on, in an endless series of passes over the adjacent windows.
+def shuffled_starts(starts: range, key: NDArray[np.int64], first: int, size: int) -> Starts:
+    """The starts of `size` windows, from the `first` on, in an endless series of passes over `starts`.
 
     Each pass has an order of its own, which is computed and never stored. A window's place in its pass is written as
     two digits, and a Feistel network scrambles them: each round adds a hash of one digit to the other, which can be
     undone, so no two places give the same window. The few results beyond the last window are scrambled again.
     """
-    count = adjacent_windows(tokens, context)
+    count = len(starts)
     salts, places = (it.astype(np.uint64) for it in np.divmod(first + np.arange(size), count))
     for number in key.astype(np.uint64):
-        salts = _hash(salts) + number
-    round_salts = _hash(_hash(salts) + np.arange(_ROUNDS, dtype=np.uint64)[:, None])
+        salts = hashed(salts) + number
+    round_salts = hashed(hashed(salts) + np.arange(_ROUNDS, dtype=np.uint64)[:, None])
     base, waiting = np.uint64(math.isqrt(count) + 1), np.arange(size)
     while len(waiting):
         high, low = np.divmod(places[waiting], base)
         for salt in round_salts[:, waiting]:
-            high, low = low, (high + (_hash(salt + low) >> 1)) % base
+            high, low = low, (high + (hashed(salt + low) >> 1)) % base
         places[waiting] = high * base + low
         waiting = waiting[places[waiting] >= count]
-    return places.astype(np.int64) * context
+    return places.astype(np.int64) * starts.step
 
 
-def _hash(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def hashed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The output function of the SplitMix64 generator."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
@@ -70,3 +84,26 @@ def _hash(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
 def gather(tokens: NDArray[Any], starts: Starts, length: int) -> NDArray[Any]:
     """A copy of `length` tokens from each start."""
     return np.lib.stride_tricks.sliding_window_view(tokens, length)[starts]
+
+
+def windows_at(tokens: NDArray[Any], starts: Starts, context: int) -> NDArray[Any]:
+    """A copy of these windows' inputs and targets, as [window, 2, context]."""
+    if are_examples(tokens):
+        return tokens[starts]
+    return gather(tokens, starts[:, None] + np.arange(2), context)
+
+
+def scored_count(tokens: NDArray[Any], starts: Starts, context: int) -> int:
+    """How many of these windows' targets are scored."""
+    return int((tokens[starts, 1] != UNSCORED).sum()) if are_examples(tokens) else len(starts) * context
+
+
+def trial_windows(vocabulary: int, context: int, count: int, *, has_unscored: bool) -> NDArray[np.int64]:
+    """Random examples to check a user's code on, with at least one scored target in each."""
+    random = np.random.default_rng(0)
+    text = random.integers(vocabulary, size=count * (context + 1))
+    windows = windows_at(text, np.arange(count) * (context + 1), context)
+    if has_unscored:
+        draws = random.random((count, context))
+        windows[:, 1][draws > np.maximum(draws.min(1), random.random(count))[:, None]] = UNSCORED
+    return windows

@@ -12,6 +12,7 @@ from tinygpt.data.windows import Starts
 from tinygpt.settings.run import Settings
 
 Tokens = NDArray[Any]
+"""A text or examples, as `data/windows.py` describes them."""
 Floats = NDArray[np.float64]
 Ranges = dict[str, tuple[float, float]]
 Heartbeat = Callable[[], None]
@@ -42,13 +43,13 @@ class Engine(Protocol):
         """Train: one update per learning rate. What follows a non-finite loss may be missing."""
 
     def loss(self, tokens: Tokens, starts: Starts) -> float:
-        """The mean cross-entropy over the windows of context + 1 tokens at `starts`, without dropout."""
+        """The mean cross-entropy over the scored targets of the windows at `starts`, without dropout."""
 
     def metrics(self, tokens: Tokens, starts: Starts) -> dict[str, float]:
         """The mean of each metric of a user's model in evaluation mode, over whole batches of `training.batch_size`."""
 
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
-        """Each prediction's cross-entropy, as [windows, context]."""
+        """Each prediction's cross-entropy, as [windows, context]. It is 0 where the target is not scored."""
 
     def logits(self, inputs: Tokens, first: int = 0) -> Floats:
         """The logits [n, length − first, vocabulary] of inputs [n, length ≤ context], from position `first` on."""

@@ -231,7 +231,9 @@ def _result(record: RunRecord, request: RunRequest) -> RunResult:
         split, loss = "validation", figures.validation_loss
         if loss is None:
             split, loss = "training", figures.training_loss
-        detail = f"{split} loss {loss:.4f} in {figures.seconds:.1f} s"
+        right = record.extra.get("chance") and record.extra["final_metrics"]["accuracy"]["validation"]
+        accuracy = f", accuracy {right:.3f}" if isinstance(right, float) else ""
+        detail = f"{split} loss {loss:.4f}{accuracy} in {figures.seconds:.1f} s"
     return RunResult(request.run_id, record.status, detail, trained=record.sweep_id == request.sweep_id)
 
 

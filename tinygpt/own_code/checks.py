@@ -125,6 +125,26 @@ def check_loss(loss: Callable[..., Any], name: str, vocabulary: int, context: in
             raise InputError(f"{where}: the loss has no gradient. Look for detach, no_grad, item or argmax.")
 
 
+def check_loss_skips(loss: Callable[..., Any], name: str, vocabulary: int, targets: Any) -> None:
+    """Raise InputError if a user's loss fails on the negative ones among these targets, or takes them for tokens."""
+    where, targets = definition(loss) or name, torch.tensor(targets)
+    advice = "A target that is not scored is -100. Leave those out, as F.cross_entropy does."
+    logits = torch.randn(*targets.shape, vocabulary, generator=torch.Generator())
+
+    def value(targets: Tensor) -> Tensor:
+        with seeded(0):
+            found: Tensor = loss(logits.clone().requires_grad_(), targets.clone())
+        return found
+
+    try:
+        found = value(targets)
+    except Exception as error:
+        raise InputError(f"{origin(error) or where}: {explain(error)}. {advice}") from None
+    as_tokens = (targets % vocabulary, targets.clamp(min=0))  # An index below 0 counts from the end.
+    if not found.isfinite() or ((targets < 0).any() and any(torch.equal(found, value(it)) for it in as_tokens)):
+        raise InputError(f"{where}: the loss counts targets that are not scored. {advice}")
+
+
 @torch.no_grad()
 def _wake_constant_weights(model: WrappedModel) -> None:
     """A layer that starts at zero hides what flows through it until it has been trained."""

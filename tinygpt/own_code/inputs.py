@@ -142,7 +142,7 @@ def hash_inputs(inputs: Iterable[str]) -> dict[str, str]:
     return hashes
 
 
-def check_inputs(subject: str, snapshots: Sequence[Snapshot]) -> None:
+def check_inputs(subject: str, snapshots: Sequence[Snapshot], early: str = "in the constructor") -> None:
     """Raise if the code has read anything here that its snapshots do not record."""
     recorded = {sha256: name for snapshot in snapshots for sha256, name in snapshot.inputs.items()}
     if not recorded and not _read:
@@ -154,4 +154,4 @@ def check_inputs(subject: str, snapshots: Sequence[Snapshot]) -> None:
     if changed := changed + [name for name in variables if name not in found.values()]:
         if changed[0] in recorded.values():
             raise TinyGPTError(f"{subject} reads {changed[0]}, which has changed since the run was planned")
-        raise TinyGPTError(f"{subject} reads {changed[0]} only late, so no id covers it. Read it in the constructor.")
+        raise TinyGPTError(f"{subject} reads {changed[0]} only late, so no id covers it. Read it {early}.")

@@ -16,6 +16,7 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import NamedTuple
 
+from tinygpt.own_code.trimming import trimmed
 from tinygpt.system.errors import InputError, did_you_mean
 
 VERSIONS = (1, 2)
@@ -104,8 +105,11 @@ class Snapshot:
         return found
 
 
-def take_snapshot(reference: Reference, folder: Path) -> Snapshot:
-    """Read the code as it is now. A relative path starts at `folder`, where modules are looked for too."""
+def take_snapshot(reference: Reference, folder: Path, *, is_trimmed: bool = False) -> Snapshot:
+    """Read the code as it is now. A relative path starts at `folder`, where modules are looked for too.
+
+    A file that `is_trimmed` keeps only what the named function needs.
+    """
     if reference.is_file:
         path = folder / os.path.expanduser(reference.place)  # noqa: PTH111 - pathlib's raises for an unknown user
         if not os.path.isfile(path):  # noqa: PTH113 - pathlib's raises for a long name
@@ -113,7 +117,7 @@ def take_snapshot(reference: Reference, folder: Path) -> Snapshot:
             hint = did_you_mean(path.name, siblings) or " A path starts at the file that names it."
             raise InputError(f"there is no file {path}.{hint}")
         collector = _Collector(path.resolve().parent, folder)
-        collector.read(MAIN, path)
+        collector.read(MAIN, path, reference.name if is_trimmed else None)
     else:
         collector, top = _Collector(folder, folder), reference.place.partition(".")[0]
         collector.follow(reference.place.split("."))
@@ -135,7 +139,7 @@ class _Collector:
         self._first, self._last, self._room = first, last, LARGEST_SOURCE
         self._roots: dict[str, Sequence[Path]] = {}
 
-    def read(self, key: str, path: Path) -> None:
+    def read(self, key: str, path: Path, only: str | None = None) -> None:
         try:
             with path.open("rb") as file:
                 content = file.read(self._room + 1)
@@ -143,6 +147,8 @@ class _Collector:
             if self._room < 0:
                 raise InputError(f"with {path}, the code is over 8 MiB. Install the large part as a package.")
             self.files[key] = util.decode_source(content)
+            if only:
+                self.files[key] = trimmed(self.files[key], only)
             tree = ast.parse(self.files[key])
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -1,19 +1,24 @@
 """The `[data]` table of settings."""
 
 import codecs
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, ValidationInfo, field_serializer, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_serializer, field_validator
 
 from tinygpt.settings.section import Section
 from tinygpt.system.urls import redacted
 
 Format = Literal["text", "bytes", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "bin", "uint16", "uint32"]
 
-READING_KEYS = ("data.format", "data.column", "data.config", "data.validation")
+READING_KEYS = ("data.format", "data.column", "data.prompt", "data.answer", "data.config", "data.validation")
 """These say how a run's texts are found. Their hashes stand for them in its id."""
 SPLIT_KEYS = ("data.split", "data.training_share", "data.stripes")
 """These say which part of a corpus validates, where there is no validation text."""
+
+
+TASK_OPTIONS = ("data.options", "data.validation_options")
+Columns = str | Annotated[tuple[str, ...], Field(min_length=1)]
+CorpusKind = Literal["text", "examples", "task"]
 
 
 class DataSettings(Section):
@@ -28,8 +33,13 @@ class DataSettings(Section):
     theirs from the corpus, and `tinygpt describe` assumes this one when it has no corpus."""
     format: Format | None = None
     """How to read the files. `bytes` takes them exactly as they are. Unset: as each name's ending says."""
-    column: str | None = None
-    """The column of a table that holds the documents. Unset: `text`, or else the only column of text."""
+    column: Columns | None = None
+    """The column of a table that holds the documents or [chats](tasks.md#chats), or several to join by newlines.
+    Unset: `text`, `messages`, `conversations`, or else the only column of text."""
+    prompt: Columns | None = None
+    """The column of a table that holds the [prompts](tasks.md#prompts-and-answers), or several to join by newlines."""
+    answer: str | None = None
+    """The column with the answer to each prompt. Only answers are scored."""
     config: str | None = None
     """Which configuration of a Hugging Face dataset to read. Unset: its only one, or its default."""
     encoding: str | None = None
@@ -49,9 +59,24 @@ class DataSettings(Section):
     split: Literal["tail", "interleaved"] = "tail"
     """Without a validation text, validate on the end of the corpus, or on the end of each stripe."""
     training_share: float = Field(0.9, gt=0, lt=1)
-    """The share of the corpus's bytes that trains."""
+    """The share of the corpus's bytes, or of its examples, that trains."""
     stripes: int = Field(100, ge=1, le=10_000)
     """The number of stripes in an interleaved split."""
+    kind: CorpusKind = "text"
+    """Whether the corpus is a text, a table of examples, or a [task](tasks.md). It is filled in for you."""
+    options: dict[str, JsonValue] = Field({})
+    """A task's options, over those of its entry in `corpora`. Each is a key of its own, such as `options.pairs`."""
+    validation_options: dict[str, JsonValue] = Field({})
+    """The options that differ for a task's validation examples."""
+    examples: int = Field(50_000, ge=1, le=10**7)
+    """How many training examples a task draws."""
+
+    @property
+    def has_examples(self) -> bool:
+        return self.kind != "text"
+
+    def __hash__(self) -> int:
+        return hash((self.tokenizer, self.vocabulary, self.kind))
 
     @field_serializer("tokenizer_file", "validation")
     def _without_token(self, location: str | None) -> str | None:

@@ -116,7 +116,7 @@ def parse_assignments(assignments: Iterable[str], origin: str = "--set") -> Laye
             continue
         with problems.gather(f"{origin}: "):
             is_bare_name = key.strip() == "name" and not text.lstrip().startswith(("'", '"'))  # 1.10 stays text
-            values.update(flatten({key: text if is_bare_name else _value(text, is_option=".options" in key)}))
+            values.update(flatten({key: text if is_bare_name else _value(text, is_option="options" in key)}))
     problems.check()
     return Layer(values, origin)
 

@@ -22,6 +22,7 @@ from pydantic.fields import FieldInfo
 
 from tinygpt.own_code.loading import allow, is_allowed
 from tinygpt.own_code.snapshots import Reference, take_snapshot
+from tinygpt.settings.data import TASK_OPTIONS
 from tinygpt.settings.layers import Layer, read_layer
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OF_BUILT_IN_SCHEDULES, OptimizerSettings, ParameterGroup
@@ -54,7 +55,7 @@ def field_of(key: str) -> FieldInfo | None:
     """The field of a setting, or of a key of a parameter group. A user's own option has none."""
     if in_group := re.fullmatch(rf"{re.escape(GROUPS)}\.[\w-]+\.(\w+)", key):
         return fields(ParameterGroup).get(in_group[1])
-    return None if key == GROUPS or key.endswith(".options") else fields().get(key)
+    return None if key == GROUPS or key.endswith("options") else fields().get(key)
 
 
 def kinds_of(key: str) -> list[Any]:
@@ -97,7 +98,7 @@ def builtin_recipe(name: str) -> Layer:
 def unknown_key(key: str, others: Sequence[str] = ()) -> str:
     """The error message for an unknown key. It suggests the nearest setting, or the nearest of `others`."""
     known = [*others, *fields()]
-    if key in fields() and key.endswith(".options"):
+    if key in fields() and key.endswith("options"):
         return f"{key!r} is a table. Set one option at a time, such as '{key}.width'."
     if f"{key}.".startswith(f"{GROUPS}."):
         return (
@@ -246,13 +247,21 @@ def warn_of_replaced_values(layers: Sequence[Layer], aliases: Mapping[str, str] 
 
 
 def is_option(key: str) -> bool:
-    """Whether a dotted key is one of the options of a user's own code, such as `model.options.gate`."""
-    table, _, name = key.partition(".options.")
-    return table in SECTIONS and all(name.split("."))
+    """Whether a dotted key is one of the options of a user's own code or a task, such as `model.options.gate`."""
+    tables = (*(f"{table}.options" for table in SECTIONS), *TASK_OPTIONS)
+    return key.startswith(tuple(f"{table}." for table in tables)) and all(key.split("."))
+
+
+def is_of_task(key: str) -> bool:
+    return key == "data.examples" or key.startswith(TASK_OPTIONS)
 
 
 def _settle_kinds(sources: dict[str, Layer], layers: Sequence[Layer], problems: Problems) -> None:
     """Change `sources`, which has the layer that each key's value comes from. `layers` are all of them, in order."""
+    if (corpus := sources.get("data.kind")) and corpus.values["data.kind"] != "task":
+        for key in list(filter(is_of_task, sources)):
+            if (layer := sources.pop(key)).origin != "--from":
+                _warn_once(layer, f"{layer.where(key)}{key} applies only to a task, and not to {corpus.origin}")
     for name, piece in PIECES.items():
         table, chooser = piece.table, sources.get(piece.name_key)
         kind = str(chooser.values[piece.name_key] if chooser else fields()[piece.name_key].default).strip()

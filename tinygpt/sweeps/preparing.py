@@ -16,6 +16,7 @@ from tinygpt.analysis.verdicts.comparison import DecisionRule
 from tinygpt.execution.cluster import Machines, machines_at
 from tinygpt.execution.placement import MemoryNeed
 from tinygpt.execution.pool import PoolSpec
+from tinygpt.outcomes import ACCURACIES
 from tinygpt.settings.identity import TUNING_SEEDS, is_tuning_seed
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.run import LARGEST_SEED
@@ -106,10 +107,12 @@ def _draft(request: SweepRequest, scratch: Path, machines: Machines, own_rule_ke
     with problems.gather():
         machines.check_runs([point.settings for point in points])
     every_point, points = points, distinct_points(points, warn=not problems.found)
+    if points and all(it.settings.data.kind == "task" for it in points) and not (rule and rule.metric):
+        rule = replace(rule or DecisionRule(), metric="accuracy")
     metric, logged = metric_name(rule.metric) if rule else None, set[str]()
     if metric and metric not in BUILT_IN:
         # A model that has just been refused cannot say what it returns.
-        is_unknown = problems.found and any(point.settings.model.is_own for point in points)
+        is_unknown = problems.found and (metric in ACCURACIES or any(it.settings.model.is_own for it in points))
         with problems.gather():
             logged = {metric} if is_unknown else _logged_metrics(metric, points, configurer)
     check_rule(given, [_facts(point) for point in (*points, *every_point)], logged, problems)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tinygpt.checkpoints import leanexe_json
 from tinygpt.data.datasets import Dataset
 from tinygpt.data.fitting import read_tokenizer_file
+from tinygpt.data.windows import every_start
 from tinygpt.engines.fused.spec import is_traced
 from tinygpt.engines.registry import ENGINES, choose_engine, engine_spec, process_bytes
 from tinygpt.inference.sampling import usable_prompt
@@ -120,7 +121,7 @@ def check_dataset(settings: Settings, dataset: Dataset, corpus_name: str) -> Non
     of_bytes = dataset.tokenizer.kind in ("bytes", "seen-bytes")
     problems = Problems()
     for name, tokens in (("training", dataset.training), ("validation", dataset.validation)):
-        if len(tokens) <= context:
+        if not every_start(tokens, context):
             problems.add(
                 f"corpus {corpus_name}: its {name} split has {len(tokens)} {'bytes' if of_bytes else 'tokens'}, and "
                 f"context {context} needs at least {context + 1}. Use a longer corpus or a shorter context."

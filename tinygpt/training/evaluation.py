@@ -1,4 +1,4 @@
-"""Measuring a model on a dataset: its losses, its bits per byte, and the range of each activation.
+"""Measuring a model on a dataset: its losses and accuracies, its bits per byte, and the range of each activation.
 
 The windows are fixed by the settings, so no random stream of training is touched.
 """
@@ -10,9 +10,11 @@ import numpy as np
 
 from tinygpt.checkpoints.checkpoint import Losses
 from tinygpt.data.datasets import Dataset
-from tinygpt.data.windows import Starts, adjacent_windows, evenly_spaced, gather, overlapping_windows
+from tinygpt.data.examples import shares_right
+from tinygpt.data.windows import UNSCORED, Starts, adjacent_starts, evenly_spaced, every_start, some_starts, windows_at
 from tinygpt.engines.fused.twister import Twister
-from tinygpt.engines.interface import Engine, Heartbeat, Ranges, Tokens, widest
+from tinygpt.engines.interface import Engine, Floats, Heartbeat, Ranges, Tokens, widest
+from tinygpt.outcomes import Split
 from tinygpt.settings.identity import stream_seed
 from tinygpt.settings.run import Settings
 
@@ -20,15 +22,11 @@ LN_2 = 0.6931471805599453
 
 _AUDIT_SEED = 1729
 _TOKENS_AT_ONCE = 2**19
+_LOGITS_AT_ONCE, _MOST_ROWS = 2**20, 64
 
 
 def evaluate(engine: Engine, settings: Settings, dataset: Dataset, *, untrained: bool = False) -> Losses:
-    most = settings.evaluation.windows
-    rough = min(most, settings.evaluation.rough_windows or most)
-    validation = _scored_starts(settings, len(dataset.validation), rough if untrained else most)
-    if not settings.evaluation.overlap:
-        rough = min(rough, len(validation))
-    training = _scored_starts(settings, len(dataset.training), rough)
+    training, validation = _scored_starts(settings, dataset, untrained=untrained)
     return Losses(engine.loss(dataset.training, training), engine.loss(dataset.validation, validation))
 
 
@@ -36,16 +34,45 @@ def validation_metrics(engine: Engine, settings: Settings, dataset: Dataset, *, 
     """A model's own metrics on the windows of the validation loss. The last batch is filled with the first windows."""
     if not settings.model.is_own:
         return {}
-    most, batch_size = settings.evaluation.windows, settings.training.batch_size
-    rough = min(most, settings.evaluation.rough_windows or most)
-    starts = _scored_starts(settings, len(dataset.validation), rough if untrained else most)
+    (_, starts), batch_size = _scored_starts(settings, dataset, untrained=untrained), settings.training.batch_size
     return engine.metrics(dataset.validation, np.resize(starts, -(-len(starts) // batch_size) * batch_size))
 
 
-def _scored_starts(settings: Settings, tokens: int, most: int) -> Starts:
-    if settings.evaluation.overlap:
-        return evenly_spaced(overlapping_windows(tokens, settings.context), most)
-    return evenly_spaced(adjacent_windows(tokens, settings.context), most) * settings.context
+def accuracies(
+    engine: Engine, settings: Settings, dataset: Dataset, *, untrained: bool = False, most: int | None = None
+) -> dict[Split, dict[str, float]]:
+    """For each split, those of the examples that its loss is of, or of the `most` of them. A text has none."""
+    if not dataset.examples:
+        return {}
+    starts = _scored_starts(settings, dataset, untrained=untrained)
+    training, validation = (it[evenly_spaced(len(it), most or len(it))] for it in starts)
+    return {
+        "training": accuracies_on(engine, dataset.training[training], dataset.tokenizer.vocabulary),
+        "validation": accuracies_on(engine, dataset.validation[validation], dataset.tokenizer.vocabulary),
+    }
+
+
+def accuracies_on(engine: Engine, examples: Tokens, vocabulary: int) -> dict[str, float]:
+    rows, guesses = min(_MOST_ROWS, max(1, _LOGITS_AT_ONCE // (examples.shape[2] * vocabulary))), []
+    for start in range(0, len(examples), rows):
+        inputs, targets = examples[start : start + rows].swapaxes(0, 1)
+        first = int((targets != UNSCORED).any(0).argmax())
+        guesses.append(np.pad(engine.logits(inputs, first).argmax(-1), [(0, 0), (first, 0)]))
+    return shares_right(np.concatenate(guesses), examples[:, 1])
+
+
+def _evaluated_among(settings: Settings, tokens: Tokens) -> range:
+    return (every_start if settings.evaluation.overlap else adjacent_starts)(tokens, settings.context)
+
+
+def _scored_starts(settings: Settings, dataset: Dataset, *, untrained: bool = False) -> tuple[Starts, Starts]:
+    """In the training split, and in the validation split."""
+    most = settings.evaluation.windows
+    rough = min(most, settings.evaluation.rough_windows or most)
+    validation = some_starts(_evaluated_among(settings, dataset.validation), rough if untrained else most)
+    if not settings.evaluation.overlap:
+        rough = min(rough, len(validation))
+    return some_starts(_evaluated_among(settings, dataset.training), rough), validation
 
 
 def bits_per_byte(engine: Engine, settings: Settings, dataset: Dataset, validation_loss: float | None) -> float | None:
@@ -56,9 +83,11 @@ def bits_per_byte(engine: Engine, settings: Settings, dataset: Dataset, validati
     context, tokens = settings.context, dataset.stretch_tokens
     if not tokens:
         return None
+    if dataset.examples:
+        return _bits(engine.token_losses(dataset.validation, np.arange(tokens // context)).ravel(), dataset)
     whole, left_over = divmod(tokens - 1, context)
     side_by_side = np.arange(whole) * context
-    evaluated = _scored_starts(settings, len(dataset.validation), settings.evaluation.windows)
+    _, evaluated = _scored_starts(settings, dataset)
     if validation_loss is not None and np.array_equal(side_by_side, evaluated):
         nats = np.array([validation_loss * (whole * context)])
     else:
@@ -66,20 +95,21 @@ def bits_per_byte(engine: Engine, settings: Settings, dataset: Dataset, validati
     # Two more windows end at the first token and at the last. They may reach back into the training split.
     ends = dataset.training_tokens + np.array([0, tokens - 1])
     first, last = engine.token_losses(dataset.tokens, ends - context)
-    scored = np.concatenate([nats, first[-1:], last[context - left_over :]])
-    if not np.isfinite(scored).all():
-        return math.nan
-    return math.fsum((scored / dataset.stretch_bytes).tolist()) / LN_2
+    return _bits(np.concatenate([nats, first[-1:], last[context - left_over :]]), dataset)
+
+
+def _bits(nats: Floats, dataset: Dataset) -> float:
+    return math.fsum((nats / dataset.stretch_bytes).tolist()) / LN_2 if np.isfinite(nats).all() else math.nan
 
 
 def predict(engine: Engine, settings: Settings, dataset: Dataset, step: int) -> tuple[str, str]:
-    """A validation window's targets, and a token drawn from the model in place of each."""
+    """A validation window's scored targets, and a token drawn from the model in place of each."""
     random = np.random.default_rng(stream_seed(settings.seed, f"predictions/{step}"))
-    start = random.integers(overlapping_windows(len(dataset.validation), settings.context))
-    window = dataset.validation[start : start + settings.context + 1]
-    [logits] = engine.logits(window[None, :-1])
+    start = random.integers(len(every_start(dataset.validation, settings.context)))
+    [(inputs, targets)] = windows_at(dataset.validation, np.array([start]), settings.context)
+    [logits], is_scored = engine.logits(inputs[None]), targets != UNSCORED
     drawn = (logits + random.gumbel(size=logits.shape)).argmax(-1)
-    return dataset.tokenizer.decode(window[1:].tolist()), dataset.tokenizer.decode(drawn.tolist())
+    return dataset.tokenizer.decode(targets[is_scored].tolist()), dataset.tokenizer.decode(drawn[is_scored].tolist())
 
 
 def audit(
@@ -98,9 +128,9 @@ def _audited_inputs(settings: Settings, vocabulary: int, training: Tokens | None
     context, windows = settings.context, settings.audit.windows
     rows = max(1, _TOKENS_AT_ONCE // context)
     if training is not None:
-        starts = evenly_spaced(overlapping_windows(len(training), context), windows)
+        starts = some_starts(every_start(training, context), windows)
         for first in range(0, len(starts), rows):
-            yield gather(training, starts[first : first + rows], context)
+            yield windows_at(training, starts[first : first + rows], context)[:, 0]
     repeated = evenly_spaced(vocabulary, windows)
     for first in range(0, len(repeated), rows):
         yield np.repeat(repeated[first : first + rows, None], context, axis=1)

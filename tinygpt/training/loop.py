@@ -7,7 +7,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from tinygpt.data.datasets import Dataset, scored_text
 from tinygpt.engines.interface import Engine, Floats
 from tinygpt.engines.registry import environment, make_engine
 from tinygpt.models.registry import flops_per_token, model_spec, non_embedding_parameters, parameter_count
-from tinygpt.outcomes import Event, LossPoint, MetricPoint, Metrics, Outcome, RunStatus
+from tinygpt.outcomes import Event, LossPoint, MetricPoint, Metrics, Outcome, RunStatus, Split
 from tinygpt.own_code.loading import allowed_snapshot
 from tinygpt.settings.identity import run_id, stream_seed
 from tinygpt.settings.run import Settings
 from tinygpt.training import parents
-from tinygpt.training.evaluation import audit, bits_per_byte, evaluate, predict, validation_metrics
+from tinygpt.training.evaluation import accuracies, audit, bits_per_byte, evaluate, predict, validation_metrics
 from tinygpt.training.history import History, differences, pack_state, unpack_state
 from tinygpt.training.naming import describe_run, name_configuration
 from tinygpt.training.sample import sample
@@ -35,6 +35,7 @@ _log = logging.getLogger(__name__)
 _CALL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.4
 _MOST_STEPS_PER_CALL = 2**16
+_GLANCES, _GLANCED_EXAMPLES = 10, 64
 _STATE_BYTES_PER_PARAMETER = 12  # a weight and two moments
 
 
@@ -113,6 +114,8 @@ class _Run:
         every, training = settings.evaluation.every, settings.training
         self.evaluation_steps = [self.length.epoch if every == "epoch" else every or self.length.steps]
         self.evaluation_steps += [self.length.epoch] if every and training.epochs else []
+        # With no evaluations on the way, the accuracies of a few examples are taken at these multiples, for a curve.
+        self.glance_steps = [-(-self.length.steps // _GLANCES)] if dataset.examples and not every else []
         self.has_epochs = every == "epoch" or training.epochs is not None or training.batches == "sequential"
         # A run that starts from a checkpoint must not draw its parent's batches over again.
         seed = stream_seed(settings.seed, self.description["parent"]) if parent else settings.seed
@@ -137,8 +140,8 @@ class _Run:
             **{key: getattr(self.settings, key) for key in ("recipe", "engine", "device", "precision")},
             parameters=self.parameters,
             vocabulary=self.dataset.tokenizer.vocabulary,
-            training_tokens=len(self.dataset.training),
-            validation_tokens=len(self.dataset.validation),
+            training_tokens=self.dataset.training_tokens,
+            validation_tokens=self.dataset.validation_tokens,
         )
 
     def train(self) -> None:
@@ -150,10 +153,15 @@ class _Run:
             is_due = history.step == last or any(history.step % steps == 0 for steps in self.evaluation_steps)
             if is_due and not history.is_evaluated():
                 self.evaluate()
+            if not is_due and any(history.step % steps == 0 for steps in self.glance_steps):
+                for split, values in accuracies(
+                    self.engine, self.settings, self.dataset, most=_GLANCED_EXAMPLES
+                ).items():
+                    self.record_metrics(history.step, split, values)
             if history.step == last:
                 return
             # One call to the engine makes many updates, but never passes an evaluation or the end of an epoch.
-            pauses = [*self.evaluation_steps, *([self.length.epoch] if self.has_epochs else [])]
+            pauses = [*self.evaluation_steps, *self.glance_steps, *([self.length.epoch] if self.has_epochs else [])]
             count = min(per_call, last - history.step, *(pause - history.step % pause for pause in pauses))
             started = time.monotonic()
             self.advance(count)
@@ -199,7 +207,7 @@ class _Run:
                 is_whole = history.step % self.length.epoch == 0
                 self.emit("epoch", epoch=len(history.epoch_losses), loss=mean, whole=is_whole)
 
-    def record_metrics(self, step: int, split: Literal["batch", "validation"], values: dict[str, float]) -> None:
+    def record_metrics(self, step: int, split: Split, values: dict[str, float]) -> None:
         finite = sorted(name for name, value in values.items() if math.isfinite(value))
         self.history.metric_curves += [MetricPoint(step, split, name, values[name]) for name in finite]
 
@@ -208,13 +216,15 @@ class _Run:
         losses = evaluate(self.engine, self.settings, self.dataset, untrained=step == 0)
         self.check_finite(losses.training, losses.validation)
         metrics = validation_metrics(self.engine, self.settings, self.dataset, untrained=step == 0)
-        self.record_metrics(step, "validation", metrics)
+        right = accuracies(self.engine, self.settings, self.dataset, untrained=step == 0)
+        self.record_metrics(step, "training", right.get("training", {}))
+        self.record_metrics(step, "validation", metrics | right.get("validation", {}))
         rate = float(learning_rates(self.settings, self.length.schedule, step - 1, 1)[0]) if step else None
         history.curve += [
             LossPoint(step, "training", losses.training, rate),
             LossPoint(step, "validation", losses.validation, rate),
         ]
-        self.emit("evaluation", **asdict(losses))
+        self.emit("evaluation", **asdict(losses), **right.get("validation", {}))
         if step and self.settings.evaluation.predictions:
             text, predicted = predict(self.engine, self.settings, self.dataset, step)
             history.predictions = {"step": step, "text": text, "predicted": predicted}
@@ -300,6 +310,8 @@ class _Run:
         extra["flops"] = flops_per_token(*sizes) * history.tokens_seen
         extra["non_embedding_parameters"] = non_embedding_parameters(*sizes)
         extra["passes"] = history.tokens_seen / self.dataset.training_tokens
+        if self.dataset.examples:
+            extra["chance"] = self.dataset.examples.chance
         if history.predictions:
             extra["predictions"] = history.predictions
         if self.parent:

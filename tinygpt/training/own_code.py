@@ -15,18 +15,19 @@ from tinygpt.checkpoints.checkpoint import Arrays
 from tinygpt.checkpoints.formats import read_checkpoint
 from tinygpt.data.datasets import open_dataset
 from tinygpt.data.reading.corpora import Corpus
-from tinygpt.data.windows import evenly_spaced, gather, overlapping_windows
+from tinygpt.data.windows import evenly_spaced, every_start, some_starts, trial_windows, windows_at
 from tinygpt.engines.fused.spec import is_traced
 from tinygpt.engines.interface import Engine, Floats, Tokens
 from tinygpt.engines.registry import make_engine
 from tinygpt.models.registry import model_spec
 from tinygpt.models.spec import Weights
-from tinygpt.outcomes import Outcome, RunStatus
+from tinygpt.outcomes import ACCURACIES, Outcome, RunStatus
 from tinygpt.own_code.adapters import arguments_of
 from tinygpt.own_code.inputs import hash_inputs, inputs_read
 from tinygpt.own_code.isolation import isolated, try_out
 from tinygpt.own_code.loading import allow, allowed_snapshot, definition, load
 from tinygpt.own_code.sizes import Sizes, known_sizes, sizes_of
+from tinygpt.settings.data import DataSettings
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
 from tinygpt.settings.own_code import PIECES, OwnCodeSection
@@ -62,6 +63,8 @@ def check_own_code(settings: Settings, vocabulary: int) -> list[str]:
         kind, sizes = settings.model.kind, sizes_of(settings.model.factory, vocabulary, settings.context)
         if optimizer.kind == "muon" and not sizes.matrix_inputs:
             warn_once(f"{kind} has no hidden matrix for Muon, so AdamW trains all of it")
+        if settings.data.has_examples and (taken := [it for it in sizes.metrics if it in ACCURACIES]):
+            raise InputError(f"{kind} returns {taken[0]}, which tinygpt measures on examples. Give it another name.")
         if settings.training.flops:
             _check_flops_are_counted(kind, sizes.uncounted_share, sizes.uncounted_operation)
     return found.inputs
@@ -90,6 +93,7 @@ def _findings(settings: Settings, vocabulary: int) -> "_Findings | str":
         engine="torch",
         context=settings.context,
         precision=settings.precision if settings.device == "cpu" else "float32",
+        data=DataSettings(kind=settings.data.kind),
         model=settings.model,
         optimizer=OptimizerSettings(
             **optimizer.model_dump(include={"kind", "options", "code", *own_schedule}), groups=groups
@@ -196,7 +200,7 @@ def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None)
     from torch.utils._pytree import tree_leaves
 
     from tinygpt.own_code.building import loaded
-    from tinygpt.own_code.checks import check_loss, check_untrained
+    from tinygpt.own_code.checks import check_loss, check_loss_skips, check_untrained
 
     model, optimizer = settings.model, settings.optimizer
     if model.is_own and model.base_width:
@@ -205,6 +209,9 @@ def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None)
     tokens = np.random.default_rng(0).integers(vocabulary, size=4 * settings.context + 4)
     if loss := settings.training.loss:
         check_loss(loaded(loss, settings.training.loss_code), loss, vocabulary, settings.context)
+        if settings.data.has_examples:
+            windows = trial_windows(vocabulary, settings.context, 8, has_unscored=True)
+            check_loss_skips(loaded(loss, settings.training.loss_code), loss, vocabulary, windows[:, 1])
     if optimizer.has_own_schedule:  # Importing it may read data. `check_schedule` calls it.
         loaded(optimizer.schedule, optimizer.schedule_code)
     if settings.own_code().keys() != {"schedule"}:
@@ -352,8 +359,8 @@ def _train(settings: Settings, corpus: Corpus, tokens: Path | None, **options: A
         nonlocal scored
         values = _CHECKED_WINDOWS * settings.context * dataset.tokenizer.vocabulary
         count = _CHECKED_WINDOWS if values < 2**24 else 2
-        starts = evenly_spaced(overlapping_windows(len(dataset.validation), settings.context), count)
-        windows = gather(dataset.validation, np.resize(starts, count), settings.context)
+        starts = some_starts(every_start(dataset.validation, settings.context), count)
+        windows = windows_at(dataset.validation, np.resize(starts, count), settings.context)[:, 0]
         changed = [name for name in saved_names(engine.state()) if not name.startswith("optimizer")]
         scored = _Scored(windows, engine.logits(windows), changed)
 

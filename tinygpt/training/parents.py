@@ -91,7 +91,7 @@ def check_unseen(parent: Checkpoint, settings: Settings, corpus: Corpus) -> None
     then, now = parent.settings.data, settings.data
     if now.validation_sha256:
         return
-    if corpus.sha256 != parent.corpus_sha256:
+    if corpus.sha256 != parent.corpus_sha256 and not then.kind == now.kind == "task":  # Tasks may share examples.
         files = (Path(it) for it in corpus.origins if os.path.isfile(it) and os.path.getsize(it) == parent.corpus_bytes)  # noqa: PTH113, PTH202
         if parent.corpus_sha256 in {file_sha256(file) for file in files}:
             raise InputError(

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygpt.data.windows import adjacent_windows
 from tinygpt.models.registry import flops_per_token
 from tinygpt.own_code.loading import definition, located_errors
 from tinygpt.settings.run import Settings
@@ -32,7 +31,8 @@ def run_length(settings: Settings, training_tokens: int, vocabulary: int | None 
     training, context = settings.training, settings.context
     per_step = training.batch_size * context
     if training.batches == "sequential":
-        epoch = -(-adjacent_windows(training_tokens, context) // training.batch_size)
+        inputs = training_tokens if settings.data.has_examples else training_tokens - 1
+        epoch = -(-(inputs // context) // training.batch_size)
     else:
         epoch = -(-training_tokens // per_step)
     epoch = min(epoch, training.epoch_steps or epoch)

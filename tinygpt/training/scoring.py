@@ -4,16 +4,18 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 
 from tinygpt.checkpoints.checkpoint import Checkpoint
+from tinygpt.data.examples import Examples, chance, examples_to_score, left_out
 from tinygpt.data.reading.corpora import Corpus
 from tinygpt.data.splits import pieces
 from tinygpt.data.tokenizing.encoder import Encoder
 from tinygpt.data.tokenizing.tokenizers import LibraryTokenizer, Tokenizer
+from tinygpt.data.windows import scored_count
 from tinygpt.engines.fused.spec import is_traced
 from tinygpt.engines.interface import Engine, Floats, Tokens
 from tinygpt.engines.registry import make_engine, process_bytes
@@ -23,7 +25,7 @@ from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError
 from tinygpt.system.limits import available_memory
 from tinygpt.training.checks import resolve_auto
-from tinygpt.training.evaluation import LN_2
+from tinygpt.training.evaluation import LN_2, accuracies_on
 
 _MOST_NAMED = 20
 
@@ -41,12 +43,30 @@ class Score:
     """Their share of the text's bytes."""
     unknown: dict[str, int]
     """The commonest of them, with their counts."""
+    of_examples: dict[str, Any] = field(default_factory=dict)
+    """The `ACCURACIES`, and the `chance`, `part` and `left_out` of `ExampleFacts`."""
 
 
 def score_checkpoint(checkpoint: Checkpoint, text: Corpus, threads: int = 1) -> Score:
     """Predict each token but the first once, in adjacent windows. The text is read piece by piece."""
     checkpoint.allow_code()
-    return cast(Score, isolated(scoring_settings(checkpoint).code_by_kind(), _score, checkpoint, text, threads))
+    settings = scoring_settings(checkpoint)
+    if text.kind == "text":
+        return cast(Score, isolated(settings.code_by_kind(), _score, checkpoint, text, threads))
+    examples = examples_to_score(text, settings.data, settings.context, checkpoint.tokenizer)
+    return cast(Score, isolated(settings.code_by_kind(), _score_examples, checkpoint, examples, threads))
+
+
+def _score_examples(checkpoint: Checkpoint, examples: Examples, threads: int) -> Score:
+    settings, engine = scoring_engine(checkpoint, has_examples=True)
+    engine.use_threads(threads)
+    tokens, starts = examples.tokens, np.arange(len(examples.tokens))
+    loss, count = engine.loss(tokens, starts), scored_count(tokens, starts, settings.context)
+    facts = {"chance": chance(tokens, tokens), "part": examples.part, "left_out": left_out(examples)}
+    if not math.isfinite(loss):
+        return Score(None, None, count, 0, 0.0, {}, facts)
+    bits = loss * count / sum(examples.scored_bytes) / LN_2 if examples.scored_bytes else None
+    return Score(loss, bits, count, 0, 0.0, {}, accuracies_on(engine, tokens, checkpoint.tokenizer.vocabulary) | facts)
 
 
 def _score(checkpoint: Checkpoint, text: Corpus, threads: int) -> Score:
@@ -146,14 +166,17 @@ class _TokenizedText:
         return False
 
 
-def scoring_settings(checkpoint: Checkpoint) -> Settings:
+def scoring_settings(checkpoint: Checkpoint, *, has_examples: bool = False) -> Settings:
     """The settings to score with: on the CPU, in the weights' precision, and without what only training needs."""
     settings = checkpoint.settings
+    data = {"tokenizer": checkpoint.tokenizer.kind, "tokenizer_file": None} | (
+        {"kind": "examples"} if has_examples else {}
+    )
     changes = {
         "engine": "auto",
         "device": "cpu",
         "precision": "float64" if settings.precision == "float64" else "float32",
-        "data": settings.data.model_copy(update={"tokenizer": checkpoint.tokenizer.kind, "tokenizer_file": None}),
+        "data": settings.data.model_copy(update=data),
         "training": settings.training.model_copy(
             update={"batch_size": 1, "compile": False, "loss": None, "loss_code": None}
         ),
@@ -165,9 +188,9 @@ def scoring_settings(checkpoint: Checkpoint) -> Settings:
     return resolve_auto(settings.model_copy(update={"engine": "torch"}) if is_traced(settings) else settings)
 
 
-def scoring_engine(checkpoint: Checkpoint) -> tuple[Settings, Engine]:
+def scoring_engine(checkpoint: Checkpoint, *, has_examples: bool = False) -> tuple[Settings, Engine]:
     """Those settings, and an engine with the checkpoint's weights."""
-    settings, vocabulary = scoring_settings(checkpoint), checkpoint.tokenizer.vocabulary
+    settings, vocabulary = scoring_settings(checkpoint, has_examples=has_examples), checkpoint.tokenizer.vocabulary
     if process_bytes(settings, vocabulary) > available_memory():
         raise InputError("scoring this checkpoint needs more memory than is available")
     engine = make_engine(settings, vocabulary, 0)

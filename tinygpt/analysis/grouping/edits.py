@@ -57,4 +57,4 @@ def edited_keys(selection: Selection) -> list[str]:
 
 def _differs(rows: Sequence[Mapping[str, Any]], key: str) -> bool:
     """A setting that a later release added may be missing, which does not count. An option or a group does."""
-    return len({repr(row.get(key)) for row in rows if key in row or ".options." in key or ".groups." in key}) > 1
+    return len({repr(row.get(key)) for row in rows if key in row or "options." in key or ".groups." in key}) > 1

@@ -27,11 +27,11 @@ from tinygpt.analysis.grouping.conditions import (
     tested,
 )
 from tinygpt.analysis.grouping.edits import edited_keys, varied_keys
-from tinygpt.analysis.grouping.metrics import METRICS, last_values
+from tinygpt.analysis.grouping.metrics import METRICS, SOLVED, last_values, may_jump
 from tinygpt.analysis.grouping.pairing import batches_of
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import WINDOW_KEYS, default_metric, differences, name_texts, shared_validations
-from tinygpt.outcomes import STORED, RunStatus
+from tinygpt.outcomes import ACCURACIES, STORED, RunStatus
 from tinygpt.store.records import Configuration, Search
 from tinygpt.system.errors import InputError, is_rejection
 
@@ -45,7 +45,7 @@ class Run(NamedTuple):
     status: str
     configuration: Configuration
     metrics: Mapping[str, Any]
-    """Its row of results: the metrics, `growth` (last loss over first), `tokens_seen` and `error`."""
+    """Its row of results: the metrics, `growth` (last loss over first), `chance`, `tokens_seen` and `error`."""
     logged: Mapping[str, float | None] = {}
     """The last values of the logged metrics that are asked for. Empty if it is from before metrics were stored."""
 
@@ -106,7 +106,22 @@ class Group:
 
     @cached_property
     def blown_up(self) -> int:
-        return sum((run.metrics["growth"] or 0) > BLOWN_UP for run in self.completed)
+        """A model that is sure of wrong answers has a high loss, and still a sound accuracy."""
+        return sum((run.metrics["growth"] or 0) > BLOWN_UP for run in self.completed if self.metric not in ACCURACIES)
+
+    @cached_property
+    def chance(self) -> float | None:
+        """None unless its metric is one of the `ACCURACIES` of examples."""
+        found = [run.metrics["chance"] for run in self.completed if run.metrics["chance"] is not None]
+        return fmean(found) if found else None
+
+    @property
+    def solved(self) -> int | None:
+        return None if self.chance is None else sum(it.value(self.metric) >= SOLVED for it in self.scored(self.metric))
+
+    @property
+    def may_jump(self) -> bool:
+        return may_jump(self.metric, self.newest.values.get("data.kind"), self.scores.values())
 
     @cached_property
     def divergence_rate(self) -> float:
@@ -278,15 +293,20 @@ def _replaces(run: Run, earlier: Run) -> bool:
 def _runs(selection: Selection, metric: str | None) -> list[Run]:
     """Every planned run, with its stored status if it has one."""
     growth = pl.col("validation_loss") / pl.col("validation_loss_before")
-    stored = selection.runs.select("run_id", "tokens_seen", *METRICS, stored="status", growth=growth)
+    chance = pl.col("extra").str.json_path_match(f"$.chance.{metric}") if metric in ACCURACIES else pl.lit(None)
+    chance = chance.cast(pl.Float64).alias("chance")
+    stored = selection.runs.select("run_id", "tokens_seen", *METRICS, chance, stored="status", growth=growth)
     if selection.scores:
-        scores = selection.scores.frame.select("run_id", "bits_per_byte", validation_loss="loss").unique("run_id")
-        stored = stored.drop("validation_loss", "bits_per_byte").join(scores, on="run_id", how="left")
+        scores = selection.scores.frame.select("run_id", "bits_per_byte", chance, validation_loss="loss")
+        stored = stored.drop(scores.columns[1:]).join(scores.unique("run_id"), on="run_id", how="left")
     rows = selection.judged.join(stored, on="run_id", how="left", maintain_order="left").iter_rows(named=True)
     known, logged = selection.configurations, dict[str, dict[str, float | None]]()
     asked = [metric, *(search.metric for plan in selection.plans for search in plan.searches)]
     for name in {it for it in asked if it and it not in METRICS}:
-        for run_id, value in last_values(selection.final_metrics, name).items():
+        values = last_values(selection.final_metrics, name)
+        if selection.scores and name in ACCURACIES:
+            values = dict(selection.scores.frame.select("run_id", name).rows())
+        for run_id, value in values.items():
             logged.setdefault(run_id, {})[name] = value
     return [
         Run(

@@ -1,14 +1,16 @@
 """What runs can be compared by: a column of the table `runs`, or the last value of a metric that they logged."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from tinygpt.outcomes import FinalMetrics
+from tinygpt.outcomes import ACCURACIES, FinalMetrics
 from tinygpt.system.errors import InputError, did_you_mean
 
 METRICS = ("validation_loss", "bits_per_byte", "best_validation_loss", "training_loss", "seconds")
 """The columns. A model's metric of the same name never stands in for one."""
 BUILT_IN = (*METRICS, "gradient_norm")
+SOLVED = 0.95
+"""A run has solved its examples if its accuracy or exact match is at least this."""
 _MOST_LISTED = 20
 
 
@@ -33,6 +35,12 @@ def is_accuracy(metric: str | None) -> bool:
     words = re.findall("[a-z]+", (metric or "").lower())
     says_so = "accuracy" in words or "acc" in words or words[-2:] == ["exact", "match"]
     return says_so and {"loss", "error", "gap", "drop"}.isdisjoint(words)
+
+
+def may_jump(metric: str, kind: str | None, values: Iterable[float | None]) -> bool:
+    """Whether seeds may split into those that solve the examples and those that do not. `kind` is `data.kind`."""
+    is_solvable = kind == "task" or (kind == "examples" and any(abs(it or 0) >= SOLVED for it in values))
+    return metric in ACCURACIES and is_solvable
 
 
 def is_maximized(metric: str | None, maximize: bool | None) -> bool:

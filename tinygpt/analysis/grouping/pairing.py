@@ -55,4 +55,4 @@ def _deciding_values(given: Mapping[str, Any]) -> list[Any]:
             values |= _LEANEXE
     elif values["data.tokenizer"] in BYTE_TOKENIZERS:  # They number the same tokens differently.
         values["data.tokenizer"] = "bytes"
-    return [values[key] for key in keys]
+    return [values[key] for key in keys] + sorted(it for it in values.items() if it[0].startswith("data.options."))

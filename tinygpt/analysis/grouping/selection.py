@@ -29,9 +29,9 @@ class Scores(NamedTuple):
 
     text: Corpus
     frame: pl.DataFrame
-    """`run_id`, `loss` and `bits_per_byte`."""
-    left_out: Mapping[str, int] = {}
-    """By run id, how many characters a score leaves out, where they are enough to move a verdict."""
+    """`run_id`, `loss`, `bits_per_byte`, the `ACCURACIES` and `extra`."""
+    parts: Mapping[str, str] = {}
+    """By run id, what part of the text a score is of, where that may differ enough to move a verdict."""
 
 
 @dataclass(frozen=True)

@@ -59,9 +59,9 @@ def name_texts(
     """
     shared, kind = shared_validations(every), "text" if selection.scores else "validation text"
     as_saved = selection.own_text if metric == "bits_per_byte" else ()
-    left_out = selection.scores.left_out if selection.scores else {}
-    lacking = selection.runs.filter(pl.col("run_id").is_in(list(left_out))).select("config_id", "run_id").rows()
-    unknown = {name: f"less {left_out[run_id]:,} unknown characters" for name, run_id in lacking}
+    parts = selection.scores.parts if selection.scores else {}
+    partial = selection.runs.filter(pl.col("run_id").is_in(list(parts))).select("config_id", "run_id").rows()
+    scored = {name: parts[run_id] for name, run_id in partial}
     rows = []
     for each in every:
         text = each.scored_on.validation
@@ -69,9 +69,9 @@ def name_texts(
         details = (
             each.scored_on.part,
             f"training text of {each.corpus}" if metric == "training_loss" else "",
-            token_unit(each) if metric and metric.endswith("_loss") else "",
+            token_unit(each) if metric and (metric.endswith("_loss") or metric == "accuracy") else "",
             each.scored_on.windows if by_windows else "",
-            "split as it was saved" if each.group_id in as_saved else unknown.get(each.config_id, ""),
+            "split as it was saved" if each.group_id in as_saved else scored.get(each.config_id, ""),
         )
         rows.append((start, *details))
     # A detail is named only where it differs among those that agree on all before it.

@@ -53,7 +53,9 @@ def _sampled(spans: Sequence[Span]) -> Sequence[Span]:
 
 
 def _score(texts: StoredTexts, sha256: str, data: DataSettings, scores: Scores | None) -> float | None:
-    """None if a text is missing from the store, or is not saved as UTF-8, whose bytes `bits_per_byte` counts."""
+    """None for examples, and if a text is missing or is not saved as UTF-8, whose bytes `bits_per_byte` counts."""
+    if data.has_examples or (scores and scores.text.kind != "text"):
+        return None
     spans = texts.spans(sha256, data)
     training = texts.read(sha256, _sampled(spans.training)) if data.encoding in (None, "utf-8", "utf-8-sig") else []
     if not training or training[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

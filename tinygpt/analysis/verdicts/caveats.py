@@ -72,6 +72,11 @@ def caveats(
         )
     if same := [names[group] for group, row in rows.items() if row["verdict"] == "identical"]:
         yield f"Exactly the baseline's results on every seed, so the change did nothing in these runs: {listed(same)}."
+    if any(group.may_jump and row["verdict"] == "undecided" for group, row in rows.items()):
+        yield (
+            "A seed may solve a task that the others do not, or the reverse. The intervals allow for such seeds even "
+            "where none has been seen, so a small difference takes many seeds."
+        )
     yield from _on_metric(grouping, names, asked)
     yield from _on_costs(selection, grouping, baselines, rows, costs, names)
     yield from _on_tokens(grouping, names)
@@ -195,7 +200,8 @@ def _on_texts(grouping: Grouping) -> Iterator[str]:
     every = [group.newest for group in grouping.groups]
     is_edited = len({it.corpus for it in every}) > len({it.facts["corpus"] for it in every}) == 1
     advice = " To rank them together, give them one text with `sweep --validation` or `tinygpt evaluate`."
-    yield "Results on different texts cannot be ranked, so each text has its own baseline." + advice * (not is_edited)
+    is_meant = is_edited or all(it.values.get("data.kind") == "task" for it in every)
+    yield "Results on different texts cannot be ranked, so each text has its own baseline." + advice * (not is_meant)
 
 
 def _on_pooling(grouping: Grouping, rows: Rows, names: Mapping[Group, str]) -> Iterator[str]:

@@ -16,9 +16,10 @@ from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.baselines import check_baseline, choose_baselines, is_best
 from tinygpt.analysis.verdicts.caveats import caveats, too_few_seeds
 from tinygpt.analysis.verdicts.costs import RATIOS, costs_of, ratio_columns
-from tinygpt.analysis.verdicts.intervals import ERROR_RATE, Sample, radius
+from tinygpt.analysis.verdicts.intervals import ERROR_RATE, Sample, radius, unseen_jumps
 from tinygpt.analysis.verdicts.standings import Standing, interval_columns, judge, ranking, standings_of
 from tinygpt.analysis.verdicts.tuning import Winner, edge_warnings, unfinished_searches, untuned, winners
+from tinygpt.outcomes import ACCURACIES
 from tinygpt.system.errors import InputError, Problems
 
 DEFAULT_MARGIN = 0.01
@@ -40,6 +41,8 @@ COLUMNS = pl.Schema(
         "standing": pl.String(),
         **dict.fromkeys(["seed_wins", "paired_seeds"], pl.Int64()),
         **dict.fromkeys(RATIOS, pl.Float64()),
+        "solved": pl.Int64(),
+        "chance": pl.Float64(),
     }
 )
 
@@ -193,7 +196,8 @@ def check_options(
 def _logged_names(selection: Selection) -> set[str]:
     """A sweep's own metric counts before any run has it, since it was checked when the sweep was planned."""
     planned = (metric_name(DecisionRule.of(plan.rule).metric) for plan in selection.plans)
-    return {*filter(None, planned), *(name for its in selection.final_metrics.values() for name in its)}
+    scored = ACCURACIES if selection.scores else ()
+    return {*filter(None, planned), *scored, *(name for its in selection.final_metrics.values() for name in its)}
 
 
 def default_margin(metric: str, scores: Iterable[float]) -> float:
@@ -223,6 +227,8 @@ def _summary(group: Group) -> dict[str, Any]:
         "diverged": group.diverged,
         "planned": len(group.runs),
         "blown_up": group.blown_up,
+        "solved": group.solved,
+        "chance": group.chance,
         "validation": group.newest.scored_on.validation,
     }
     if (search := group.search) and search.chosen is not None:
@@ -233,7 +239,11 @@ def _summary(group: Group) -> dict[str, Any]:
         row |= {"mean": fmean(values.values()), "best": best.value(metric), "best_run_id": best.run_id}
     if len(values) > 1 and math.isfinite((sample := Sample.of(list(values.values()))).variance):
         row |= {"std": math.sqrt(sample.variance)}
-        row |= interval_columns("mean", sample.mean - (reach := radius([sample])), sample.mean + reach)
+        below = above = radius([sample])
+        if group.may_jump and math.isfinite(below):
+            rooms = sample.mean, 1 - sample.mean
+            below, above = (min(it, max(below, unseen_jumps(sample.seeds, ERROR_RATE, it))) for it in rooms)
+        row |= interval_columns("mean", sample.mean - below, sample.mean + above)
     return row
 
 

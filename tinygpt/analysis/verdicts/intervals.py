@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count, pairwise
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -111,6 +112,18 @@ def _freedom(samples: Sequence[Sample]) -> float:
     return 1 / sum((sample.variance / sample.seeds / total) ** 2 / (sample.seeds - 1) for sample in samples)
 
 
+def unseen_jumps(seeds: float, error_rate: float, first: float, second: float = 0.0) -> float:
+    """How far a difference may lie beyond what its seeds show, if a seed of either side can jump so far.
+
+    If a share q of all seeds jump, these all miss that with the chance (1 − q)^seeds. The two sides divide the error
+    rate in the way that moves the difference most.
+    """
+    missed, parts = (error_rate / 2) ** (1 / seeds), np.linspace(0, 1, 21)
+    return max(
+        first * (1 - missed**part) + second * (1 - missed ** (1 - part)) for part in np.linspace(0, 1, 21).tolist()
+    )
+
+
 def shared_seeds(group: Mapping[int, float], baseline: Mapping[int, float]) -> list[int]:
     """The seeds that both sides have, or none if they are too few to stand for the smaller side."""
     shared, enough = sorted(group.keys() & baseline.keys()), min(len(group), len(baseline))
@@ -141,20 +154,29 @@ class Difference:
     error_rate: float
     paired_variances: tuple[float, float] = (0.0, 0.0)
     """If paired, each side's own variance."""
+    shares: tuple[float, float] | None = None
+    """Each side's mean, if the values are shares, or their negatives, that may jump between 0 and 1 with the seed."""
 
     @classmethod
     def between(
-        cls, group: Mapping[int, float], baseline: Mapping[int, float], *, pairable: bool, error_rate: float
+        cls,
+        group: Mapping[int, float],
+        baseline: Mapping[int, float],
+        *,
+        pairable: bool,
+        error_rate: float,
+        may_jump: bool = False,
     ) -> "Difference":
         """Compare two sides' values by seed, two or more each.
 
         They are paired if `pairable`, unless most have no partner.
         """
+        shares = (fmean(group.values()), fmean(baseline.values())) if may_jump else None
         if pairable and (shared := shared_seeds(group, baseline)):
             mine, theirs = ([side[seed] for seed in shared] for side in (group, baseline))
             variances = Sample.of(mine).variance, Sample.of(theirs).variance
-            return cls((paired_sample(mine, theirs),), error_rate, variances)
-        return cls((Sample.of(list(group.values())), Sample.of(list(baseline.values()))), error_rate)
+            return cls((paired_sample(mine, theirs),), error_rate, variances, shares)
+        return cls((Sample.of(list(group.values())), Sample.of(list(baseline.values()))), error_rate, shares=shares)
 
     @property
     def paired(self) -> bool:
@@ -181,7 +203,14 @@ class Difference:
             _FOR_FEW_SEEDS / _typical_seeds(self.samples) + min(max(0, _FOR_SKEW * towards), _MOST_FOR_SKEW)
             for towards in (-skew, skew)
         )
-        return estimate - reach - below * error, estimate + reach + above * error
+        low, high = estimate - reach - below * error, estimate + reach + above * error
+        if self.shares is None or math.isinf(reach):
+            return low, high
+        mine, theirs = (it + (min(self.shares) < 0) for it in self.shares)
+        seeds = min(sample.seeds for sample in self.samples)
+        low = min(low, estimate - unseen_jumps(seeds, self.error_rate, mine, 1 - theirs))
+        high = max(high, estimate + unseen_jumps(seeds, self.error_rate, 1 - mine, theirs))
+        return max(-1, low), min(1, high)
 
     def _one_sided_skew(self) -> float:
         """The estimate's skewness, times the share of its variance by which one side exceeds the other.

@@ -10,11 +10,14 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tinygpt.analysis.grouping.groups import Group
+from tinygpt.data.examples import trained_share
 from tinygpt.data.reading.corpora import Corpus
 from tinygpt.data.splits import Span, Split, held_out_by, split, whole_split
 from tinygpt.data.warnings import roughly, shared_share
 from tinygpt.settings.data import DataSettings
+from tinygpt.store.inputs import fetch_corpus
 from tinygpt.store.store import Store
+from tinygpt.system.paths import scratch_folder
 
 LARGEST_SEARCHED = 64 * 2**20
 """A larger corpus is not read from the store, and is recognized only by its hash."""
@@ -74,8 +77,15 @@ def warn_of_overlap(store: Store, runs: pl.DataFrame, text: Corpus) -> None:
         data = DataSettings(**json.loads(row["settings"])["data"])
         splits.setdefault((row["corpus_sha256"], held_out_by(data)), (row["corpus"], data))
     for (sha256, _), (name, data) in splits.items():
-        training = texts.searchable(sha256, texts.spans(sha256, data).training, as_saved=text.holds_ids)
-        shares[name] = max(shared_share(training, text.array()) or float(sha256 == text.sha256), shares.get(name, 0))
+        if "task" in (data.kind, text.kind):  # A task is scored on examples that it holds out.
+            continue
+        if data.kind == text.kind == "examples" and sha256 in texts.sizes:
+            with scratch_folder() as scratch:
+                share = trained_share(text, fetch_corpus(store, sha256, scratch, name), data)
+        else:
+            training = texts.searchable(sha256, texts.spans(sha256, data).training, as_saved=text.holds_ids)
+            share = shared_share(training, text.array()) or float(sha256 == text.sha256)
+        shares[name] = max(share, shares.get(name, 0))
     for name, share in shares.items():
         if share:
             _log.warning(

@@ -55,9 +55,11 @@ def screen(pairs: Sequence[Pair], margin: float, max_seeds: int = DEFAULT_MAX_SE
     return _rule(pairs, _looks(FEWEST_SEEDS, max(FEWEST_SEEDS, max_seeds // 2)), margin, None)
 
 
-def confirm(pairs: Sequence[Pair], level: float, margin: float, max_seeds: int = DEFAULT_MAX_SEEDS) -> Ruling:
+def confirm(
+    pairs: Sequence[Pair], level: float, margin: float, max_seeds: int = DEFAULT_MAX_SEEDS, *, may_jump: bool = False
+) -> Ruling:
     """The test. An idea that gains nothing passes with a chance of at most `level`, however long this goes on."""
-    return _rule(pairs, _looks(FIRST_TEST_ROUND, max_seeds), margin, level)
+    return _rule(pairs, _looks(FIRST_TEST_ROUND, max_seeds), margin, level, may_jump)
 
 
 def _looks(first: int, last: int) -> Iterator[int]:
@@ -67,7 +69,9 @@ def _looks(first: int, last: int) -> Iterator[int]:
     yield last
 
 
-def _rule(pairs: Sequence[Pair], looks: Iterator[int], margin: float, level: float | None) -> Ruling:
+def _rule(
+    pairs: Sequence[Pair], looks: Iterator[int], margin: float, level: float | None, may_jump: bool = False
+) -> Ruling:
     """The ruling of a test at `level`, or with None of a screening. `looks` has the numbers of seeds to judge at.
 
     The first look that decides counts, so results that come after it never change the ruling.
@@ -79,7 +83,7 @@ def _rule(pairs: Sequence[Pair], looks: Iterator[int], margin: float, level: flo
         if sum(mine is None for mine, _ in seen) > sum(theirs is None for _, theirs in seen):
             return Ruling("discarded", seeds, "it diverged more often than the champion")
         # The one-sided evidence for a gain is at least twice the two-sided evidence, less 1.
-        difference = difference_of(seen, ERROR_RATE if level is None else 2 * level / (1 + level))
+        difference = difference_of(seen, ERROR_RATE if level is None else 2 * level / (1 + level), may_jump=may_jump)
         if difference is None:
             continue
         [sample] = difference.samples
@@ -93,12 +97,14 @@ def _rule(pairs: Sequence[Pair], looks: Iterator[int], margin: float, level: flo
     return Ruling("unsure", seeds, "its seeds ran out")
 
 
-def difference_of(pairs: Sequence[Pair], error_rate: float = ERROR_RATE) -> Difference | None:
+def difference_of(
+    pairs: Sequence[Pair], error_rate: float = ERROR_RATE, *, may_jump: bool = False
+) -> Difference | None:
     """The idea less the champion, on the seeds on which both have a score. None if those are too few."""
     mine, theirs = _both_scored(pairs)
     if len(mine) < FEWEST_SEEDS:
         return None
-    return Difference.between(mine, theirs, pairable=True, error_rate=error_rate)
+    return Difference.between(mine, theirs, pairable=True, error_rate=error_rate, may_jump=may_jump)
 
 
 def means_of(pairs: Sequence[Pair]) -> tuple[float, float] | None:

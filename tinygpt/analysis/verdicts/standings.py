@@ -88,7 +88,8 @@ def _are_identical(group: Group, base: Group) -> bool:
 
 
 def _difference(group: Group, base: Group, error_rate: float) -> Difference:
-    return Difference.between(group.scores, base.scores, pairable=group.batches == base.batches, error_rate=error_rate)
+    pairable, may_jump = group.batches == base.batches, group.may_jump or base.may_jump
+    return Difference.between(group.scores, base.scores, pairable=pairable, error_rate=error_rate, may_jump=may_jump)
 
 
 def ranking(groups: Sequence[Group]) -> list[Group]:

@@ -15,6 +15,7 @@ from tinygpt.analysis.verdicts.comparison import Comparison, DecisionRule, compa
 from tinygpt.analysis.verdicts.costs import LENGTH_KEYS, is_uneven
 from tinygpt.analysis.verdicts.old_runs import with_comparable_bits
 from tinygpt.analysis.verdicts.overlap import overlap_notes
+from tinygpt.outcomes import ACCURACIES
 from tinygpt.store.plans import versions
 from tinygpt.store.records import Plan
 from tinygpt.store.store import Store
@@ -42,6 +43,7 @@ def select_and_compare(
     selection = replace(selection, scores=scores) if scores else with_comparable_bits(store, selection)
     newest = {plan.sweep: DecisionRule.of(plan.rule) for plan in selection.plans}
     rules = [DecisionRule.of(it.recorded()) for it in newest.values()]  # So a default margin equals one that is given.
+    scored = ("validation_loss", "bits_per_byte", *(ACCURACIES if scores and scores.text.kind != "text" else ()))
     rule, notes = dict[str, Any](), []
     for key, given in {"baseline": baseline or None, "metric": metric, "margin": margin, "maximize": maximize}.items():
         bearing = [each for each in rules if _bears_on(each, key, rule.get("metric"))] or [DecisionRule()]
@@ -50,7 +52,7 @@ def select_and_compare(
             rule[key] = given
         elif any(other != first for other in others):
             notes.append(f"These sweeps do not agree on their {key}, so the default is used. Choose with --{key}.")
-        elif key != "metric" or not scores or first in ("validation_loss", "bits_per_byte"):
+        elif key != "metric" or not scores or first in scored:
             rule[key] = first
     for study in selection.studies:
         notes.append("The verdicts pool all seeds and allow for no other idea. `tinygpt ideas` has the decisions.")

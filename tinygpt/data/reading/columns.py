@@ -1,6 +1,6 @@
 """Reading the documents of a table, a batch at a time. Polars and pyarrow are imported only when there is one.
 
-Only the column of documents is converted, so the types and values of the others cannot make a table unreadable.
+Only the columns that are read are converted, so the types and values of the others cannot make a table unreadable.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import math
 import mmap
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinygpt.data.reading.files import DataFile
+from tinygpt.data.reading.rows import CHAT_COLUMNS, BadCell, Layout
 from tinygpt.data.reading.text import clean_chunks, why_not_text
 from tinygpt.data.reading.unpacking import check_size, file_chunks, local_file, write_chunks
+from tinygpt.settings.data import Columns
 from tinygpt.system.errors import InputError
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ _QUOTED_TSV = re.compile(rb'(?:[^"]*+(?<![^\t\n])(?:"[^"]*+")++(?![^\t\n]))*+[^"
 """A file in which every quote belongs to a quoted cell."""
 _JSON_CONTENTS = {list: "lists", dict: "objects", str: "text", int: "numbers", float: "numbers", bool: "booleans"}
 _NESTED = ("lists", "objects")
+_CHAT_IN_A_CELL = r"""^\s*\[\s*\{\s*["'](role|from|content|value)["']"""
+_MOST_NAMED = 5
 
 
 @dataclass
@@ -47,8 +51,15 @@ class Table:
     work: Path
     """A folder for temporary files."""
     encoding: str | None
-    column: str | None
-    """The one that was asked for, and then the one that is read. A JSON file of bare strings has none."""
+    asked: Columns | None
+    prompt: Columns | None
+    answer: str | None
+    column: str | None = None
+    """The one whose cells are the documents. There is none with a `layout`, or in a JSON file of bare strings."""
+    layout: Layout | None = None
+    rows: int = 0
+    incomplete: list[str] = field(default_factory=list)
+    """The places of the first rows that lack a prompt or an answer."""
     documents: int = 0
     sha256: str = ""
     """Of the documents."""
@@ -57,6 +68,27 @@ class Table:
     split_column: str | None = None
     splits: set[str] = field(default_factory=set)
     """The values of its column `split`, if it has one."""
+
+    @property
+    def read_columns(self) -> Sequence[str]:
+        return self.layout.columns if self.layout else [] if self.column is None else [self.column]
+
+    @property
+    def has_examples(self) -> bool:
+        return self.layout is not None and self.layout.kind != "joined"
+
+    def document(self, cells: Sequence[Any], place: str | None = None) -> str | None:
+        """Of the next row's cells in the columns of the `layout`."""
+        assert self.layout
+        self.rows += 1
+        place = place or f"in row {self.rows:,}"
+        try:
+            document = self.layout.document(cells)
+        except BadCell as bad:
+            raise self.error(f"has {bad.args[0]} {place}. {bad.args[1]}") from None
+        if document is None and self.has_examples and len(self.incomplete) <= _MOST_NAMED:
+            self.incomplete.append(place if len(self.incomplete) < _MOST_NAMED else "…")
+        return document
 
     def note_splits(self, values: Iterable[object]) -> None:
         self.splits |= {it for it in values if isinstance(it, str) and 0 < len(it) < 30}
@@ -70,31 +102,48 @@ class Table:
             raise self.error(reason)
         return clean_chunks(chain([first], chunks), self.encoding, f"corpus {self.file.label}")
 
-    def choose_column(self, columns: Mapping[str, str]) -> str:
-        """The column that was asked for, else `text`, else the only one of text. Case and outer spaces may differ.
+    def choose_columns(self, columns: Mapping[str, str]) -> None:
+        """`columns` says what each holds: `text`, `bytes`, `nothing`, one of `_NESTED`, or any other word."""
 
-        `columns` says what each holds: `text`, `bytes`, `nothing`, one of `_NESTED`, or any other word.
-        """
-        wanted = self.column or "text"
+        def named(key: str, asked: Columns) -> tuple[str, ...]:
+            return tuple(self._column(it, columns, key) for it in ([asked] if isinstance(asked, str) else asked))
+
+        folded = {_folded(name): name for name in columns}
+        usual = (folded[it] for it in ("text", *CHAT_COLUMNS) if it in folded)
+        if self.prompt and self.answer:
+            self.layout = Layout("pairs", named("prompt", self.prompt) + named("answer", self.answer))
+            if self.layout.columns[-1] in self.layout.columns[:-1]:
+                raise self.error(f"would have its answer, {self.answer!r}, in the prompt too. Name another column.")
+        elif len(names := named("column", self.asked or tuple(islice(usual, 1)))) > 1:
+            self.layout = Layout("joined", names)
+        elif names and columns[names[0]] == "lists" and _folded(names[0]) != "text":
+            self.layout = Layout("chats", names)
+        else:
+            self.column = names[0] if self.asked else self._column(None, columns, "column")
+        others = (it for it, content in columns.items() if content == "text" and it not in self.read_columns)
+        self.split_column = next((it for it in others if _folded(it) == "split"), None)
+
+    def _column(self, asked: str | None, columns: Mapping[str, str], key: str) -> str:
+        """The column that was asked for, else `text`, else the only one of text. Case and outer spaces may differ."""
+        wanted = asked or "text"
         found = [wanted] if wanted in columns else [name for name in columns if _folded(name) == _folded(wanted)]
         # Beside a nested column, which may well hold the documents, the only one of text is often a mere label.
         nested = [name for name, content in columns.items() if content in _NESTED]
         texts = [name for name, content in columns.items() if content == "text"]
-        if not (found or self.column or nested) and len(texts) == 1 and not _NOT_DOCUMENTS.fullmatch(texts[0]):
+        if not (found or asked or nested) and len(texts) == 1 and not _NOT_DOCUMENTS.fullmatch(texts[0]):
             found = texts
         if len(found) != 1:
             names = ", ".join(map(reprlib.repr, islice(columns, 20))) + (", …" if len(columns) > 20 else "")
-            fix = "Name the one with the documents, as in --set data.column=NAME."
-            if nested:
-                fix += f" Nested columns, such as {reprlib.repr(nested[0])}, are not read. {_FLAT}"
+            fix = f"Name the one with the {'documents' if key == 'column' else f'{key}s'}, as in --set data.{key}=NAME."
+            fix += " For prompts and answers, set data.prompt and data.answer." * (not asked and len(texts) > 1)
+            if nested and key == "column":
+                fix += f" Nested columns, such as {reprlib.repr(nested[0])}, are read only as chats. {_FLAT}"
             if any(map(_NO_HEADER.fullmatch, columns)):
                 fix = "Make the first row name the columns, with nothing above it."
             raise self.error(f"has no column {wanted!r}. Its columns are {names}. {fix}")
         if f"{found[0]}_duplicated_0" in columns:  # as Polars renames the second
             raise self.error(f"has two columns called {found[0]!r}. Rename one.")
-        self.column = found[0]
-        self.split_column = next((it for it in texts if _folded(it) == "split" and it != self.column), None)
-        return self.column
+        return found[0]
 
 
 def _folded(name: str) -> str:
@@ -143,12 +192,16 @@ def read_parquet(table: Table) -> Iterator["pl.Series"]:
 
     # Without these options a whole row group is loaded, and some writers make just one.
     with parquet.ParquetFile(local_file(table.file.location, table.work), buffer_size=2**20, pre_buffer=False) as file:
-        column, facts = _arrow_column(table, file.schema_arrow), file.metadata
-        index = [it.path for it in file.schema].index(column)
-        size = sum(facts.row_group(it).column(index).total_uncompressed_size for it in range(facts.num_row_groups))
+        _choose_arrow_columns(table, file.schema_arrow)
+        columns, facts = table.read_columns, file.metadata
+        leaves = [at for at, it in enumerate(file.schema) if f"{it.path}.".startswith(tuple(f"{c}." for c in columns))]
+        groups = map(facts.row_group, range(facts.num_row_groups))
+        size = sum(group.column(index).total_uncompressed_size for group in groups for index in leaves)
         check_size(size - 4 * facts.num_rows, table.file.label)  # Each document is stored with its length.
         rows = max(1, min(4096, facts.num_rows * _BATCH_BYTES // max(1, size)))
-        for batch in file.iter_batches(rows, columns=[column, *filter(None, [table.split_column])], use_threads=False):
+        for batch in file.iter_batches(
+            rows, columns=[*set(columns), *filter(None, [table.split_column])], use_threads=False
+        ):
             yield _documents(table, batch)
 
 
@@ -159,7 +212,7 @@ def read_arrow(table: Table) -> Iterator["pl.Series"]:
     with local_file(table.file.location, table.work).open("rb") as file:
         is_stream = not file.peek(6).startswith(b"ARROW1")
         reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)
-        _arrow_column(table, reader.schema)
+        _choose_arrow_columns(table, reader.schema)
         for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
             yield from (_documents(table, batch.slice(start, 4096)) for start in range(0, len(batch), 4096))
 
@@ -169,10 +222,13 @@ def _documents(table: Table, batch: Any) -> "pl.Series":
     import polars as pl
 
     table.note_splits(pl.Series(batch[table.split_column]).unique() if table.split_column else ())
+    if table.layout:
+        rows = zip(*(pl.Series(batch[name]).to_list() for name in table.layout.columns), strict=True)
+        return pl.Series(list(map(table.document, rows)), dtype=pl.String)
     return pl.Series(batch[table.column])
 
 
-def _arrow_column(table: Table, schema: Any) -> str:
+def _choose_arrow_columns(table: Table, schema: Any) -> None:
     import pyarrow
 
     def content(kind: Any) -> str:
@@ -182,12 +238,12 @@ def _arrow_column(table: Table, schema: Any) -> str:
         plain = name.removeprefix("large_").removesuffix("_view")
         return {"string": "text", "binary": "bytes", "null": "nothing"}.get(plain, name)
 
-    columns = {it.name: content(it.type) for it in schema}
-    if columns[column := table.choose_column(columns)] not in ("text", "bytes", "nothing"):
-        raise table.error(f"has {columns[column]} in its column {column!r}, not text. {_FLAT}")
-    if schema.names.count(column) > 1:
-        raise table.error(f"has two columns called {column!r}. Rename one.")
-    return column
+    table.choose_columns(columns := {it.name: content(it.type) for it in schema})
+    for column in table.read_columns:
+        if not table.layout and columns[column] not in ("text", "bytes", "nothing"):
+            raise table.error(f"has {columns[column]} in its column {column!r}, not text. {_FLAT}")
+        if schema.names.count(column) > 1:
+            raise table.error(f"has two columns called {column!r}. Rename one.")
 
 
 def read_delimited(table: Table, usual: str) -> Iterator["pl.Series"]:
@@ -211,7 +267,7 @@ def read_delimited(table: Table, usual: str) -> Iterator["pl.Series"]:
         rows = pl.scan_csv(
             path, separator=separator, quote_char=quote, skip_lines=skipped, infer_schema=False, glob=False
         )
-        table.choose_column({cells.name: _cell_content(cells) for cells in rows.head(100).collect()})
+        table.choose_columns({cells.name: _cell_content(cells) for cells in rows.head(100).collect()})
         # Every column is parsed, since only then does Polars notice a row with too many cells.
         yield from (_documents(table, batch) for batch in rows.collect_batches(chunk_size=4096))
 
@@ -220,6 +276,8 @@ def _cell_content(cells: "pl.Series") -> str:
     """Every cell of a CSV file is text. This only tells which column has the documents, where none is named."""
     import polars as pl
 
+    if cells.str.contains(_CHAT_IN_A_CELL).any():
+        return "lists"
     is_value = cells.cast(pl.Float64, strict=False).is_not_null() | cells.str.to_lowercase().is_in(["true", "false"])
     return "numbers" if len(cells) and is_value.all() else "text"
 
@@ -234,8 +292,9 @@ def read_json(table: Table) -> Iterator["pl.Series"]:
     rows = _json_rows(table)
     sample = list(islice(rows, 1000))
     are_strings = isinstance(next((row for _, row in sample if row is not None), ""), str)
-    is_guessed, columns = table.column is None, {} if are_strings else _json_columns(table, sample)
-    table.column = None if are_strings else table.choose_column(columns)
+    is_guessed, columns = table.asked is None, {} if are_strings else _json_columns(table, sample)
+    if not are_strings:
+        table.choose_columns(columns)
     batch, size = list[str | None](), 0
     for place, row in chain(sample, rows):
         batch.append(document := _json_document(table, place, row))
@@ -244,6 +303,7 @@ def read_json(table: Table) -> Iterator["pl.Series"]:
             if (
                 document is None
                 and is_guessed
+                and not table.layout
                 and (new := [k for k in row if k not in columns and type(row[k]) is str])
             ):
                 raise table.error(
@@ -302,12 +362,17 @@ def _json_object(table: Table, place: str, row: Any) -> dict[str, Any]:
     return row or {}
 
 
+def _json_cell(table: Table, place: str, row: Any, column: str) -> Any:
+    cells = _json_object(table, place, row)
+    if (cell := cells.get(column)) is None:
+        return next((cells[name] for name in cells if name != column and _folded(name) == _folded(column)), None)
+    return cell
+
+
 def _json_document(table: Table, place: str, row: Any) -> str | None:
-    cell, column = row, table.column
-    if column is not None:
-        cells = _json_object(table, place, row)
-        if (cell := cells.get(column)) is None:
-            cell = next((cells[name] for name in cells if name != column and _folded(name) == _folded(column)), None)
+    if table.layout:
+        return table.document([_json_cell(table, place, row, name) for name in table.layout.columns], place)
+    cell = row if (column := table.column) is None else _json_cell(table, place, row, column)
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):  # pandas has NaN for a missing text.
         return None
     what = "half of a surrogate pair" if isinstance(cell, str) else reprlib.repr(cell)

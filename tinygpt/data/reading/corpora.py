@@ -1,10 +1,11 @@
 """Reading a corpus (a file, folder, glob, URL or name) into a private copy, which later edits cannot affect.
 
-Whatever its format, the copy is one file: clean text, raw bytes or a `.npy` array of token ids.
+Whatever its format, the copy is one file: clean text, raw bytes, a `.npy` array of token ids, examples or a task.
 """
 
 import glob
 import hashlib
+import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,9 +21,12 @@ from tinygpt.data.reading.builtin import NAMED
 from tinygpt.data.reading.cards import declared_splits
 from tinygpt.data.reading.files import DataFile, glob_root, list_files
 from tinygpt.data.reading.joining import Joiner, Reading
+from tinygpt.data.reading.rows import EXAMPLES_HEADER
+from tinygpt.data.reading.tasks import TASK, TASK_HEADER, TaskCode, locate_task, read_task, task_name
 from tinygpt.data.reading.text import NPY_MAGIC
 from tinygpt.data.reading.token_files import map_array, map_ids
 from tinygpt.data.reading.unpacking import COMPRESSIONS, write_chunks
+from tinygpt.settings.data import CorpusKind
 from tinygpt.system.errors import InputError
 from tinygpt.system.urls import redacted
 
@@ -50,6 +54,13 @@ class Corpus:
     """For a text to score models on, which of its folder's splits it is."""
     origins: frozenset[str] = frozenset()
     """The locations of the files that it was read from."""
+    task_code: TaskCode | None = None
+
+    @property
+    def kind(self) -> CorpusKind:
+        with self.path.open("rb") as file:
+            start = file.read(len(EXAMPLES_HEADER))
+        return "examples" if start == EXAMPLES_HEADER else "task" if start.startswith(TASK_HEADER) else "text"
 
     @property
     def holds_ids(self) -> bool:
@@ -64,6 +75,8 @@ class Corpus:
 def locate(source: str, folder: Path) -> str:
     """Make a corpus's path absolute, starting a relative one at `folder`. URLs and built-in names stay as such."""
     source = source.strip()
+    if source.lower().startswith(TASK) and not os.path.lexists(folder / source):
+        return locate_task(source[len(TASK) :], folder)
     if "://" in source or source.lower().startswith("builtin:"):
         return source if "://" in source else source.lower()
     if source.lower() in NAMED and not os.path.lexists(folder / source):
@@ -78,6 +91,8 @@ def default_name(source: str) -> str:
     """A corpus's default name: a file's stem, a folder's name, or the folder in which a glob starts."""
     if source in NAMED:
         return source.removeprefix("builtin:")
+    if source.startswith(TASK):
+        return task_name(source)
     path = PurePosixPath(redacted(source))
     if glob.has_magic(str(path)) and not os.path.lexists(source):
         path = glob_root(path)
@@ -115,6 +130,9 @@ def read_corpus(
 
     if source in NAMED:
         return described(replace(write_corpus([NAMED[source]()], scratch, name), is_clean=True), ["text"])
+    if source.startswith(TASK):
+        task, code = read_task(source, *map(json.loads, (reading.options, reading.validation_options)))
+        return replace(write_corpus([task.to_bytes()], scratch, name), summary="a task", task_code=code, is_clean=True)
     with _work_folder(scratch, label) as work:
         files = list_files(source, work)
         if isinstance(files, DataFile):
@@ -187,6 +205,6 @@ def described(corpus: Corpus, facts: Sequence[str]) -> Corpus:
         ids = corpus.array()
         ending = f"{len(ids):,} ids, begins {' '.join(map(str, ids[:8].tolist()))}"
     else:
-        text = corpus.array()[:1024].tobytes().decode(errors="replace").lstrip()
-        ending = f"{corpus.size:,} bytes, begins {text[:60]!r}"
+        text = corpus.array()[:1024].tobytes().removeprefix(EXAMPLES_HEADER).decode(errors="replace").lstrip()
+        ending = f"{corpus.size:,} bytes, begins {text[:60] if corpus.kind == 'examples' else repr(text[:60])}"
     return replace(corpus, summary=", ".join([*facts, ending]))

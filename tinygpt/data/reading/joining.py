@@ -16,10 +16,11 @@ from tinygpt.data.reading.columns import Table, table_chunks
 from tinygpt.data.reading.files import DataFile
 from tinygpt.data.reading.folders import is_held_out, is_hidden, some
 from tinygpt.data.reading.formats import FORMATS, FileFormat, Kind, format_of
+from tinygpt.data.reading.rows import EXAMPLES_HEADER
 from tinygpt.data.reading.text import clean_chunks, looks_like_jsonl, why_not_text, why_packed
 from tinygpt.data.reading.token_files import npy_chunks
 from tinygpt.data.reading.unpacking import Archive, check_size, file_chunks, local_file
-from tinygpt.settings.data import Format
+from tinygpt.settings.data import Columns, Format
 from tinygpt.system.errors import InputError, counted
 
 _log = logging.getLogger(__name__)
@@ -33,9 +34,14 @@ class Reading:
     """How a corpus's files are read. These are the settings of the same names."""
 
     format: Format | None = None
-    column: str | None = None
+    column: Columns | None = None
     config: str | None = None
     encoding: str | None = None
+    prompt: Columns | None = None
+    answer: str | None = None
+    options: str = "{}"
+    """With `validation_options`, a task's, as JSON."""
+    validation_options: str = "{}"
 
 
 class Joiner:
@@ -112,26 +118,37 @@ class Joiner:
     def _tables(self, files: Sequence[DataFile]) -> Iterator[bytes]:
         # Of Parquet only one column is read, so the files' size says little.
         check_size(sum(file.size for file in files if self._format(file) != FORMATS["parquet"]), self._label)
-        tables, separator = [], b""
+        tables, separator, reading = [], b"", self._reading
         for file in files:
             found = self._format(file)
             assert found.read_table
             with tempfile.TemporaryDirectory(dir=self._work) as work:
-                tables.append(table := Table(file, Path(work), self._reading.encoding, self._reading.column))
+                table = Table(file, Path(work), reading.encoding, reading.column, reading.prompt, reading.answer)
+                tables.append(table)
                 for chunk in table_chunks(table, found.read_table, found.label):
-                    yield from (separator, chunk)
+                    yield from (separator or EXAMPLES_HEADER * table.has_examples, chunk)
                     separator = b"\n"
-        if not (documents := sum(table.documents for table in tables)):
+        if not (filled := [it for it in tables if it.documents]):
+            if any(it.has_examples for it in tables):
+                raise InputError(f"corpus {self._label} has no row with both a prompt and an answer. Check the file.")
             raise InputError(f"corpus {self._label} holds no documents. Check the file, or set data.column.")
-        if columns := dict.fromkeys(repr(it.column) for it in tables if it.documents and it.column is not None):
+        if len({it.has_examples for it in filled}) > 1:
+            raise InputError(f"corpus {self._label} has both tables of chats and tables of text. Give one kind.")
+        if columns := dict.fromkeys(repr(name) for it in filled for name in it.read_columns):
             self.facts.append(f"column {' and '.join(columns)}")
-        self.facts.append(counted(documents, "document"))
+        documents = sum(it.documents for it in filled)
+        self.facts.append(counted(documents, "example" if filled[0].has_examples else "document"))
         if empty := sum(table.empty for table in tables):
             self.facts.append(f"{counted(empty, 'empty row')} skipped")
+        for table in (it for it in tables if it.incomplete):
+            _log.warning(
+                "corpus %s: skipped %s without a prompt or an answer: %s",
+                *(table.file.label, counted(table.empty, "row"), ", ".join(table.incomplete)),
+            )
         self._check_tables(tables, documents, empty)
 
     def _check_tables(self, tables: Sequence[Table], documents: int, empty: int) -> None:
-        if empty > _MOST_EMPTY * (documents + empty):
+        if empty > _MOST_EMPTY * (documents + empty) and not any(it.incomplete for it in tables):
             _log.warning(
                 "corpus %s: %s of its %s rows have nothing in the column that is read. Do they use another?",
                 *(self._label, f"{empty:,}", f"{documents + empty:,}"),

@@ -60,6 +60,8 @@ def mix(
 
     With `validates`, its validation text is the same mixture of theirs. One that has none holds out its end.
     """
+    if any(corpus.kind != "text" for corpus, _ in weighted):
+        raise InputError(f"mixture {name} has examples, which cannot be mixed by weight. Put the tables in one folder.")
     if len({it.holds_ids for corpus, _ in weighted for it in (corpus, corpus.validation or corpus)}) > 1:
         raise InputError(f"mixture {name} has both text and token ids. Give all of its corpora in one of those forms.")
     total, training, validation = sum(weight for _, weight in weighted), [], []

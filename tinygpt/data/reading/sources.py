@@ -10,7 +10,8 @@ from tinygpt.data.reading.corpora import Corpus, Split, locate, read_corpus
 from tinygpt.data.reading.folders import is_held_out, is_split_folder
 from tinygpt.data.reading.joining import Reading
 from tinygpt.data.reading.mixtures import mix
-from tinygpt.settings.data import READING_KEYS, SPLIT_KEYS, DataSettings, Format
+from tinygpt.data.reading.tasks import TASK
+from tinygpt.settings.data import READING_KEYS, SPLIT_KEYS, Columns, DataSettings, Format
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import fields, resolve
 from tinygpt.system.errors import InputError, Problems
@@ -28,9 +29,14 @@ class CorpusSource:
     location: str
     """From `locate`. Empty for a mixture."""
     name: str | None = None
-    column: str | None = None
+    column: Columns | None = None
+    prompt: Columns | None = None
+    answer: str | None = None
     config: str | None = None
     format: Format | None = None
+    options: str = "{}"
+    """With `validation_options`, a task's, as JSON."""
+    validation_options: str = "{}"
     sha256: str | None = None
     """The hash that its text must have."""
     validation: "CorpusSource | None" = None
@@ -69,6 +75,11 @@ class CorpusReader:
     def read(self, source: CorpusSource) -> Corpus:
         """The corpus with its validation text: the source's own, else `data.validation`, else its validation split."""
         asked = source.validation or self._validation
+        if asked and any(it.location.startswith(TASK) for it in (source, asked)):
+            raise InputError(
+                "a task has no validation text, and is none: it holds out examples of its own. To draw those with "
+                "other options, set data.validation_options."
+            )
         problems, used = Problems(), []
         parts, validation = [(part, weight) for part, weight in source.mix if weight] or [(source, 1)], None
         self.check_list([part for part, _ in parts])
@@ -95,7 +106,12 @@ class CorpusReader:
         for source, path in paths.items():
             name = "/".join(path.parts[-2:]) if len(folders) > 1 and is_split_folder(path.parent.name) else path.name
             is_meant = source.sha256 or (source.format or self._data.format) == "bytes"
-            if len(set(paths.values())) > 1 and is_held_out(name) and not is_meant:
+            if (
+                len(set(paths.values())) > 1
+                and not source.location.startswith(TASK)
+                and is_held_out(name)
+                and not is_meant
+            ):
                 raise InputError(
                     f"corpus {redacted(source.location)} is named as held out, and is listed with others to train on. "
                     "Leave it out, give it as the validation text, or rename it."
@@ -128,7 +144,13 @@ class CorpusReader:
             source.column or data.column,
             source.config or data.config,
             data.encoding,
+            source.prompt or (None if source.column else data.prompt),
+            source.answer or (None if source.column else data.answer),
+            source.options,
+            source.validation_options,
         )
+        if bool(reading.prompt) != bool(reading.answer):
+            raise InputError("a prompt needs an answer, and the reverse. Name a column for each.")
         if (key := (source.location, reading, split, held_out)) not in self._read:
             try:
                 self._read[key] = read_corpus(
@@ -138,6 +160,8 @@ class CorpusReader:
                 self._read[key] = error
         if isinstance(found := self._read[key], InputError):
             raise found
+        if reading.answer and found.kind == "text":
+            raise InputError(f"corpus {found.name} is no table, so it has no prompts and answers. Leave those unset.")
         return replace(found, name=source.name or found.name)
 
     def _files(
@@ -170,14 +194,16 @@ class CorpusReader:
         `has_tokenizer` is for a run that takes its tokenizer from a checkpoint.
         """
         validation = corpus.validation
-        values: dict[str, Any] = {"data.validation_sha256": validation and validation.sha256}
+        values: dict[str, Any] = {"data.validation_sha256": validation and validation.sha256, "data.kind": corpus.kind}
         if validation:
             values |= {key: fields()[key].default for key in SPLIT_KEYS}
             if source.validation or not self._validation:
                 values["data.validation"] = redacted((source.validation or source).location) or corpus.name
         if corpus.is_clean and (validation or corpus).is_clean:
             values["data.encoding"] = None
-        if corpus.holds_ids and not has_tokenizer:
+        if corpus.kind != "text":
+            values |= {key: fields()[key].default for key in ("data.split", "data.stripes")}
+        if (corpus.holds_ids or corpus.kind == "task") and not has_tokenizer:
             values["data.tokenizer"] = "ids"  # A tokenizer file still replaces it.
         return Layer(values, f"corpus {corpus.name}")
 

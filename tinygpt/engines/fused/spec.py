@@ -91,6 +91,7 @@ class FusedSpec(EngineSpec):
         elif uses_leanexe_kernel(settings) and is_leanexe_model(settings.model):
             in_float64 = {
                 "the bytes tokenizer": settings.data.tokenizer == "bytes",
+                "a text, not examples": not settings.data.has_examples,
                 "random batches": training.batches == "random",
                 "a single random stream": training.streams == "single",
                 "Adam or AdamW": settings.optimizer.kind != "muon",
@@ -161,7 +162,7 @@ class FusedSpec(EngineSpec):
         plan = Plan(settings, vocabulary)
         kept = settings.checkpoint.keep_newest + settings.checkpoint.keep_best
         saving = 3 * (3 + kept) * weights  # the state and the kept checkpoints: copied, packed, and checksummed
-        batch = 12 * settings.training.batch_size * (settings.context + 1)
+        batch = 24 * settings.training.batch_size * settings.context
         engines = 2 if settings.generation.enabled else 1  # the sample has its own, and fills less than half of it
         return _GPT_PROCESS_BYTES + plan.shared_bytes() + engines * plan.worker_bytes() + saving + batch
 

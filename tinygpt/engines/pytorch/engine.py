@@ -14,7 +14,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.data.windows import KEY_DRAWS, Starts, adjacent_windows, gather, overlapping_windows, shuffled_starts
+from tinygpt.data.windows import (
+    KEY_DRAWS,
+    Starts,
+    adjacent_starts,
+    every_start,
+    scored_count,
+    shuffled_starts,
+    windows_at,
+)
 from tinygpt.engines.interface import GRADIENT_NORM, Floats, Heartbeat, Ranges, Tokens, Updates
 from tinygpt.engines.pytorch.memory import keeps_attention_weights, scoring_rows
 from tinygpt.engines.pytorch.optimizers import Optimizer, clip_gradients
@@ -120,39 +128,39 @@ class TorchEngine:
 
     def _batch_objective(self, windows: Tensor) -> Objective:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._settings.precision == "bfloat16"):
-            return self.model.objective(self._inputs(windows), windows[:, 1:], self._own_loss)
+            return self.model.objective(self._inputs(windows), windows[:, 1], self._own_loss)
 
     def _inputs(self, windows: Tensor) -> Tensor:
         """A user's model gets a copy, which it may reshape with `view`, or change without changing the targets."""
-        return windows[:, :-1].clone(memory_format=torch.contiguous_format) if self._has_own_code else windows[:, :-1]
+        return windows[:, 0].clone(memory_format=torch.contiguous_format) if self._has_own_code else windows[:, 0]
 
     def _draw(self, tokens: Tokens, steps: int) -> Iterator[Tensor]:
-        """Each step's windows [B, T + 1]. Those of many steps go to the device at once."""
+        """Each step's windows [B, 2, T]. Those of many steps go to the device at once."""
         context, batch_size = self._settings.context, self._settings.training.batch_size
         at_once = max(1, _TOKENS_PER_TRANSFER // (batch_size * context))
         for first in range(0, steps, at_once):
-            starts = self._next_batches(len(tokens), min(at_once, steps - first))
-            windows = self._to_device(gather(tokens, np.concatenate(starts), context + 1))
+            starts = self._next_batches(tokens, min(at_once, steps - first))
+            windows = self._to_device(windows_at(tokens, np.concatenate(starts), context))
             yield from torch.split(windows, [len(batch) for batch in starts])
 
-    def _next_batches(self, tokens: int, steps: int) -> list[Starts]:
+    def _next_batches(self, tokens: Tokens, steps: int) -> list[Starts]:
         context, training = self._settings.context, self._settings.training
         if training.batches != "shuffled":
             return [self._next_starts(tokens) for _ in range(steps)]
         key = torch.randint(KEY_DRAWS[0], KEY_DRAWS[1:], generator=self._batches.clone_state()).numpy()
-        starts = shuffled_starts(tokens, context, key, self._next_window, steps * training.batch_size)
+        starts = shuffled_starts(adjacent_starts(tokens, context), key, self._next_window, steps * training.batch_size)
         self._next_window += len(starts)
         return np.split(starts, steps)
 
-    def _next_starts(self, tokens: int) -> Starts:
+    def _next_starts(self, tokens: Tokens) -> Starts:
         context, training = self._settings.context, self._settings.training
         if training.batches == "random":
-            count = overlapping_windows(tokens, context)
+            count = len(every_start(tokens, context))
             return torch.randint(count, (training.batch_size,), generator=self._batches).numpy()
-        count = adjacent_windows(tokens, context)
-        first = self._next_window % count
-        self._next_window = min(count, first + training.batch_size)
-        return np.arange(first, self._next_window) * context
+        starts = adjacent_starts(tokens, context)
+        first = self._next_window % len(starts)
+        self._next_window = min(len(starts), first + training.batch_size)
+        return np.array(starts[first : self._next_window])
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -198,7 +206,7 @@ class TorchEngine:
 
     def loss(self, tokens: Tokens, starts: Starts) -> float:
         sums = [losses.sum() for losses in self._losses(tokens, starts)]
-        return float(np.sum(sums)) / (len(starts) * self._settings.context)
+        return float(np.sum(sums)) / scored_count(tokens, starts, self._settings.context)
 
     def metrics(self, tokens: Tokens, starts: Starts) -> dict[str, float]:
         if not self._may_have_metrics:
@@ -208,7 +216,8 @@ class TorchEngine:
         for batch in starts.reshape(-1, self._settings.training.batch_size):
             self._heartbeat()
             with self._on_device(), torch.no_grad():
-                found.append(self.model.output(self._to_device(gather(tokens, batch, self._settings.context))).metrics)
+                windows = self._to_device(windows_at(tokens, batch, self._settings.context))
+                found.append(self.model.output(self._inputs(windows)).metrics)
         return {name: float(it[[name in each for each in found]].mean()) for name, it in _by_name(found).items()}
 
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
@@ -219,11 +228,11 @@ class TorchEngine:
         self._stop_training()
         for first in range(0, len(starts), self._rows):
             self._heartbeat()
-            windows = self._to_device(gather(tokens, starts[first : first + self._rows], self._settings.context + 1))
+            windows = self._to_device(windows_at(tokens, starts[first : first + self._rows], self._settings.context))
             with self._on_device(), torch.no_grad():
                 logits, _, metrics = self.model.output(self._inputs(windows))
                 self._may_have_metrics = bool(metrics) or (first > 0 and self._may_have_metrics)
-                losses = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
+                losses = F.cross_entropy(logits.flatten(0, 1), windows[:, 1].flatten(), reduction="none")
             yield losses.view(len(windows), -1).cpu().double().numpy()
 
     @torch.no_grad()

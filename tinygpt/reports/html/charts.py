@@ -19,6 +19,7 @@ from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import token_unit
 from tinygpt.analysis.verdicts.comparison import Comparison, compare
 from tinygpt.analysis.verdicts.tuning import Winner, is_numeric, scored_trials
+from tinygpt.outcomes import ACCURACIES
 from tinygpt.reports.html.renderer import Chart
 from tinygpt.reports.text.formatting import visible
 from tinygpt.reports.text.parts import GREY, PALETTE, Part, Row, parts_of
@@ -99,36 +100,45 @@ def _is_wide(values: Sequence[float], factor: float) -> bool:
     return min(values) > 0 and max(values) >= factor * min(values)
 
 
-def axis_charts(part: Part) -> list[Chart]:
-    """For each numeric axis, the groups' means against it. A line joins the groups that differ in nothing else."""
-    panels = []
-    for key, name in part.comparison.short_names.items():
-        rows = [row for row in part.charted if is_numeric([row["runs"].values.get(key)])]
-        values = sorted({row["runs"].values[key] for row in rows})
-        if len(values) < 2:
-            continue
-        rests = [repr([row["runs"].suffix, *(it for it in row["runs"].values.items() if it[0] != key)]) for row in rows]
-        numbers = {rest: place for place, rest in enumerate(dict.fromkeys(rests))}
-        data = [
-            {"x": row["runs"].values[key], "mean": row["mean"], "colour": part.colour(row), "line": numbers[rest]}
-            for row, rest in zip(rows, rests, strict=True)
-        ][::-1]  # The best are drawn last, over the others.
-        scale = alt.Scale(type="log" if _is_wide(values, 8) else "linear", zero=False, padding=14, nice=False)
-        ticks = alt.Axis(
-            format=".3~s" if values[-1] >= 1e4 else ".4~g",
-            labelExpr=LARGE_AS_POWERS,
-            values=alt.Undefined if values[10:] else values,
-        )
-        base = empty_chart().encode(
-            x=alt.X("x:Q", title=_lines(name), scale=scale, axis=ticks),
-            y=alt.Y("mean:Q", title=_lines(part.comparison.metric, 38), scale=fitted_scale()),
-        )
-        others = base.transform_filter("datum.line > 0").mark_line(color="#ccd2d9", strokeWidth=1)
-        best = base.transform_filter("datum.line == 0").mark_line(color=INK, strokeWidth=1.5)
-        size = alt.condition(f"datum.colour == '{GREY}'", alt.value(24), alt.value(80))
-        dots = base.mark_circle(opacity=1).encode(color=_colour(), size=size)
-        panels.append(panel(alt.layer(others.encode(detail="line:N"), best, dots), data))
-    return panels
+def _chance_layer() -> alt.Chart:
+    """A dashed line through the data's `chance`."""
+    return empty_chart().encode(y="mean(chance):Q").mark_line(color=_FAINT, strokeDash=[4, 3], strokeWidth=1)
+
+
+def axis_chart(comparison: Comparison, key: str, rows: Sequence[Row], colours: Sequence[str]) -> list[Chart]:
+    """The groups' means against an axis, if that is numeric. A line joins the groups that differ in nothing else."""
+    lines: dict[str, int] = {}
+    data = [
+        {"x": x, "mean": row["mean"], "chance": row["chance"], "colour": colour}
+        | {"line": lines.setdefault(line_label(row, comparison, key), len(lines))}
+        for row, colour in zip(rows, colours, strict=True)
+        if is_numeric([x := row["runs"].values.get(key)])
+    ][::-1]  # The best are drawn last, over the others.
+    if len(values := sorted({it["x"] for it in data})) < 2:
+        return []
+    scale = alt.Scale(type="log" if _is_wide(values, 8) else "linear", zero=False, padding=14, nice=False)
+    ticks = alt.Axis(
+        format=".3~s" if values[-1] >= 1e4 else ".4~g",
+        labelExpr=LARGE_AS_POWERS,
+        values=alt.Undefined if values[10:] else values,
+    )
+    base = empty_chart().encode(
+        x=alt.X("x:Q", title=_lines(comparison.short_names[key]), scale=scale, axis=ticks),
+        y=alt.Y("mean:Q", title=_lines(comparison.metric, 38), scale=fitted_scale()),
+    )
+    others = base.transform_filter("datum.line > 0").mark_line(color="#ccd2d9", strokeWidth=1)
+    best = base.transform_filter("datum.line == 0").mark_line(color=INK, strokeWidth=1.5)
+    size = alt.condition(f"datum.colour == '{GREY}'", alt.value(24), alt.value(80))
+    dots = base.mark_circle(opacity=1).encode(color=_colour(), size=size)
+    chance = [_chance_layer().encode(x="x:Q")] * any(it["chance"] is not None for it in data)
+    return [panel(alt.layer(others.encode(detail="line:N"), best, dots, *chance), data)]
+
+
+def line_label(row: Row, comparison: Comparison, axis: str) -> str:
+    """What a group has on all axes but one."""
+    values, names = row["runs"].values, comparison.short_names
+    words = (f"{names[key]}={as_text(it)}" for key, it in values.items() if key != axis and it is not None)
+    return ", ".join(filter(None, [*words, row["runs"].suffix]))
 
 
 def _leading_runs(part: Part) -> pl.DataFrame:
@@ -230,14 +240,19 @@ def metric_charts(selection: Selection, part: Part, most: int) -> tuple[list[Cha
     """A panel over training for each of the first logged metrics, the compared one first, and how many there are."""
     points = selection.metrics.join(_leading_runs(part).lazy(), on="run_id").collect()
     names = sorted(points["name"].unique(), key=lambda it: (it != part.comparison.metric, it not in BUILT_IN, it))
-    panels = []
+    extras, panels = selection.runs.join(points, on="run_id", how="semi")["extra"], []
     for name in names[:most]:
-        split, curves = _bands(points.lazy().filter(pl.col("name") == name))
-        if not curves.is_empty():
-            is_wide = _is_wide([*curves["low"], *curves["high"]], 100) and not is_accuracy(name)
-            layers = _curve_layers(curves, "step", f"{split} value", _colour(), log=False, log_y=is_wide)
-            data = curves.select("colour", "step", "mean", "low", "high").to_dicts()
-            panels.append(panel(layers.properties(title=_lines(name)[:3]), data))
+        chance = extras.str.json_path_match(f"$.chance.{name}").cast(pl.Float64).mean() if name in ACCURACIES else None
+        its = points.lazy().filter(name=name)
+        # Training accuracy may rise long before validation accuracy does, so each has a panel.
+        for each in [its] if chance is None else [its.filter(split=it) for it in ("validation", "training")]:
+            split, curves = _bands(each)
+            if not curves.is_empty():
+                is_wide = _is_wide([*curves["low"], *curves["high"]], 100) and not is_accuracy(name)
+                layers = _curve_layers(curves, "step", f"{split} value", _colour(), log=False, log_y=is_wide)
+                layers = layers if chance is None else layers + _chance_layer().encode(x="step:Q")
+                data = curves.select("colour", "step", "mean", "low", "high", chance=pl.lit(chance)).to_dicts()
+                panels.append(panel(layers.properties(title=_lines(name)[:3]), data))
     return panels, len(names)
 
 

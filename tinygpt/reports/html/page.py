@@ -26,7 +26,7 @@ from tinygpt.reports.text.comparison import results_table, tuning_tables, verdic
 from tinygpt.reports.text.envelope import findings, range_tables
 from tinygpt.reports.text.formatting import visible
 from tinygpt.reports.text.ideas import record_table
-from tinygpt.reports.text.parts import PALETTE, Part, is_baseline, parts_of
+from tinygpt.reports.text.parts import GREY, PALETTE, Part, is_baseline, parts_of
 from tinygpt.reports.text.terminal import Table
 from tinygpt.reports.text.verdict_sentences import overview, verdict_sentences, who_leads
 from tinygpt.store.records import Search
@@ -178,7 +178,7 @@ def _verdicts(part: Part, *, draw: bool) -> dict[str, Any]:
 def _figures(selection: Selection, parts: Sequence[Part]) -> dict[str, list[dict[str, Any]]]:
     few, many = len(PALETTE), _MOST["rows"]
     figures = {
-        "axes": [_figure(part, charts.axis_charts(part), len(part.rows)) for part in parts],
+        "axes": _axes_figures(parts),
         "curves": [_figure(part, charts.curve_charts(selection, part), few) for part in parts],
         "metrics": [_metrics_figure(selection, part, _MOST["metrics"] // len(parts)) for part in parts],
         "seeds": [_figure(part, row_charts.seeds_chart(part, part.leading(many)), many) for part in parts],
@@ -187,11 +187,38 @@ def _figures(selection: Selection, parts: Sequence[Part]) -> dict[str, list[dict
     return {name: [figure for figure in each if figure["chart"]] for name, each in figures.items()}
 
 
+def _axes_figures(parts: Sequence[Part]) -> list[dict[str, Any]]:
+    """Accuracies on different examples of a task are not ranked together, but they share a scale, and so a chart."""
+    figures, by_corpus = [], dict[object, list[Part]]()
+    for part in parts:
+        by_corpus.setdefault(id(part) if part.chance is None else part.rows[0]["corpus"], []).append(part)
+    for first, *others in by_corpus.values():
+        comparison, rows = first.comparison, [row for part in (first, *others) for row in part.charted]
+        remark = " The dashed line is chance." * (first.chance is not None)
+        if not others:
+            panels = [
+                it
+                for key in comparison.short_names
+                for it in charts.axis_chart(comparison, key, rows, list(map(first.colour, rows)))
+            ]
+            figure = _figure(first, panels, len(first.rows))
+            figures.append(figure | {"cut": figure["cut"] + remark})
+            continue
+        for key in comparison.short_names:
+            labels = [charts.line_label(row, comparison, key) for row in rows]
+            colours = dict(zip(dict.fromkeys(labels), PALETTE, strict=False))
+            panels = charts.axis_chart(comparison, key, rows, [colours.get(it, GREY) for it in labels])
+            legend = [it for it in colours.items() if it[0]]
+            figures.append({"text": rows[0]["corpus"], "chart": panels, "cut": remark, "legend": legend})
+    return figures
+
+
 def _metrics_figure(selection: Selection, part: Part, most: int) -> dict[str, Any]:
     panels, names = charts.metric_charts(selection, part, most)
     figure = _figure(part, panels, len(PALETTE))
     more = f" Showing {most} of {names:,} metrics. The table metrics has them all." * (names > most)
-    return figure | {"cut": figure["cut"] + more}
+    chance = " The dashed line is chance." * (part.rows[0]["runs"].newest.values.get("data.kind", "text") != "text")
+    return figure | {"cut": figure["cut"] + more + chance}
 
 
 def _extras(selection: Selection, run_ids: Sequence[str]) -> dict[str, dict[str, Any]]:

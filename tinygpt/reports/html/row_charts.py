@@ -90,13 +90,15 @@ def seeds_chart(part: Part, rows: Sequence[Row]) -> RowChart:
         scores = [run.value(metric) for run in row["runs"].scored(metric)]
         shares = np.linspace(0, 1, MOST_DOTS)
         values.append(np.quantile(scores, shares, method="nearest").tolist() if scores[MOST_DOTS:] else scores)
-    at = _positions(every := [value for each in values for value in each])
+    marked = {} if part.chance is None else {"chance": part.chance}
+    at = _positions(every := [*(value for each in values for value in each), *marked.values()])
     lines = []
     for row, each in zip(rows, values, strict=True):
         # The golden ratio spreads any number of dots evenly over the row's height.
         dots = [(at(value), round(22 + 56 * ((place * 0.618 + 0.5) % 1))) for place, value in enumerate(each)]
         lines.append(Line(row["group"], part.colour(row), dots=dots, bar=at(row["mean"])))
-    return RowChart(visible(metric), {f"{value:g}": at(value) for value in _round_values(every)}, lines)
+    ticks = {f"{value:g}": at(value) for value in _round_values(every)}
+    return RowChart(visible(metric), ticks, lines, rules={name: at(value) for name, value in marked.items()})
 
 
 def ranges_chart(found: Envelope, most: int) -> RowChart | None:

@@ -11,6 +11,7 @@ import polars as pl
 
 from tinygpt.analysis.grouping.conditions import as_text, shown
 from tinygpt.analysis.grouping.groups import Group
+from tinygpt.analysis.grouping.metrics import SOLVED
 from tinygpt.analysis.verdicts.caveats import MOST_NAMED
 from tinygpt.analysis.verdicts.comparison import Comparison
 from tinygpt.analysis.verdicts.costs import cost_phrase, is_uneven, ratio_text
@@ -90,10 +91,11 @@ def _cells(row: Row) -> dict[str, str]:
         "paired": {True: "yes", False: "no", None: "-"}[row["paired"]],
         "standing": row["standing"],
         "completed": f"{row['completed']}/{row['planned']}",
+        "solved": "-" if row["solved"] is None else f"{row['solved']}/{row['completed'] + row['diverged']}",
         "diverged": str(row["diverged"]),
         "mean": number_text(row["mean"]),
         "std": number_text(row["std"]),
-        "±95%": number_text(None if row["mean_high"] is None else row["mean_high"] - row["mean"]),
+        "±95%": number_text(row["mean_high"] and max(row["mean_high"] - row["mean"], row["mean"] - row["mean_low"])),
         "best run": row["best_run_id"] or "-",
         "difference": signed["difference"],
         "interval": "-" if row["difference_low"] is None else "{difference_low} to {difference_high}".format(**signed),
@@ -114,9 +116,20 @@ def _table(part: Part, caption: str, rows: Sequence[Row], headings: Sequence[str
 def results_table(part: Part) -> Table:
     standing = ["standing"] * (len(part.rows) > 1)
     diverged = ["diverged"] * any(row["diverged"] for row in part.rows)
-    headings = [*standing, "mean", "std", "±95%", "completed", *diverged, "best run"]
+    headings = [
+        *standing,
+        "mean",
+        "std",
+        "±95%",
+        *["solved"] * (part.chance is not None),
+        "completed",
+        *diverged,
+        "best run",
+    ]
     caption = f"{part.comparison.metric} on {part.text} ({'higher' if part.comparison.maximize else 'lower'} is better)"
     table = _table(part, caption, part.rows, headings, ["best run", "±95%", "diverged"])
+    if part.chance is not None:
+        return table._replace(remark=f"Chance is {number_text(part.chance)}. Solved: at least {SOLVED}.")
     return table._replace(remark=part.comparison.byte_pairs.get(part.text, ""))
 
 

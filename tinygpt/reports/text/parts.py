@@ -36,16 +36,23 @@ class Part:
     def colour(self, row: Row) -> str:
         return self.colours.get(row["group"], GREY)
 
+    @property
+    def chance(self) -> float | None:
+        return max((row["chance"] for row in self.rows if row["chance"] is not None), default=None)
+
     @cached_property
     def charted(self) -> list[Row]:
         """The groups that would not flatten the others in a chart.
 
-        One would if it blew up, or if a run ended at over twice both its first loss and any of the leader's last.
+        One would if it blew up, or if a run ended at over twice both its first loss and any of the leader's last. An
+        accuracy flattens nothing.
         """
 
         def is_off_scale(group: Group) -> bool:
             ends = [(run.metrics["growth"] or 0, run.metrics["validation_loss"] or 0) for run in group.completed]
-            return any(growth > _OFF_SCALE and loss > _OFF_SCALE * usual for growth, loss in ends)
+            return group.chance is None and any(
+                growth > _OFF_SCALE and loss > _OFF_SCALE * usual for growth, loss in ends
+            )
 
         usual = max((run.metrics["validation_loss"] or 0 for run in self.rows[0]["runs"].completed), default=0)
         return [row for row in self.rows if row["rank"] and not row["blown_up"] and not is_off_scale(row["runs"])]

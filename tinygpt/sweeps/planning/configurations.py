@@ -12,6 +12,7 @@ from tinygpt.data.tokenizing.tokenizers import Tokenizer
 from tinygpt.engines.registry import numerics_version
 from tinygpt.execution.cluster import Machines
 from tinygpt.execution.placement import MemoryNeed, memory_need
+from tinygpt.outcomes import ACCURACIES
 from tinygpt.own_code.inputs import hash_inputs
 from tinygpt.own_code.sizes import sizes_of
 from tinygpt.settings.run import Settings
@@ -70,10 +71,10 @@ class Configurer:
         return dataset
 
     def logged_metrics(self, point: Point) -> set[str]:
-        """The names of the metrics that a point's model returns, with any of the settings that were checked."""
+        """The names of the metrics that a point's runs log, with any of the settings that were checked."""
         own = [it for it in point.examples or [point.settings] if it.model.is_own]
         sizes = (sizes_of(it.model.factory, self._dataset(point, it).tokenizer.vocabulary, it.context) for it in own)
-        return {name for it in sizes for name in it.metrics}
+        return {name for it in sizes for name in it.metrics}.union(ACCURACIES * point.settings.data.has_examples)
 
     def identified(self, point: Point, settings: Settings) -> Settings:
         """The settings with the data that a user's code reads made part of that code's hash."""

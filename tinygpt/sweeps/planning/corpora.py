@@ -137,7 +137,7 @@ def _texts(corpus: Corpus) -> tuple[str, str | None]:
 def _reading_values(layers: Sequence[Layer]) -> dict[str, object]:
     """The settings that decide what is read, as a run that does not vary them has them."""
     data = data_settings(layers)
-    return {key: getattr(data, key) for key in ("format", "column", "config", "validation")}
+    return {key: getattr(data, key) for key in ("format", "column", "prompt", "answer", "config", "validation")}
 
 
 def _names(sources: Sequence[CorpusSource]) -> list[str]:

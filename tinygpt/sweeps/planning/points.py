@@ -9,7 +9,7 @@ from tinygpt.analysis.grouping.conditions import shown
 from tinygpt.settings.identity import digest, identifying_settings
 from tinygpt.settings.layers import flatten
 from tinygpt.settings.own_code import TABLES
-from tinygpt.settings.resolve import is_setting, value_of
+from tinygpt.settings.resolve import is_of_task, is_setting, value_of
 from tinygpt.settings.run import Settings
 from tinygpt.store.records import Configuration, Search, Space
 from tinygpt.sweeps.spec.starting_weights import Start
@@ -66,6 +66,7 @@ _RULES: Sequence[tuple[Sequence[str], Callable[[Settings], bool], str]] = (
     (["model.init_scale"], lambda it: it.model.init == "lecun", "model.init"),
     (["model.neuron_block"], lambda it: not it.model.active_neuron_blocks, "model.active_neuron_blocks"),
     (["data.vocabulary", "data.fit_bytes"], lambda it: it.data.tokenizer not in ("bpe", "wordpiece"), "data.tokenizer"),
+    (["data.split", "data.stripes"], lambda it: it.data.has_examples, "data.kind"),
     (["data.stripes"], lambda it: it.data.split != "interleaved", "data.split"),
 )
 
@@ -75,6 +76,8 @@ def why_ignored(settings: Settings, key: str) -> str | None:
     table, _, name = key.partition(".")
     if table in TABLES and getattr(settings, table).ignores(name):
         return f"{table}.kind"
+    if is_of_task(key) and settings.data.kind != "task":
+        return "data.kind"
     if key.startswith("optimizer.groups.") and key.endswith(".muon") and settings.optimizer.kind != "muon":
         return "optimizer.kind"
     return next((cause for keys, applies, cause in _RULES if key in keys and applies(settings)), None)

@@ -9,7 +9,8 @@ from typing import Any
 
 from tinygpt.data.datasets import open_dataset
 from tinygpt.data.reading.corpora import Corpus, default_name
-from tinygpt.own_code.snapshots import Reference
+from tinygpt.data.reading.tasks import Task
+from tinygpt.own_code.snapshots import Reference, Snapshot
 from tinygpt.settings.layers import flatten
 from tinygpt.settings.own_code import PIECES
 from tinygpt.settings.run import Settings
@@ -17,6 +18,7 @@ from tinygpt.store.inputs import fetch_code, fetch_input, fetch_tokens
 from tinygpt.store.records import Configuration, ParentFile, sha256
 from tinygpt.store.store import Store
 from tinygpt.system.errors import InputError
+from tinygpt.system.paths import scratch_folder
 from tinygpt.system.store_paths import slug
 
 Content = Callable[[Path], bytes | Path]
@@ -42,6 +44,8 @@ class BundledFiles:
     def corpus(self, configuration: Configuration) -> dict[str, Any]:
         """Its entry in `corpora`. The store has texts as they were trained on, so they are read as plain bytes."""
         data = configuration.settings["data"]
+        if data.get("kind") == "task":
+            return {"name": configuration.corpus, **self._task(configuration), "sha256": configuration.corpus_sha256}
         ending = "npy" if data["tokenizer"] == "ids" else "txt"
         path = self._text("corpora", configuration.corpus, ending, configuration.corpus_sha256)
         entry: dict[str, Any] = {"name": configuration.corpus, "path": path, "sha256": configuration.corpus_sha256}
@@ -49,6 +53,12 @@ class BundledFiles:
             name = default_name(data.get("validation") or "validation")
             entry["validation"] = {"path": self._text("validation", name, ending, held_out), "sha256": held_out}
         return entry
+
+    def _task(self, configuration: Configuration) -> dict[str, Any]:
+        with scratch_folder() as scratch:
+            task = Task.from_file(self._stored("corpora", configuration.corpus_sha256, scratch))
+        entry = {"task": self._code(task.name, task.code) if task.code else task.name, "options": task.options}
+        return entry | ({"validation": {"options": task.validation_options}} if task.validation_options else {})
 
     def _text(self, folder: str, name: str, ending: str, digest: str) -> str:
         path = f"{folder}/{slug(name)}.{ending}"
@@ -77,13 +87,17 @@ class BundledFiles:
 
     def _kind(self, kind: str, code: str) -> str:
         if (kind, code) not in self._kinds:
-            moved, sources = (snapshot := fetch_code(self._store, code)).as_folder(kind)
-            self.inputs |= snapshot.inputs
-            folder = f"code/{code[:8]}/" if Reference.parse(moved).is_file else ""  # A module is found beside the file.
-            for path, text in sources.items():
-                self.add(folder + path, text)
-            self._kinds[kind, code] = folder + moved
+            self._kinds[kind, code] = self._code(kind, fetch_code(self._store, code))
         return self._kinds[kind, code]
+
+    def _code(self, kind: str, snapshot: Snapshot) -> str:
+        moved, sources = snapshot.as_folder(kind)
+        self.inputs |= snapshot.inputs
+        # A module is found beside the sweep file.
+        folder = f"code/{snapshot.sha256[:8]}/" if Reference.parse(moved).is_file else ""
+        for path, text in sources.items():
+            self.add(folder + path, text)
+        return folder + moved
 
     def _tokenizer(self, configuration: Configuration, scratch: Path) -> bytes:
         """The store has a tokenizer file only as text, inside the corpus that it tokenized."""

@@ -32,7 +32,7 @@ from tinygpt.system.store_paths import slug
 Values = dict[str, Any]
 
 # What a corpus's entry says, or what is filled in from files.
-_IMPLIED = {"seed", *CODE_KEYS, *READING_KEYS, "data.validation_sha256", "data.tokenizer_sha256"}
+_IMPLIED = {"seed", *CODE_KEYS, *READING_KEYS, "data.kind", "data.validation_sha256", "data.tokenizer_sha256"}
 _AUTOMATIC = ("engine", "device", "precision")
 _NOT_INHERITED = {"training.max_steps": None, "data.encoding": None, "data.tokenizer_file": None, "engine": "auto"}
 _FROM_A_CHECKPOINT = ("model.", "context", "data.vocabulary")

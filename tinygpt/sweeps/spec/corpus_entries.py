@@ -1,5 +1,6 @@
-"""Reading the entries of a sweep file's `corpora`: a path, a table that says how to read it, or a mixture."""
+"""Reading the entries of a sweep file's `corpora`: a path, a table that says how to read it, a mixture or a task."""
 
+import json
 import math
 import os
 import reprlib
@@ -12,19 +13,23 @@ from typing import Any, get_args
 
 from tinygpt.data.reading.corpora import default_name, locate
 from tinygpt.data.reading.sources import CorpusSource
-from tinygpt.settings.data import Format
+from tinygpt.data.reading.tasks import TASK, locate_task
+from tinygpt.settings.data import Columns, Format
 from tinygpt.system.errors import InputError, did_you_mean
 
 _LONGEST_NAME = 200
-_FILE_KEYS = ("path", "column", "config", "format", "sha256")
+_READING_KEYS = ("column", "prompt", "answer", "config", "format")
+_FILE_KEYS = ("path", *_READING_KEYS, "sha256")
 _MIXTURE = 'mix = [{ path = "a.txt", weight = 0.7 }, { path = "b.txt", weight = 0.3 }]'
 
 
 def read_entry(entry: Any, folder: Path) -> list[CorpusSource]:
     """The corpora that one entry stands for: several if it is a mixture with lists of weights."""
-    table = _table(entry, "a corpus", [*_FILE_KEYS, "name", "validation", "mix"])
+    if isinstance(entry, Mapping) and "task" in entry:
+        return [_task(_table(entry, "a task", ["task", "options", "validation", "name", "sha256"]), folder)]
+    table = _table(entry, "a corpus", [*_FILE_KEYS, "name", "validation", "mix", "task"])
     name = checked_name(table["name"]) if "name" in table else None
-    shared = {key: table[key] for key in ("column", "config", "format") if key in table}
+    shared = {key: table[key] for key in _READING_KEYS if key in table}
     validation = None
     if "validation" in table:
         inherited = {key: value for key, value in shared.items() if key != "format"}
@@ -61,6 +66,8 @@ def located_entry(entry: Any, folder: Path) -> Any:
     """A valid entry with its paths made absolute, so that it means the same in any folder."""
     if isinstance(entry, list | tuple):
         return [located_entry(it, folder) for it in entry]
+    if isinstance(entry, Mapping) and "task" in entry:
+        return {**entry, "task": locate_task(str(entry["task"]).removeprefix(TASK), folder).removeprefix(TASK)}
     if isinstance(entry, Mapping):
         return {k: located_entry(v, folder) if k in ("path", "validation", "mix") else v for k, v in entry.items()}
     return locate(os.fspath(entry), folder)
@@ -82,11 +89,37 @@ def _file(table: Mapping[str, Any], folder: Path) -> CorpusSource:
         raise InputError(f"format is {reprlib.repr(table['format'])}, but should be one of {', '.join(formats)}")
     return CorpusSource(
         locate(os.fspath(table["path"]), folder),
-        column=str(table["column"]) if "column" in table else None,
+        column=_columns(table, "column"),
+        prompt=_columns(table, "prompt"),
+        answer=str(table["answer"]) if "answer" in table else None,
         config=str(table["config"]) if "config" in table else None,
         format=next((it for it in formats if it == asked), None),
-        sha256=str(table["sha256"]).strip().lower() if "sha256" in table else None,
+        sha256=_sha256(table),
     )
+
+
+def _columns(table: Mapping[str, Any], key: str) -> Columns | None:
+    if isinstance(names := table.get(key), list | tuple):
+        return tuple(map(str, names))
+    return None if names is None else str(names)
+
+
+def _sha256(table: Mapping[str, Any]) -> str | None:
+    return str(table["sha256"]).strip().lower() if "sha256" in table else None
+
+
+def _task(table: Mapping[str, Any], folder: Path) -> CorpusSource:
+    """By default it is named after its options too, so that a sweep can list one task several times."""
+    location = locate_task(str(table["task"]).removeprefix(TASK), folder)
+    held_out = _table(table.get("validation", {}), "a task's validation", ["options"])
+    options = [it.get("options", {}) for it in (table, held_out)]
+    try:
+        texts = [json.dumps({**it}, sort_keys=True, allow_nan=False) for it in options]
+    except (TypeError, ValueError):
+        raise InputError("a task's options are a table of plain values, as in options = { pairs = 4 }") from None
+    name = "-".join([default_name(location), *(f"{key}-{value}" for key, value in options[0].items())])
+    name = checked_name(table.get("name", name[:_LONGEST_NAME]))
+    return CorpusSource(location, name, options=texts[0], validation_options=texts[1], sha256=_sha256(table))
 
 
 def _weight_sets(weights: Sequence[Any]) -> list[list[float]]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 
+from tinygpt.analysis.grouping.metrics import may_jump
 from tinygpt.analysis.verdicts.comparison import default_margin
 from tinygpt.analysis.verdicts.intervals import FEWEST_SEEDS
 from tinygpt.analysis.verdicts.series import Pair, confirm, screen, screening_seeds, seeds_of_test
@@ -81,6 +83,9 @@ class Challenge:
         self.ended = finding, results
         return None
 
+    def may_jump(self, idea: Sequence[Configuration], pairs: Sequence[Pair]) -> bool:
+        return any(may_jump(self.metric, it.values.get("data.kind"), chain(*pairs)) for it in idea)
+
     def _judge(
         self,
         idea: Sequence[Configuration],
@@ -110,9 +115,9 @@ class Challenge:
         early = shared[:FEWEST_SEEDS]
         first_scores = [paired(idea, champion, results, metric, early) for metric in ("validation_loss", self.metric)]
         test = self.claim(digest([early[0], first_scores]))
-        own, used = seeds_of_test(test.number), 0
+        own, used, jumps = seeds_of_test(test.number), 0, self.may_jump(idea, screened[:count])
         for rival, which in ((champion, ""), (untuned or champion, " against the champion at its own settings")):
-            outcome, seeds, reason = confirm(pairs(own, rival), test.level, margin, self.max_seeds)
+            outcome, seeds, reason = confirm(pairs(own, rival), test.level, margin, self.max_seeds, may_jump=jumps)
             used = max(used, seeds)
             if outcome == "open":
                 return [*champion, *idea, *rival], own[:seeds]

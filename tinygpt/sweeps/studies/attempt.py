@@ -205,7 +205,8 @@ class IdeaSweep(Sweep):
         if finding.decision == "identical":
             figures = dict.fromkeys(["difference", "difference_low", "difference_high"], 0.0)
         elif both := means.get(challenge.metric):
-            difference = difference_of(paired(idea, rivals, results, challenge.metric, finding.seeds))
+            pairs = paired(idea, rivals, results, challenge.metric, finding.seeds)
+            difference = difference_of(pairs, may_jump=challenge.may_jump(idea, pairs))
             figures = {"difference": both[0] - both[1]}
             figures |= interval_columns("difference", *difference.interval) if difference else {}
         if (

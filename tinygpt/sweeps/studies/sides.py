@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tinygpt.analysis.grouping.texts import TOKENIZER_KEYS, differences
+from tinygpt.data.examples import trained_share
 from tinygpt.data.splits import held_out_by
 from tinygpt.data.warnings import roughly, shared_share
 from tinygpt.models.registry import flops_per_token
@@ -74,7 +75,8 @@ def example(configurer: Configurer, point: Point) -> Configuration:
 
 def scored_text(configuration: Configuration) -> str:
     data = DataSettings.model_validate(configuration.settings["data"])
-    return data.validation_sha256 or f"{configuration.corpus_sha256} {held_out_by(data)}"
+    text = data.validation_sha256 or f"{configuration.corpus_sha256} {held_out_by(data)}"
+    return f"{text} {configuration.scored_on.part}" if data.has_examples else text
 
 
 def check_fair(
@@ -113,7 +115,11 @@ def check_unseen(idea: Point, champion: Point, configurer: Configurer) -> None:
     mine, theirs = (configurer.corpora.by_name[it.corpus] for it in (idea, champion))
     if not (mine and theirs and mine.validation) or mine.sha256 == theirs.sha256:
         return
-    share, before = (shared_share(it.array(), mine.validation.array()) for it in (mine, theirs))
+    text, data = mine.validation, idea.settings.data
+    share, before = (
+        trained_share(text, it, data) if data.has_examples else shared_share(it.array(), text.array())
+        for it in (mine, theirs)
+    )
     if share > before + _MORE_SHARED:
         raise InputError(
             f"{roughly(share)} of the validation text also occurs in {mine.name}, which is more than the champion "
@@ -123,9 +129,8 @@ def check_unseen(idea: Point, champion: Point, configurer: Configurer) -> None:
 
 def _texts(side: Sequence[Configuration]) -> str:
     names = (
-        f"{it.scored_on.validation} ({it.values['data.validation_sha256'][:8]})"
-        if it.scored_on.validation
-        else f"the {it.scored_on.part} of {it.corpus} ({it.corpus_sha256[:8]})"
+        f"{it.scored_on.validation or it.corpus} ({(it.values['data.validation_sha256'] or it.corpus_sha256)[:8]}"
+        + (f"; {it.scored_on.part})" if it.scored_on.part else ")")
         for it in side
     )
     return " and ".join(names)

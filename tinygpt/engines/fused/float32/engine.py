@@ -13,7 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.data.windows import KEY_DRAWS, Starts, adjacent_windows, gather, overlapping_windows, shuffled_starts
+from tinygpt.data.windows import (
+    KEY_DRAWS,
+    UNSCORED,
+    Starts,
+    adjacent_starts,
+    every_start,
+    scored_count,
+    shuffled_starts,
+    windows_at,
+)
 from tinygpt.engines.fused.fit import check_fit
 from tinygpt.engines.fused.float32 import layout
 from tinygpt.engines.fused.float32.arena import fill
@@ -107,7 +116,7 @@ class KernelEngine(ABC):
         for first in range(0, len(rates), steps_per_call):
             call = slice(first, first + steps_per_call)
             before = self._batches.state(), self._next_window
-            starts, sizes[call] = self._draw(len(tokens), len(rates[call]))
+            starts, sizes[call] = self._draw(tokens, len(rates[call]))
             squares = np.full((len(rates[call]), int(self._optimizer["shard_count"])), math.nan)
             found = np.zeros((len(names), len(squares)))
             arrays = {"rates": rates[call], "losses": found, "squares": squares}
@@ -121,28 +130,30 @@ class KernelEngine(ABC):
                 # Leave the stream where it would be had no later step been asked for.
                 self._batches.restore(before[0])
                 self._next_window = before[1]
-                self._draw(len(tokens), updates + 1)
+                self._draw(tokens, updates + 1)
                 self._parameters.clear_gradients()
                 figures, sizes = figures[:, : first + updates + 1], sizes[: first + updates + 1]
                 break
         return Updates(figures[0], sizes, dict(zip(names, figures[1:], strict=True)))
 
-    def _draw(self, tokens: int, steps: int) -> tuple[Starts, NDArray[np.int64]]:
+    def _draw(self, tokens: Tokens, steps: int) -> tuple[Starts, NDArray[np.int64]]:
         """The starts of the next steps' windows, and how many each step has."""
         context, training = self._settings.context, self._settings.training
         if training.batches == "random":
-            starts = self._batches.randint(overlapping_windows(tokens, context), steps * training.batch_size)
+            starts = self._batches.randint(len(every_start(tokens, context)), steps * training.batch_size)
             return starts, np.full(steps, training.batch_size)
         if training.batches == "shuffled":
             key = copy.deepcopy(self._batches).randint(*KEY_DRAWS)
-            starts = shuffled_starts(tokens, context, key, self._next_window, steps * training.batch_size)
+            starts = shuffled_starts(
+                adjacent_starts(tokens, context), key, self._next_window, steps * training.batch_size
+            )
             self._next_window += len(starts)
             return starts, np.full(steps, training.batch_size)
-        count, batches = adjacent_windows(tokens, context), []
+        adjacent, batches = adjacent_starts(tokens, context), []
         for _ in range(steps):
-            first = self._next_window % count
-            self._next_window = min(count, first + training.batch_size)
-            batches.append(np.arange(first, self._next_window) * context)
+            first = self._next_window % len(adjacent)
+            self._next_window = min(len(adjacent), first + training.batch_size)
+            batches.append(np.array(adjacent[first : self._next_window]))
         return np.concatenate(batches), np.array([len(batch) for batch in batches])
 
     def gradients(self, tokens: Tokens, starts: Starts, step: int | None = None) -> tuple[Floats, Arrays]:
@@ -164,7 +175,7 @@ class KernelEngine(ABC):
         total = 0.0
         for losses in self._losses(tokens, starts):
             total = float(np.cumsum(np.append(total, losses))[-1])
-        return total / (len(starts) * self._settings.context)
+        return total / scored_count(tokens, starts, self._settings.context)
 
     def token_losses(self, tokens: Tokens, starts: Starts) -> Floats:
         return np.concatenate(list(self._losses(tokens, starts)))
@@ -261,29 +272,31 @@ class KernelEngine(ABC):
         }
 
     def _check_length(self, tokens: Tokens) -> None:
-        if len(tokens) <= (context := self._settings.context):
+        if not every_start(tokens, context := self._settings.context):
             raise InputError(f"context {context} needs {context + 1} tokens; the text has {len(tokens)}")
 
     def _windows(self, tokens: Tokens, starts: Starts) -> Tokens:
         self._check_length(tokens)
-        count = overlapping_windows(len(tokens), self._settings.context)
+        count = len(every_start(tokens, self._settings.context))
         if not len(starts) or not 0 <= starts.min() <= starts.max() < count:
             raise ValueError(f"starts must be one or more numbers from 0 to {count - 1}")
-        return gather(tokens, starts, self._settings.context + 1)
+        return windows_at(tokens, starts, self._settings.context)
 
     def _without_targets(self, inputs: Tokens) -> Tokens:
         """Inputs padded to whole windows. No position sees the padding, which comes after it."""
         if inputs.shape[1] > self._settings.context:
             raise ValueError(f"inputs of {inputs.shape[1]} tokens exceed the context of {self._settings.context}")
-        windows = np.zeros((len(inputs), self._settings.context + 1), inputs.dtype)
-        windows[:, : inputs.shape[1]] = inputs
+        windows = np.zeros((len(inputs), 2, self._settings.context), inputs.dtype)
+        windows[:, 0, : inputs.shape[1]] = inputs
         return windows
 
     def _run(
         self, mode: int, windows: Tokens, batch_sizes: NDArray[np.int64] | None = None, **fields: Any
     ) -> list[Worker]:
         """One call of the kernel, with further fields of `layout.CALL`. Returns the workers that took part."""
-        if not 0 <= windows.min() <= windows.max() < self._vocabulary:  # the kernel checks no bounds
+        is_scored = (targets := windows[:, 1]) != UNSCORED
+        least = min(windows[:, 0].min(), targets.min(where=is_scored, initial=0))
+        if not 0 <= least <= windows.max() < self._vocabulary:  # the kernel checks no bounds
             raise InputError(f"token ids must be from 0 to {self._vocabulary - 1}. Use the model's tokenizer.")
         batch_starts = np.cumsum([0, *([len(windows)] if batch_sizes is None else batch_sizes)], dtype=np.int64)
         groups = -(-int(np.diff(batch_starts).max()) // self._grouping.windows)
@@ -301,6 +314,7 @@ class KernelEngine(ABC):
         tasks = np.where(job.phases, groups, 1)
         fields |= {"mode": mode, "windows": np.ascontiguousarray(windows, np.int32), "batch_starts": batch_starts}
         fields |= {
+            "scored": np.add.reduceat(is_scored.sum(1), batch_starts[:-1]),
             "phases": np.arange(len(tasks)).repeat(tasks),
             "phase_starts": (tasks.cumsum() - tasks).repeat(tasks),
         }

@@ -61,9 +61,10 @@ COUNTER = record(value=INT, padding=array(INT, 7))
 
 CALL = record(
     mode=INT,
-    windows=pointer(np.int32),  # [window, context + 1] tokens
+    windows=pointer(np.int32),  # [window, 2, context] inputs and targets; a negative target is not scored
     steps=INT,
     batch_starts=pointer(INT),  # each step's first window, and then the end of the last step's
+    scored=pointer(INT),  # how many targets each step scores
     tasks=INT,  # in a step, before its update
     phases=pointer(INT),  # each task's
     phase_starts=pointer(INT),  # for each task, the first of its phase

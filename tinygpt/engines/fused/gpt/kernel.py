@@ -16,16 +16,20 @@ from tinygpt.engines.fused.references import ReferenceType
 
 @compiled
 def _read_windows(model: Reference, worker: Reference, first: int, count: int) -> None:
-    """Lay windows side by side in `inputs` and `targets`, and pad them with token 0."""
+    """Lay windows side by side in `inputs` and `targets`. Padding, and a target that is not scored, are token 0."""
     context, windows, inputs, targets = model.context, model.call.windows, worker.inputs, worker.targets
+    scored, worker.has_unscored = worker.scored, False
     for window in range(count):
-        start = (first + window) * (context + 1)
+        start = (first + window) * 2 * context
         for position in range(context):
-            inputs[window * context + position] = np.int64(windows[start + position])
-            targets[window * context + position] = np.int64(windows[start + position + 1])
+            t, target = window * context + position, np.int64(windows[start + context + position])
+            inputs[t], targets[t] = np.int64(windows[start + position]), max(0, target)
+            scored[0, t] = np.float32(target >= 0)
+            worker.has_unscored |= target < 0
     worker.used = count * context
     for t in range(worker.used, worker.logits.columns):
         inputs[t] = targets[t] = 0
+        scored[0, t] = np.float32(0)
 
 
 @compiled
@@ -62,7 +66,7 @@ def _run_group(model: Reference, worker: Reference, step: int, _phase: int, grou
         _write_results(model, worker, first, count)
         return
 
-    share, total = 1 / ((end - start) * model.context), 0.0
+    share, total = 1 / call.scored[step], 0.0
     for t in range(worker.used):
         total += worker.losses[0, t]
     backward(model, worker, normed, share)

@@ -74,7 +74,7 @@ class Plan:
             return {"unit": stream(), "inverse_deviation": by_token(1), "convolved": stream() if taps else ABSENT}
 
         worker: dict[str, Any] = {name: stream() for name in ("residual", "normed", "d_narrow")}
-        worker |= {name: by_token(1) for name in ("variance", "losses", "shifts", "loss_factors")}
+        worker |= {name: by_token(1) for name in ("variance", "scored", "losses", "shifts", "loss_factors")}
         worker |= {name: arena.matrix(score_rows, LANES) for name in ("powers_by_query", "d_scores_by_query")}
         worker |= {name: arena.matrix(tokens, LANES) for name in ("d_scores", "dropped")}
         worker |= {name: arena.matrix(len(self.activations), LANES) for name in ("lows", "highs")}

@@ -135,6 +135,8 @@ class Graph:
     context: int
     grouping: Grouping
     traced_windows: int
+    has_unscored: bool = False
+    """Whether some targets may be `UNSCORED`."""
     values: list[Value] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     records_gradients: bool = True
@@ -147,8 +149,9 @@ class Graph:
         is_token = (column % self.pitch < self.context) & (column < self.grouping.windows * self.pitch)
         self.positions = np.where(is_token, column % self.pitch, -1)
         """Each column's position in its window, and −1 for padding."""
-        self.inputs = self.value(Kind.ACTIVATION, 3, self.tokens)
-        """The kernel fills these rows: the tokens, their targets, and each one's share of the batch (0 for padding)."""
+        self.inputs = self.value(Kind.ACTIVATION, 4, self.tokens)
+        """The kernel fills these rows: the tokens, their targets, each one's share of the batch, and its share of the
+        scored targets. Padding has no share."""
         self.shares = self.inputs.whole[[2]]
         self._constants: dict[bytes, int] = {}
         self._masks: dict[bytes, Operand] = {}

@@ -34,18 +34,19 @@ _run = _switch(list(Op))
 
 
 @compiled
-def _read_windows(model: Reference, worker: Reference, share: float) -> None:
+def _read_windows(model: Reference, worker: Reference, share: float, scored_share: float) -> None:
     """Fill `Graph.inputs`. Padding has token 0, and no share."""
     context, windows, inputs = model.context, model.call.windows, worker.inputs
     for t in range(inputs.columns):
-        inputs[0, t] = inputs[1, t] = inputs[2, t] = np.float32(0)
+        inputs[0, t] = inputs[1, t] = inputs[2, t] = inputs[3, t] = np.float32(0)
     for window in range(worker.windows):
-        start = (worker.first_window + window) * (context + 1)
+        start = (worker.first_window + window) * 2 * context
         for position in range(context):
-            t = window * model.pitch + position
+            t, target = window * model.pitch + position, windows[start + context + position]
             inputs[0, t] = np.float32(windows[start + position])
-            inputs[1, t] = np.float32(windows[start + position + 1])
+            inputs[1, t] = np.float32(target)
             inputs[2, t] = np.float32(share)
+            inputs[3, t] = np.float32(scored_share if target >= 0 else 0.0)
 
 
 @compiled
@@ -58,7 +59,7 @@ def _run_phase(model: Reference, worker: Reference, step: int, index: int, group
         if worker.windows <= 0:  # the last of sequential batches can be short
             return
         worker.dropout_key = subkey(subkey(model.dropout_seed, model.dropout_steps + step), group)
-        _read_windows(model, worker, 1 / ((end - start) * model.context))
+        _read_windows(model, worker, 1 / ((end - start) * model.context), 1 / model.call.scored[step])
     for number in range(phase.first, phase.end):
         it = worker.instructions[number]
         if it.takes_turn:

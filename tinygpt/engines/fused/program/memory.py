@@ -50,7 +50,9 @@ class Program:
         biases = max((len(it.inputs[0]) for it in self.instructions if it.op == Op.BIAS_GRADIENT), default=0)
         activations = arena.matrix(1, max(phase.floats for phase in self.phases))
         places: Places = {
-            "inputs": activations._replace(stride=self.graph.inputs.stride, rows=3, columns=tokens),
+            "inputs": activations._replace(
+                stride=self.graph.inputs.stride, rows=self.graph.inputs.rows, columns=tokens
+            ),
             "variance": arena.matrix(1, tokens),
             "lane_sums": arena.matrix(biases + LANES, LANES),
         }

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tinygpt.data.windows import Starts
+from tinygpt.data.windows import Starts, trial_windows
 from tinygpt.engines.fused.program.graph import Untraceable
 from tinygpt.engines.fused.tracing.engine import TracedEngine
 from tinygpt.engines.interface import Tokens
@@ -122,11 +122,11 @@ def compare(engine: TracedEngine, *, shakes: bool = True) -> None:
     affordable = max(1, min(_MOST_FLOPS // max(1, engine.window_flops), _MOST_LOGITS // (context * model.vocabulary)))
     count = engine.batch_size if engine.sees_whole_batches else min(engine.batch_size, affordable)
     with seeded(0):
-        windows = torch.randint(model.vocabulary, (count, context + 1))
+        windows = trial_windows(model.vocabulary, context, count, has_unscored=engine.has_unscored)
         with _changed(engine.trained, _shaken if shakes else torch.clone), engine.without_dropout():
             engine.take_module_weights()
-            ours = _of_kernel(engine, windows.flatten().numpy(), np.arange(count) * (context + 1))
-            difference = _difference(ours, lambda: _of_pytorch(engine, windows), engine.trained)
+            ours = _of_kernel(engine, windows, np.arange(count))
+            difference = _difference(ours, lambda: _of_pytorch(engine, torch.tensor(windows)), engine.trained)
     engine.take_module_weights()
     if difference:
         raise Untraceable(f"gives another {difference} in the kernel than in PyTorch")
@@ -169,7 +169,7 @@ def _of_kernel(engine: TracedEngine, tokens: Tokens, starts: Starts) -> Results:
 
 
 def _of_pytorch(engine: TracedEngine, windows: Tensor) -> Results:
-    inputs, targets = windows[:, :-1], windows[:, 1:]
+    inputs, targets = windows.unbind(1)
     with _KeepingAll(), torch.enable_grad():  # type: ignore[no-untyped-call]
         loss, lowered, metrics = engine.model.train().objective(inputs.clone(), targets, engine.own_loss)
     gradients = torch.autograd.grad(lowered, list(engine.trained.values()), materialize_grads=True)

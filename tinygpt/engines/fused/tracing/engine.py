@@ -50,7 +50,7 @@ class TracedEngine(KernelEngine):
     def __init__(self, settings: Settings, model: LanguageModel, seed: int) -> None:
         super().__init__(settings, model.vocabulary, seed, lambda: None)
         self.model, training = model, settings.training
-        self.batch_size = training.batch_size
+        self.batch_size, self.has_unscored = training.batch_size, settings.data.has_examples
         self.own_loss = loaded(training.loss, training.loss_code) if training.loss else None
         self.trained = {name: it for name, it in model.plain.named_parameters() if it.requires_grad and it.numel()}
         self._parameters = Parameters(self._stored())
@@ -87,7 +87,7 @@ class TracedEngine(KernelEngine):
         return stored
 
     def _trace(self) -> None:
-        self._tracer = Tracer(self.model, self.own_loss, self._parameters, self._grouping, windows=2)
+        self._tracer = Tracer(self.model, self.own_loss, self._parameters, self._grouping, 2, self.has_unscored)
         self.sees_whole_batches = self._tracer.sees_whole_batches
         if self.sees_whole_batches:  # Python may then use the batch's size, as in `total / len(tokens)`.
             if self._settings.training.batches == "sequential" or self.batch_size == 1:
@@ -141,7 +141,7 @@ class TracedEngine(KernelEngine):
         batch = torch.tensor(windows[: self.batch_size].astype(np.int64))
         with torch.no_grad(), seeded(0), located_errors():
             torch._foreach_copy_(list(self.trained.values()), self._weights)
-            self.model.train(is_training).objective(batch[:, :-1].clone(), batch[:, 1:], self.own_loss)
+            self.model.train(is_training).objective(batch[:, 0].clone(), batch[:, 1], self.own_loss)
 
     @torch.no_grad()
     def take_module_weights(self) -> None:

@@ -31,8 +31,7 @@ class OwnOptimizerEngine(TorchEngine):
     def _differentiate(self, windows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         self.kernel.take_module_weights()
         self._changes = self._changes or Changes(self.model.plain)
-        starts = np.arange(len(windows)) * windows.shape[1]
-        figures, gradients = self.kernel.gradients(windows.numpy().ravel(), starts, self._updates)
+        figures, gradients = self.kernel.gradients(windows.numpy(), np.arange(len(windows)), self._updates)
         for name, parameter in self._reached.items():
             parameter.grad = torch.from_numpy(gradients[name])
         loss, *metrics = torch.from_numpy(figures)

@@ -45,6 +45,7 @@ class Tracer:
     grouping: Grouping
     windows: int
     """How many to trace with."""
+    has_unscored: bool
 
     @property
     def sees_whole_batches(self) -> bool:
@@ -100,7 +101,7 @@ class Tracer:
     def _tracing(self, *, is_training: bool) -> Iterator[tuple[Tensors, Tensor, Tensor]]:
         """Record what the block does with the inputs and the targets that it is given."""
         model, context = self.model, self.model.context
-        graph = Graph(context, self.grouping, self.windows)
+        graph = Graph(context, self.grouping, self.windows, self.has_unscored)
         recorder = Recorder(tensors := Tensors(graph))
         for name in self.parameters.stored:
             tensors.name(model.plain.get_parameter(name), [self._parameter(graph, name, is_training)])

@@ -1,8 +1,12 @@
 """Rules for PyTorch's losses over classes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from tinygpt.data.windows import UNSCORED
 from tinygpt.engines.fused.program.graph import Untraceable, numbers_of
 from tinygpt.engines.fused.tracing import layers
 from tinygpt.engines.fused.tracing.arithmetic import (
@@ -32,10 +36,22 @@ def _reduced(losses: Symbol, reduction: int) -> Symbol:
     return reduce_sum(losses, is_mean=reduction == _MEAN) if reduction in (_MEAN, _SUM) else losses
 
 
+def _are_the_targets(x: Symbol) -> bool:
+    """Whether it holds each of the batch's targets once."""
+    graph, columns = x.graph, np.sort(np.broadcast_to(x.columns, x.shape), axis=None)
+    are_all = np.array_equal(columns, np.arange(graph.traced_windows * graph.context))
+    return are_all and bool((x.rows == graph.inputs.addresses[1]).all())
+
+
 def _weighted(losses: Symbol, targets: Symbol, weight: Symbol | None, reduction: int, ignored: int) -> Symbol:
     """Reduce the losses, each of which counts by its class's weight, or not at all if its target is ignored."""
+    graph = targets.graph
+    if graph.has_unscored and (weight, reduction, ignored) == (None, _MEAN, UNSCORED) and _are_the_targets(targets):
+        # The kernel knows their number beforehand, which saves a pass over the batch.
+        shares = replace(targets, rows=np.full_like(targets.rows, graph.inputs.addresses[3]))
+        return reduce_sum(multiply(losses, shares))
     counts = indexed(weight, [where(equal(targets, ignored), 0.0, targets)]) if weight else None
-    are_tokens = (numbers_of(targets.rows) == targets.graph.inputs.number).all()
+    are_tokens = (numbers_of(targets.rows) == graph.inputs.number).all() and not graph.has_unscored
     if ignored >= 0 or not are_tokens:  # No token is negative.
         counts = where(equal(targets, ignored), 0.0, counts or 1.0)
     losses = multiply(losses, counts or 1)
