@@ -119,9 +119,7 @@ def unseen_jumps(seeds: float, error_rate: float, first: float, second: float = 
     rate in the way that moves the difference most.
     """
     missed, parts = (error_rate / 2) ** (1 / seeds), np.linspace(0, 1, 21)
-    return max(
-        first * (1 - missed**part) + second * (1 - missed ** (1 - part)) for part in np.linspace(0, 1, 21).tolist()
-    )
+    return float(np.max(first * (1 - missed**parts) + second * (1 - missed ** (1 - parts))))
 
 
 def shared_seeds(group: Mapping[int, float], baseline: Mapping[int, float]) -> list[int]:

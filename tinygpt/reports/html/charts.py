@@ -100,7 +100,7 @@ def _is_wide(values: Sequence[float], factor: float) -> bool:
     return min(values) > 0 and max(values) >= factor * min(values)
 
 
-def _chance_layer() -> alt.Chart:
+def _chance_layer() -> Any:
     """A dashed line through the data's `chance`."""
     return empty_chart().encode(y="mean(chance):Q").mark_line(color=_FAINT, strokeDash=[4, 3], strokeWidth=1)
 
