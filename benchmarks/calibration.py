@@ -210,6 +210,23 @@ def simulate_power(trials):
         show(name, found / trials, f"{median(stops):.0f}")
 
 
+def simulate_jumps(trials):
+    """Accuracies on a task that a seed either solves or does not, looking after every seed up to 32."""
+    print("\n| Seeds that solve it | An interval ever misses | Without the allowance | Median seeds |\n|---|--:|--:|--:|")
+    for shares in [(0.5, 0.5), (0.9, 0.9), (1, 0.95), (1, 0.8), (0.1, 0), (0.8, 0.2), (1, 0.5), (1, 0)]:
+        random, truth, misses, stops = np.random.default_rng(0), 0.898 * (shares[0] - shares[1]), np.zeros(2), []
+        for _ in range(trials):
+            sides = [np.where(random.random(32) < it, 0.998, 0.1) + random.uniform(-0.002, 0.002, 32) for it in shares]
+            looks = [[dict(enumerate(side[:seeds].tolist())) for side in sides] for seeds in range(FEWEST_SEEDS, 33)]
+            intervals = [
+                [Difference.between(*it, pairable=True, error_rate=ERROR_RATE, may_jump=jumps).interval for it in looks]
+                for jumps in (True, False)
+            ]
+            misses += [any(not low <= truth <= high for low, high in its) for its in intervals]
+            stops.append(next((seeds for seeds, it in enumerate(intervals[0], FEWEST_SEEDS) if it[0] > 0), math.inf))
+        show("{:.0%} against {:.0%}".format(*shares), misses / trials, f"{median(stops):.0f}".replace("inf", "over 32"))
+
+
 def split_real_runs(sweep, store, trials):
     comparison = compare(select(Store.existing(store), [sweep]))
     values = np.array(list(comparison.groups[0].by_seed(comparison.metric).values()))
@@ -266,4 +283,5 @@ if __name__ == "__main__":
     else:
         simulate_errors(arguments.trials)
         simulate_power(arguments.trials)
+        simulate_jumps(arguments.trials // 2)
         simulate_leaders(arguments.trials // 2)

@@ -302,7 +302,7 @@ def test_scores_on_another_text_rank_all_corpora(sweeps):
     found = compare(replace(selection, scores=Scores(Corpus("test", Path(), "", 0), frame)))
     assert found.table.select("group", "validation", "verdict").row(1) == ("corpus=b", "test", "better")
     assert column(found, "mean") == pytest.approx([7, 6], abs=0.02)
-    left_out = dict.fromkeys(frame["run_id"][12:], 50)
+    left_out = dict.fromkeys(frame["run_id"][12:], "less 50 unknown characters")
     found = compare(replace(selection, scores=Scores(Corpus("test", Path(), "", 0), frame, left_out)))
     assert column(found, "verdict") == [None, None] and "less 50 unknown characters" in as_terminal(found)
     found = compare(replace(selection, scores=Scores(Corpus("test", Path(), "", 0), frame.head(10))))

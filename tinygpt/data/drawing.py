@@ -68,7 +68,7 @@ def _draw_own(code: TaskCode, request: _Request) -> NDArray[np.int32]:
     where = definition(make) or code.kind
 
     def drawn(wanted: int) -> NDArray[np.int32]:
-        with seeded(request.is_held_out), located_errors(where):
+        with seeded(int(request.is_held_out)), located_errors(where):
             return _draw(make, where, request._replace(wanted=wanted))
 
     few, examples = drawn(min(100, request.wanted)), drawn(request.wanted)
