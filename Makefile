@@ -33,7 +33,7 @@ wheel-check: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
-	for name in gpt_kernel kernel "torch_engine --compiled" analysis jobs overhead scale growth reading own_code tuning scaling ideas; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in gpt_kernel kernel "torch_engine --compiled" "torch_engine --large" analysis jobs overhead scale growth reading own_code tuning scaling ideas; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 gpu-check: .venv/installed
 	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE)

@@ -212,7 +212,9 @@ def simulate_power(trials):
 
 def simulate_jumps(trials):
     """Accuracies on a task that a seed either solves or does not, looking after every seed up to 32."""
-    print("\n| Seeds that solve it | An interval ever misses | Without the allowance | Median seeds |\n|---|--:|--:|--:|")
+    print(
+        "\n| Seeds that solve it | An interval ever misses | Without the allowance | Median seeds |\n|---|--:|--:|--:|"
+    )
     for shares in [(0.5, 0.5), (0.9, 0.9), (1, 0.95), (1, 0.8), (0.1, 0), (0.8, 0.2), (1, 0.5), (1, 0)]:
         random, truth, misses, stops = np.random.default_rng(0), 0.898 * (shares[0] - shares[1]), np.zeros(2), []
         for _ in range(trials):

@@ -68,7 +68,9 @@ def test_a_table_is_compared_only_on_the_same_examples_and_evaluated_whole(tmp_p
     assert comparison.metric == "bits_per_byte" and texts[0] != texts[1] == texts[2]
 
     reading = ("--set", 'data.prompt=["question", "hint"]', "--set", "data.answer=answer")
-    scored = tinygpt_here("evaluate", "sweep", "--store", store, "--corpus", "rows.jsonl", *reading, "--workers", 1, "--json")
+    scored = tinygpt_here(
+        "evaluate", "sweep", "--store", store, "--corpus", "rows.jsonl", *reading, "--workers", 1, "--json"
+    )
     assert max(it["tokens"] for it in json.loads(scored.stdout)) == sum(len(f"{it['answer']}\n") for it in SUMS)
     assert "12 of its 81 examples do not fit" in caplog.text and "also occurs in the training text" in caplog.text
     tinygpt_here("bundle", "sweep", "--store", store, "--output", "shared")

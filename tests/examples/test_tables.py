@@ -9,9 +9,13 @@ import pytest
 from tinygpt.data.warnings import warn_of_data
 from tinygpt.system.errors import InputError
 
-SUMS = [{"Question": f"{a} + {b}", "hint": "add" if a % 2 else None, "answer": a + b} for a in range(9) for b in range(9)]
+SUMS = [
+    {"Question": f"{a} + {b}", "hint": "add" if a % 2 else None, "answer": a + b} for a in range(9) for b in range(9)
+]
 PAIRS = {"prompt": ["question", "hint"], "answer": "answer"}
-CHATS = [[("system", "Be brief."), ("user", f"Say {n}"), ("assistant", f"«{n}»"), ("user", "Thanks")] for n in range(60)]
+CHATS = [
+    [("system", "Be brief."), ("user", f"Say {n}"), ("assistant", f"«{n}»"), ("user", "Thanks")] for n in range(60)
+]
 
 
 def jsonl(rows, name="rows.jsonl"):
@@ -80,7 +84,9 @@ def test_examples_that_are_too_long_are_left_out_whole_and_counted(prepared, cap
     assert len(dataset.tokens) == 81 - 12 and all(it.endswith("\n]") for it in shown(dataset))
     warn_of_data([(settings, dataset, 1)])
     assert "12 of its 81 examples do not fit the context of 11, and are left out. The longest needs 12" in caplog.text
-    assert "too long" in dataset.examples.part and "too long" not in prepared("rows.jsonl", 12, **PAIRS)[1].examples.part
+    assert (
+        "too long" in dataset.examples.part and "too long" not in prepared("rows.jsonl", 12, **PAIRS)[1].examples.part
+    )
 
 
 def test_rows_without_an_answer_are_named(prepared, caplog):

@@ -71,7 +71,9 @@ def test_what_follows_the_last_answer_does_not_tell_examples_apart(prepared):
     padded = "inputs, targets = np.hstack([inputs, rng.integers(2, size=inputs.shape)]), np.hstack([targets, 0 * targets - 100])"  # noqa: E501
     Path("parity.py").write_text(PARITY.format(padded))
     _, dataset = prepared("task:parity.py:make")
-    training, validation = ({it.tobytes() for it in split[:, 0, :8]} for split in (dataset.training, dataset.validation))
+    training, validation = (
+        {it.tobytes() for it in split[:, 0, :8]} for split in (dataset.training, dataset.validation)
+    )
     assert not training & validation and len(training | validation) == 256
     assert (dataset.corpus.name, dataset.tokenizer.vocabulary) == ("parity", 2)
 

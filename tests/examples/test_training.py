@@ -102,7 +102,11 @@ def test_a_run_that_stops_at_every_chance_ends_as_an_unbroken_one(prepared, engi
         calls = count()
         try:
             outcome = run(
-                settings, dataset, resume=states[-1], save_state=states.append, should_stop=lambda: next(calls) == 5 + len(states) // 9 * 99,  # noqa: B023
+                settings,
+                dataset,
+                resume=states[-1],
+                save_state=states.append,
+                should_stop=lambda: next(calls) == 5 + len(states) // 9 * 99,  # noqa: B023
             )
         except Stopped:
             continue

@@ -35,7 +35,7 @@ kind = "model.py:Net"
 
 def new(
     folder: Annotated[Path, Argument(metavar="DIR", help="The folder to write to. Its name is the sweep's.")],
-    recipe: Annotated[str, Option(metavar="R", help="A recipe's name or file.")] = "speedrun-2",
+    recipe: Annotated[str, Option(metavar="R", help="A recipe's name or file.")] = "speedrun-3",
     corpus: Annotated[str, Option(metavar="C", help="A file, folder, glob, URL or name.")] = "builtin:prose",
     as_json: JsonOption = False,
 ) -> None:
@@ -43,7 +43,7 @@ def new(
 
     AGENTS.md, beside them, tells a coding agent how to try ideas on it.
 
-    Example: tinygpt new study --recipe speedrun-2 --corpus builtin:prose
+    Example: tinygpt new study --recipe speedrun-3 --corpus builtin:prose
     """
     from tinygpt.models.source import model_source
     from tinygpt.settings.resolve import resolve

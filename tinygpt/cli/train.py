@@ -62,7 +62,7 @@ def train(
     \b
     Example:
       tinygpt train --corpus builtin:prose --output model.json
-      tinygpt train --corpus book.txt --recipe speedrun-2 --output book.safetensors
+      tinygpt train --corpus book.txt --recipe speedrun-3 --output book.safetensors
     """
     from tinygpt.api.train import train_layers
     from tinygpt.cli.display.train_progress import TrainDisplay

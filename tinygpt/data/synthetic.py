@@ -24,7 +24,9 @@ def recall(
     """Multi-query associative recall (Arora et al., 2023): pairs of a key and a value, then each key asked once."""
     length = _whole("length", length, context, 4, context, "the context")
     half = _whole("vocabulary", vocabulary, 0, 4, _MOST_SYMBOLS) // 2
-    pairs = _whole("pairs", pairs, max(1, min(length // 8, half - 1)), 1, min(length // 4, half - 1), "the length and vocabulary")
+    pairs = _whole(
+        "pairs", pairs, max(1, min(length // 8, half - 1)), 1, min(length // 4, half - 1), "the length and vocabulary"
+    )
     keys, values = 1 + _distinct(rng, count, half - 1, pairs), half + _distinct(rng, count, vocabulary - half, pairs)
     # Each free place waits for an exponential time whose rate is distance^−0.99. The first to finish are taken.
     distances = np.arange(1, (length - 2 * pairs) // 2 + 1)

@@ -164,7 +164,7 @@ def warn_of_data(runs: Sequence[tuple[Settings, Dataset, float]]) -> dict[str, f
     if any(it.recipe == "leanexe" and dataset.tokenizer.vocabulary > LARGE_VOCABULARY for it, dataset, _ in runs):
         _log.warning(
             "corpus %s: recipe leanexe is made for 256 bytes, and with this vocabulary its evaluation and audit take "
-            "minutes. Try --recipe speedrun-2",
+            "minutes. Try --recipe speedrun-3",
             name,
         )
     part, repeats = max(corpus.repeats, key=lambda it: it[1], default=("the training text", 1.0))
