@@ -193,11 +193,11 @@ def real():
 # The series of docs/ideas.md. Each edit is made to the champion.
 EDITS = {
     "baseline": ("", ""),
-    "gate on the previous token": ("self.gate(x)", "self.gate(F.pad(x, (0, 0, 1, -1)))"),
-    "no rotary positions": ("        q, k = self.rotary(q), self.rotary(k)\n", ""),
+    "hash three tokens": ("F.pad(tokens, (1, -1))", "F.pad(tokens, (1, -1)) ^ 7919 * F.pad(tokens, (2, -2))"),
+    "no convolution": ("self.convolution2(self.norm2(x))", "self.norm2(x)"),
     "dropout": ("nn.Linear(hidden, width)", "nn.Linear(hidden, width)\n        self.dropout = nn.Dropout(0.1)"),
-    "wider feed-forward": ("hidden = 3 * width", "hidden = 4 * width"),
-    "mix in the previous token": ("token(tokens)", "token(tokens)\n        x = x + 0.5 * F.pad(x, (0, 0, 1, -1))"),
+    "wider feed-forward": ("1.5 * width", "4 * width"),
+    "gate on the previous token": ("self.gate(x)", "self.gate(F.pad(x, (0, 0, 1, -1)))"),
 }
 
 

@@ -31,6 +31,7 @@ ROOT = Path(__file__).parent.parent
 SEEDS = range(100, 105)  # none of which a recipe was tuned on
 RECIPES = [(recipe, engine) for recipe in ("speedrun-2", "speedrun-3") for engine in ("torch", "fused")]
 STEPS_PER_TURN = 10
+HEADINGS = "| Trained by | Validation loss | Seconds of training | From start to exit |"
 
 # The engine asks this of glibc itself. Without it, page faults would slow the plain loop and flatter us.
 PLAIN_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
@@ -93,9 +94,7 @@ def train(corpus: Corpus, scratch: Path, recipe: str, engine: str, seeds: range,
 
 def compare_runs(corpus: Corpus, scratch: Path, plain_steps: int) -> None:
     plain, loss = timed("benchmarks.plain_loop", corpus.path, plain_steps, environment=PLAIN_ENVIRONMENT)
-    print(
-        "| Trained by | Validation loss | Seconds of training | From start to exit | Faster by |\n|---|--:|--:|--:|--:|"
-    )
+    print(f"{HEADINGS} Faster by |\n|---|--:|--:|--:|--:|")
     print(f"| plain eager loop, {plain_steps:,} steps | {float(loss):.3f} | | {plain:.1f} | |")
     for recipe, engine in RECIPES:
         row, wall = train(corpus, scratch, recipe, engine, SEEDS, 1)
@@ -109,9 +108,10 @@ def main() -> None:
     parser.add_argument("--compiled", action="store_true", help="also time compiled steps, which takes minutes")
     parser.add_argument("--large", action="store_true", help="five seeds on the fused engine, and one on torch")
     arguments = parser.parse_args()
+    cores = 2 if arguments.large else 1
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-1 - arguments.large :])
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
 
     shakespeare = Path(os.environ.get("TINYGPT_SHARED", ROOT.parent / "shared")) / "corpora" / "tiny-shakespeare.txt"
     with tempfile.TemporaryDirectory() as folder:
@@ -119,8 +119,9 @@ def main() -> None:
         corpus = read_corpus(str(shakespeare) if shakespeare.is_file() else "builtin:prose", scratch)
         print(f"{processor()}, PyTorch {torch.__version__}, corpus {corpus.name}.\n")
         if arguments.large:
+            print(f"{HEADINGS}\n|---|--:|--:|--:|")
             for engine, seeds in (("fused", SEEDS), ("torch", SEEDS[:1])):
-                print(train(corpus, scratch, "speedrun-large", engine, seeds, 2)[0], flush=True)
+                print(train(corpus, scratch, "speedrun-large", engine, seeds, cores)[0], flush=True)
             return
         compare_steps(corpus, scratch, arguments.turns, arguments.compiled)
         if arguments.plain_steps:

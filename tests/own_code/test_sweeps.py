@@ -127,7 +127,7 @@ def test_the_tutorial_ends_in_a_verdict(tinygpt_here, tmp_path):
     (tmp_path / "arms.toml").write_text(arms)
     assert "baseline" in tinygpt_here(*second, "arms.toml", *SMALL, "--dry-run").stdout
 
-    model.write_text(model.read_text().replace("(0, 0, 1, -1)", "(0, 0, -1, 1)"))
+    model.write_text(model.read_text().replace("(2, -2)", "(-1, 1)"))
     [message] = re.findall(r"^error: (model\.py, line \d+: the model can see the future)", page, re.MULTILINE)
     assert message in tinygpt_here(*second, *SMALL, "--dry-run", status=2).stderr
 
