@@ -113,3 +113,37 @@ def test_rows_without_an_answer_are_named(prepared, caplog):
 def test_mistakes(prepared, rows, data, message):
     with pytest.raises(InputError, match=message):
         prepared(jsonl(rows), **data)
+
+
+def test_chats_that_are_saved_as_json_text_are_still_chats(prepared):
+    chats = [[{"id": 1, "role": role, "content": text} for role, text in chat] for chat in CHATS]
+    _, dataset = prepared(jsonl({"messages": it} for it in chats), 64)
+    frame = pl.DataFrame({"messages": list(map(json.dumps, chats))})
+    (
+        frame.write_parquet("a.parquet"),
+        frame.write_ipc("a.arrow"),
+        frame.write_ndjson("a.jsonl"),
+        frame.write_csv("a.csv"),
+    )
+    for name in ("a.parquet", "a.arrow", "a.jsonl", "a.csv"):
+        assert prepared(name, 64)[1].corpus.sha256 == dataset.corpus.sha256
+
+
+def test_a_column_of_system_prompts_opens_the_chats_that_have_none(prepared):
+    chats = [[{"from": role, "value": text} for role, text in chat] for chat in CHATS]
+    _, dataset = prepared(jsonl({"conversations": it} for it in chats), 64)
+    rows = [{"system": "Be brief.", "conversations": it[n % 2 :]} for n, it in enumerate(chats)]
+    assert prepared(jsonl(rows), 64)[1].corpus.sha256 == dataset.corpus.sha256
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"tool_calls": '[{"name": "f"}]'},
+        {"tool_calls": {"name": "f"}},
+        {"function_call": {"name": "f"}, "tool_calls": float("nan")},
+    ],
+)
+def test_a_tool_call_is_scored_however_it_is_written(prepared, turn):
+    rows = [{"messages": [{"role": "user", "content": n}, {"role": "assistant", **turn}]} for n in range(60)]
+    assert shown(prepared(jsonl(rows), 64)[1])[0] == 'user: 0\nassistant: [{"name": "f"}\n]'

@@ -39,7 +39,7 @@ _QUOTED_TSV = re.compile(rb'(?:[^"]*+(?<![^\t\n])(?:"[^"]*+")++(?![^\t\n]))*+[^"
 """A file in which every quote belongs to a quoted cell."""
 _JSON_CONTENTS = {list: "lists", dict: "objects", str: "text", int: "numbers", float: "numbers", bool: "booleans"}
 _NESTED = ("lists", "objects")
-_CHAT_IN_A_CELL = r"""^\s*\[\s*\{\s*["'](role|from|content|value)["']"""
+_CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{(\s*["'](content|value)|[^{}]*["'](role|from))["']""")
 _MOST_NAMED = 5
 
 
@@ -102,8 +102,12 @@ class Table:
             raise self.error(reason)
         return clean_chunks(chain([first], chunks), self.encoding, f"corpus {self.file.label}")
 
-    def choose_columns(self, columns: Mapping[str, str]) -> None:
+    def choose_columns(self, columns: Mapping[str, str], first_cells: Callable[[str], Iterable[Any]]) -> None:
         """`columns` says what each holds: `text`, `bytes`, `nothing`, one of `_NESTED`, or any other word."""
+
+        def has_chats(name: str) -> bool:
+            cells = first_cells(name) if columns[name] == "text" else ()
+            return columns[name] == "lists" or any(isinstance(it, str) and _CHAT_IN_A_CELL.match(it) for it in cells)
 
         def named(key: str, asked: Columns) -> tuple[str, ...]:
             return tuple(self._column(it, columns, key) for it in ([asked] if isinstance(asked, str) else asked))
@@ -116,8 +120,9 @@ class Table:
                 raise self.error(f"would have its answer, {self.answer!r}, in the prompt too. Name another column.")
         elif len(names := named("column", self.asked or tuple(islice(usual, 1)))) > 1:
             self.layout = Layout("joined", names)
-        elif names and columns[names[0]] == "lists" and _folded(names[0]) != "text":
-            self.layout = Layout("chats", names)
+        elif names and _folded(names[0]) != "text" and has_chats(names[0]):
+            system = [folded[it] for it in ("system", "system_prompt") if it in folded]
+            self.layout = Layout("chats", (*names, *system[:1]))
         else:
             self.column = names[0] if self.asked else self._column(None, columns, "column")
         others = (it for it, content in columns.items() if content == "text" and it not in self.read_columns)
@@ -192,7 +197,7 @@ def read_parquet(table: Table) -> Iterator["pl.Series"]:
 
     # Without these options a whole row group is loaded, and some writers make just one.
     with parquet.ParquetFile(local_file(table.file.location, table.work), buffer_size=2**20, pre_buffer=False) as file:
-        _choose_arrow_columns(table, file.schema_arrow)
+        _choose_arrow_columns(table, file.schema_arrow, lambda name: file.iter_batches(100, columns=[name]))
         columns, facts = table.read_columns, file.metadata
         leaves = [at for at, it in enumerate(file.schema) if f"{it.path}.".startswith(tuple(f"{c}." for c in columns))]
         groups = map(facts.row_group, range(facts.num_row_groups))
@@ -212,8 +217,10 @@ def read_arrow(table: Table) -> Iterator["pl.Series"]:
     with local_file(table.file.location, table.work).open("rb") as file:
         is_stream = not file.peek(6).startswith(b"ARROW1")
         reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)
-        _choose_arrow_columns(table, reader.schema)
-        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+        batches = iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        first = list(islice(batches, 1))
+        _choose_arrow_columns(table, reader.schema, lambda _: first)
+        for batch in chain(first, batches):
             yield from (_documents(table, batch.slice(start, 4096)) for start in range(0, len(batch), 4096))
 
 
@@ -228,7 +235,7 @@ def _documents(table: Table, batch: Any) -> "pl.Series":
     return pl.Series(batch[table.column])
 
 
-def _choose_arrow_columns(table: Table, schema: Any) -> None:
+def _choose_arrow_columns(table: Table, schema: Any, batches: Callable[[str], Iterable[Any]]) -> None:
     import pyarrow
 
     def content(kind: Any) -> str:
@@ -238,7 +245,11 @@ def _choose_arrow_columns(table: Table, schema: Any) -> None:
         plain = name.removeprefix("large_").removesuffix("_view")
         return {"string": "text", "binary": "bytes", "null": "nothing"}.get(plain, name)
 
-    table.choose_columns(columns := {it.name: content(it.type) for it in schema})
+    def first_cells(name: str) -> Iterator[Any]:
+        for batch in islice(batches(name), 1):
+            yield from batch.column(batch.schema.names.index(name))[:100].to_pylist()
+
+    table.choose_columns(columns := {it.name: content(it.type) for it in schema}, first_cells)
     for column in table.read_columns:
         if not table.layout and columns[column] not in ("text", "bytes", "nothing"):
             raise table.error(f"has {columns[column]} in its column {column!r}, not text. {_FLAT}")
@@ -267,7 +278,8 @@ def read_delimited(table: Table, usual: str) -> Iterator["pl.Series"]:
         rows = pl.scan_csv(
             path, separator=separator, quote_char=quote, skip_lines=skipped, infer_schema=False, glob=False
         )
-        table.choose_columns({cells.name: _cell_content(cells) for cells in rows.head(100).collect()})
+        head = rows.head(100).collect()
+        table.choose_columns({cells.name: _cell_content(cells) for cells in head}, head.get_column)
         # Every column is parsed, since only then does Polars notice a row with too many cells.
         yield from (_documents(table, batch) for batch in rows.collect_batches(chunk_size=4096))
 
@@ -276,7 +288,7 @@ def _cell_content(cells: "pl.Series") -> str:
     """Every cell of a CSV file is text. This only tells which column has the documents, where none is named."""
     import polars as pl
 
-    if cells.str.contains(_CHAT_IN_A_CELL).any():
+    if cells.str.contains(f"^{_CHAT_IN_A_CELL.pattern}").any():
         return "lists"
     is_value = cells.cast(pl.Float64, strict=False).is_not_null() | cells.str.to_lowercase().is_in(["true", "false"])
     return "numbers" if len(cells) and is_value.all() else "text"
@@ -294,7 +306,7 @@ def read_json(table: Table) -> Iterator["pl.Series"]:
     are_strings = isinstance(next((row for _, row in sample if row is not None), ""), str)
     is_guessed, columns = table.asked is None, {} if are_strings else _json_columns(table, sample)
     if not are_strings:
-        table.choose_columns(columns)
+        table.choose_columns(columns, lambda name: (row.get(name) for _, row in sample if row))
     batch, size = list[str | None](), 0
     for place, row in chain(sample, rows):
         batch.append(document := _json_document(table, place, row))

@@ -30,7 +30,7 @@ class BadCell(Exception):
 class Layout(NamedTuple):
     kind: Literal["joined", "pairs", "chats"]
     columns: tuple[str, ...]
-    """Of pairs, the last has the answers."""
+    """Of pairs, the last has the answers. Of chats, a second has system prompts."""
 
     def document(self, cells: Sequence[Any]) -> str | None:
         """None for a row that lacks all text, a prompt or an answer."""
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
             prompt, answer = _joined(cells[:-1]), _text(cells[-1])
             parts = [f"{prompt}\n", f"{answer}\n"] if prompt.strip() and answer.strip() else []
         else:
-            parts = _chat(cells[0])
+            parts = _chat(*cells)
         return json.dumps(parts, ensure_ascii=False) if parts else None
 
 
@@ -63,14 +63,21 @@ def _joined(cells: Sequence[Any]) -> str:
     return "\n".join(filter(None, map(_text, cells)))
 
 
-def _chat(turns: Any) -> list[str]:
-    if isinstance(turns, str) and turns:  # as in a CSV file
+def _listed(cell: Any, what: str) -> list[Any]:
+    """A list may be saved as JSON text, and a single item without its list."""
+    if isinstance(cell, str) and cell:
         try:
-            turns = json.loads(turns)
+            cell = json.loads(cell)
         except (ValueError, RecursionError):
-            raise BadCell("a chat that is not JSON", "Save the table as JSONL or Parquet.") from None
-    parts = [""]
-    for role, text, is_scored in _turns(turns) if turns and not _is_missing(turns) else ():
+            raise BadCell(f"{what} that is not JSON", "Save it as a list, in JSONL or Parquet.") from None
+    return cell if isinstance(cell, list) else [] if _is_missing(cell) or not cell else [cell]
+
+
+def _chat(chat: Any, system: Any = None) -> list[str]:
+    turns = list(_turns(chat))
+    has_system = any(role == "system" for role, *_ in turns)
+    parts = [f"system: {_text(system)}\n" if not has_system and _text(system) else ""]
+    for role, text, is_scored in turns:
         parts[-1] += f"{role}: "
         if is_scored and text.strip():
             parts += [f"{text}\n", ""]
@@ -80,16 +87,18 @@ def _chat(turns: Any) -> list[str]:
 
 
 def _turns(turns: Any) -> Iterator[tuple[str, str, bool]]:
-    for turn in turns if isinstance(turns, list) else [turns]:
-        if not (isinstance(turn, dict) and turn.keys() & {"content", "value", "tool_calls"}):
+    for turn in _listed(turns, "a chat"):
+        if not (isinstance(turn, dict) and turn.keys() & {"content", "value", *_CALL_KEYS}):
             raise BadCell(f"{reprlib.repr(turn)} in place of a turn", _TURN)
         speaker, content = (next((turn[it] for it in keys if turn.get(it) is not None), None) for keys in _KEYS)
         if not (role := _ROLES.get(str(speaker).strip().lower())):
             raise BadCell(f"the role {reprlib.repr(speaker)}", "Use system, user, assistant or tool.")
         pieces = content if isinstance(content, list) else [content]
         texts = [it["text"] if isinstance(it, dict) and it.get("text") is not None else it for it in pieces]
-        calls = [json.dumps(it, ensure_ascii=False, default=str) for it in turn.get("tool_calls") or ()]
-        yield role, _joined([*texts, *calls]), role == "assistant" and turn.get("weight") != 0
+        calls = [it for key in _CALL_KEYS for it in _listed(turn.get(key), "a tool call")]
+        texts += [json.dumps(it, ensure_ascii=False, default=str) for it in calls]
+        yield role, _joined(texts), role == "assistant" and turn.get("weight") != 0
 
 
 _KEYS = (("role", "from"), ("content", "value"))
+_CALL_KEYS = ("tool_calls", "function_call")
