@@ -104,3 +104,12 @@ def test_intervals_hold_where_some_seeds_solve_the_task(shares):
         intervals = (Difference.between(*it, pairable=True, error_rate=0.05, may_jump=True).interval for it in looks)
         misses += any(not low <= 0.898 * (shares[1] - shares[0]) <= high for low, high in intervals)
     assert misses <= 10
+
+
+def test_a_parents_options_continue_its_own_task_and_override_no_other(tmp_path, caplog):
+    sweep_here(store := tmp_path / "store", "0", corpora="task:copy", **SMALL, **{"data.options.tokens": 2})
+    for name, entry, tokens in (("same", "task:copy", 2), ("other", COPY, 1)):
+        summary = sweep_here(store, "0", name, corpora=[entry], start_from="sweep", **SMALL)
+        [configuration] = stored_plan(store, summary).configurations
+        assert f"tokens={tokens}" in configuration.scored_on.part
+    assert "data.options.tokens was for the checkpoint's task" in caplog.text

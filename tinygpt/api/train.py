@@ -156,7 +156,7 @@ def _prepare(
         corpus, found = read_for_run(source, layers, scratch, has_tokenizer=parent is not None)
         layers = [*layers, found]
     with problems.gather():
-        asked = parents.inherit(parent, layers) if parent else resolve(layers)
+        asked = parents.inherit(parent, layers, None if problems.found else corpus) if parent else resolve(layers)
         settings = resolve_auto(asked)
         with problems.gather():
             check_device(settings)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from tinygpt.engines.interface import Engine
 from tinygpt.engines.registry import ENGINES
 from tinygpt.models.registry import model_spec, weight_shapes
 from tinygpt.own_code.snapshots import Reference
+from tinygpt.settings.data import TASK_OPTIONS
 from tinygpt.settings.identity import identifying_settings
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.own_code import PIECES
@@ -31,7 +33,7 @@ _NOT_INHERITED = ("training.max_steps", "data.encoding", "data.tokenizer_file")
 _OF_THE_MODEL = ("model.", "context", "data.tokenizer", "data.vocabulary")
 
 
-def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
+def inherit(parent: Checkpoint, layers: Sequence[Layer], corpus: Corpus | None) -> Settings:
     """The parent's settings under the layers. If they choose a recipe, only the parent's model and tokenizer stay."""
     values = flatten(parent.settings.model_dump(mode="json", exclude={"recipe"}))
     values = {key: value for key, value in values.items() if key not in LENGTHS or value is not None}
@@ -58,6 +60,12 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
             parent.allow_code(piece)
         elif kinds and Reference.parse(kinds[-1]).name != Reference.parse(parent.settings.name_of(piece)).name:
             values = {key: value for key, value in values.items() if not key.startswith(f"{piece}.options.")}
+    if corpus and corpus.kind == "task" and corpus.sha256 != parent.corpus_sha256:  # They would override its own.
+        given = {key for layer in layers for key in layer.values}
+        for key in [it for it in values if it.startswith(tuple(f"{table}." for table in TASK_OPTIONS))]:
+            if key not in given:
+                _warn_once(f"{key} was for the checkpoint's task, and is not kept for {corpus.name}. Set it to keep it")
+            del values[key]
     settings = resolve([Layer(values, "--from"), *layers])
     if settings.data.tokenizer != parent.tokenizer.kind or (
         settings.data.tokenizer_file and load_tokenizer_file(settings.data).to_json() != parent.tokenizer.to_json()
@@ -66,6 +74,11 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer]) -> Settings:
     if parent.tokenizer.kind == "bpe" and settings.data.vocabulary != parent.settings.data.vocabulary:
         raise InputError("--from keeps the checkpoint's tokenizer. Leave data.vocabulary unset.")
     return settings if chooses_recipe else settings.model_copy(update={"recipe": parent.settings.recipe})
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
 
 
 def check_fit(parent: Checkpoint, settings: Settings) -> None:

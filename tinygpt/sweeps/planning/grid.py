@@ -72,7 +72,8 @@ class _Arm:
 
     def asked(self, layers: Sequence[Layer]) -> Settings:
         layers = [*layers, self.configurer.corpora.layer(self.corpus)]
-        return self.start.settings_under(layers) if self.start else resolve(layers)
+        corpus = self.configurer.corpora.by_name[self.corpus]
+        return self.start.settings_under(layers, corpus) if self.start else resolve(layers)
 
     def settings(self, values: Mapping[str, Any], tuned: Mapping[str, Any] = {}) -> Settings:
         return self.configurer.resolved(self.asked(self.axes.layers_at({**values, **tuned})), self.corpus, self.start)

@@ -16,6 +16,7 @@ from tinygpt.analysis.grouping.selection import select
 from tinygpt.analysis.verdicts.caveats import listed
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.checkpoints.formats import checkpoint_bytes
+from tinygpt.data.reading.corpora import Corpus
 from tinygpt.outcomes import STORED, RunStatus
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.run import Settings
@@ -78,9 +79,9 @@ class Start:
     """The name and the hash of the parent's corpus, if the parent is in the store."""
     _fitted: set[str] = field(default_factory=set)
 
-    def settings_under(self, layers: Sequence[Layer]) -> Settings:
+    def settings_under(self, layers: Sequence[Layer], corpus: Corpus | None) -> Settings:
         """The parent's settings under these layers. Raises InputError unless its weights fit them."""
-        settings = inherit(self.checkpoint, layers)
+        settings = inherit(self.checkpoint, layers, corpus)
         if (shape := repr([settings.model, settings.context])) not in self._fitted:  # So that it warns only once.
             check_fit(self.checkpoint, settings)
             self._fitted.add(shape)
