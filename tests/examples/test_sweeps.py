@@ -113,3 +113,11 @@ def test_a_parents_options_continue_its_own_task_and_override_no_other(tmp_path,
         [configuration] = stored_plan(store, summary).configurations
         assert f"tokens={tokens}" in configuration.scored_on.part
     assert "data.options.tokens was for the checkpoint's task" in caplog.text
+
+
+def test_a_text_model_that_went_on_to_a_task_is_scored_on_it_without_a_warning(tmp_path, tinygpt_here, caplog):
+    Path("small.toml").write_text('recipe = "speedrun-3"\ncontext = 8\ntraining.steps = 5')
+    tinygpt_here("train", "--config", "small.toml", "--corpus", "builtin:prose", "--output", "a.safetensors")
+    tinygpt_here("train", "--from", "a.safetensors", "--corpus", "task:copy", "--output", "b.safetensors")
+    [row] = json.loads(tinygpt_here("evaluate", "b.safetensors", "--corpus", "task:copy", "--json").stdout)
+    assert row["tokens"] == 1000 and "memorizing" not in caplog.text

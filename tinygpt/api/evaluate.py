@@ -55,7 +55,7 @@ def _warn_of_foreign_ids(text: Corpus, tokenizers: Iterable[str]) -> None:
 def evaluate_checkpoint(checkpoint: Checkpoint, text: Corpus, threads: int) -> pl.DataFrame:
     """One row like those of the table `evaluations`, which is not stored."""
     _warn_of_foreign_ids(text, [checkpoint.tokenizer.kind])
-    if checkpoint.corpus_sha256 == text.sha256:
+    if checkpoint.corpus_sha256 == text.sha256 and text.kind != "task":  # A task is scored on what it holds out.
         _log.warning("the model was trained on %s, so its score there rewards memorizing", text.name)
     model = {"run_id": checkpoint.run_id, "sweep_id": None, "weights_sha256": weights_sha256(checkpoint.weights)}
     return pl.DataFrame([_row(model, text, score_checkpoint(checkpoint, text, threads))], schema=SCHEMA)

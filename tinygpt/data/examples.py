@@ -110,7 +110,7 @@ def examples_to_score(text: Corpus, data: DataSettings, context: int, tokenizer:
     """All of a table. Of a task, examples that a model with these settings cannot have trained on."""
     if text.kind == "task":
         examples = _of_task(text, DataSettings(training_share=data.training_share), context, is_held_out=True)
-        if tokenizer.kind != "ids":
+        if tokenizer.kind != "ids" and data.kind != "task":
             raise InputError(f"the model was trained on text, and {text.name} is a task. Give a text or a table.")
         _check_ids(text, int(examples.tokens.max()), tokenizer)
         return examples
