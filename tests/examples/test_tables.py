@@ -147,3 +147,7 @@ def test_a_column_of_system_prompts_opens_the_chats_that_have_none(prepared):
 def test_a_tool_call_is_scored_however_it_is_written(prepared, turn):
     rows = [{"messages": [{"role": "user", "content": n}, {"role": "assistant", **turn}]} for n in range(60)]
     assert shown(prepared(jsonl(rows), 64)[1])[0] == 'user: 0\nassistant: [{"name": "f"}\n]'
+
+
+def test_a_tables_summary_is_one_line(prepared):
+    assert prepared(jsonl(SUMS), **PAIRS)[1].corpus.summary.endswith(r'begins ["0 + 0\n", "0\n"]')

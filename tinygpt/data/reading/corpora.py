@@ -206,5 +206,6 @@ def described(corpus: Corpus, facts: Sequence[str]) -> Corpus:
         ending = f"{len(ids):,} ids, begins {' '.join(map(str, ids[:8].tolist()))}"
     else:
         text = corpus.array()[:1024].tobytes().removeprefix(EXAMPLES_HEADER).decode(errors="replace").lstrip()
-        ending = f"{corpus.size:,} bytes, begins {text[:60] if corpus.kind == 'examples' else repr(text[:60])}"
+        start = text[:60].splitlines()[0] if text and corpus.kind == "examples" else repr(text[:60])
+        ending = f"{corpus.size:,} bytes, begins {start}"
     return replace(corpus, summary=", ".join([*facts, ending]))
