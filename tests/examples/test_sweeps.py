@@ -121,3 +121,11 @@ def test_a_text_model_that_went_on_to_a_task_is_scored_on_it_without_a_warning(t
     tinygpt_here("train", "--from", "a.safetensors", "--corpus", "task:copy", "--output", "b.safetensors")
     [row] = json.loads(tinygpt_here("evaluate", "b.safetensors", "--corpus", "task:copy", "--json").stdout)
     assert row["tokens"] == 1000 and "memorizing" not in caplog.text
+
+
+def test_the_dark_line_passes_through_the_best_group_of_all_a_tasks_settings(tmp_path):
+    grid = {"training.steps": 30, "grid.data.options.symbols": [64, 2], "grid.model.width": [16, 32]}
+    sweep_here(store := tmp_path / "store", "0", corpora="task:copy", **SMALL | {"context": 16}, **grid)
+    for figure in page_contents(*select_and_compare(Store(store), "sweep"))["axes"]:
+        points = figure["chart"][0]["datasets"]["rows"]
+        assert max(it["mean"] for it in points if it["line"] == 0) == max(it["mean"] for it in points)

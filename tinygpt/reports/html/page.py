@@ -204,6 +204,7 @@ def _axes_figures(parts: Sequence[Part]) -> list[dict[str, Any]]:
             figure = _figure(first, panels, len(first.rows))
             figures.append(figure | {"cut": figure["cut"] + remark})
             continue
+        rows.sort(key=lambda row: row["mean"], reverse=comparison.maximize)  # The first is on the dark line.
         for key in comparison.short_names:
             labels = [charts.line_label(row, comparison, key) for row in rows]
             colours = dict(zip(dict.fromkeys(labels), PALETTE, strict=False))
