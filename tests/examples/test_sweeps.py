@@ -108,8 +108,8 @@ def test_intervals_hold_where_some_seeds_solve_the_task(shares):
 
 def test_a_parents_options_continue_its_own_task_and_override_no_other(tmp_path, caplog):
     sweep_here(store := tmp_path / "store", "0", corpora="task:copy", **SMALL, **{"data.options.tokens": 2})
-    for name, entry, tokens in (("same", "task:copy", 2), ("other", COPY, 1)):
-        summary = sweep_here(store, "0", name, corpora=[entry], start_from="sweep", **SMALL)
+    for name, entry, tokens in (("same", "task:copy", 2), ("stored", None, 2), ("other", [COPY], 1)):
+        summary = sweep_here(store, "0", name, corpora=entry, start_from="sweep", **SMALL)
         [configuration] = stored_plan(store, summary).configurations
         assert f"tokens={tokens}" in configuration.scored_on.part
     assert "data.options.tokens was for the checkpoint's task" in caplog.text

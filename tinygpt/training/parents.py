@@ -34,7 +34,7 @@ _OF_THE_MODEL = ("model.", "context", "data.tokenizer", "data.vocabulary")
 
 
 def inherit(parent: Checkpoint, layers: Sequence[Layer], corpus: Corpus | None) -> Settings:
-    """The parent's settings under the layers. If they choose a recipe, only the parent's model and tokenizer stay."""
+    """The parent's settings under the layers. If they choose a recipe, only its model, tokenizer and task stay."""
     values = flatten(parent.settings.model_dump(mode="json", exclude={"recipe"}))
     values = {key: value for key, value in values.items() if key not in LENGTHS or value is not None}
     values |= dict.fromkeys(_NOT_INHERITED) | {"data.tokenizer": parent.tokenizer.kind}
@@ -52,7 +52,9 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer], corpus: Corpus | None) 
             del values["model.kind"], values["model.code"]
         elif chosen.model.kind != (kind := model.kind) and not model.is_own:
             raise InputError(f"the checkpoint is a {kind.upper()}, and recipe {chosen.recipe} is not. Leave it out.")
-        values = {key: value for key, value in values.items() if key.startswith(_OF_THE_MODEL)}
+        values = {
+            key: value for key, value in values.items() if key.startswith((*_OF_THE_MODEL, "data.kind", *TASK_OPTIONS))
+        }
     for piece in parent.code:
         key = PIECES[piece].name_key
         kinds = [str(layer.values[key]) for layer in layers if key in layer.values]
