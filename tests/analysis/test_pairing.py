@@ -9,8 +9,8 @@ import pytest
 import tinygpt
 from tests.rigs.stores import TINY, plan_of, sweep_here
 from tinygpt.analysis.grouping.pairing import batches_of
+from tinygpt.data.windows import next_batches
 from tinygpt.engines.fused.twister import Twister
-from tinygpt.engines.pytorch.engine import TorchEngine
 from tinygpt.engines.registry import make_engine
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
@@ -30,6 +30,8 @@ CHANGES = [
     TORCH | {"optimizer.kind": f"{EXAMPLES}/lion.py:Lion"},
     OWN | {"model.options.width": 4},
     OWN | {"model.options.width": 6},
+    TORCH | {"training.batches": "shuffled"},
+    TORCH | {"training.batches": "shuffled", "optimizer.kind": "adamw"},
     {"context": 6},
     {"training.batch_size": 4},
     TORCH | {"data.training_share": 0.8},
@@ -39,9 +41,16 @@ CHANGES = [
 @pytest.mark.parametrize("recipe", [SMALL, {"recipe": "leanexe"}], ids=["separate streams", "a single stream"])
 def test_groups_are_paired_exactly_when_the_engines_draw_the_same_windows(recipe, tmp_path, monkeypatch):
     drawn, found = [], []
-    for owner, name in ((Twister, "randint"), (TorchEngine, "_next_starts")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, real=real: drawn.append(real(*given)) or drawn[-1])
+
+    def recorded(*arguments):
+        drawn.append((batches := next_batches(*arguments))[0])
+        return batches
+
+    for module in ("fused.float32", "pytorch"):
+        monkeypatch.setattr(f"tinygpt.engines.{module}.engine.next_batches", recorded)
+    randint = Twister.randint  # The leanexe kernel draws its own.
+    if recipe is not SMALL:
+        monkeypatch.setattr(Twister, "randint", lambda *given: drawn.append(randint(*given)) or drawn[-1])
     [planned] = plan_of('corpora = ["builtin:prose"]', tmp_path).configurations
     for change in CHANGES:
         engine = "fused" if recipe is SMALL or "model.width" not in change else "torch"

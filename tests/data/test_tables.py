@@ -152,7 +152,7 @@ def test_one_line_says_what_was_read(write, load, caplog):
     ("name", "content", "message"),
     [
         ("a.json", '[{"story": "a", "source": "b"}]', "columns are 'story', 'source'.*data.column"),
-        ("a.jsonl", '{"id": "a", "messages": [{"content": "b"}]}', "columns are 'id', 'messages'"),
+        ("a.jsonl", '{"id": "a", "turns": [{"content": "b"}]}', "columns are 'id', 'turns'"),
         ("a.jsonl", '{"source": "web", "ids": [1, 2]}', "Nested columns, such as 'ids'"),
         ("a.jsonl", '{"text": "a"}\n' * 1000 + '{"text": ["b"]}', "in 'text' on line 1001"),
         ("a.jsonl", '{"text": "a\\ud83d b"}', "half of a surrogate pair"),

@@ -87,8 +87,9 @@ def test_fitting_is_refused_where_memory_would_run_out_and_a_sample_fits(monkeyp
     monkeypatch.setattr(subwords, "available_memory", lambda: 12 * 2**20)
     with pytest.raises(InputError, match=r"more than the 12 MiB.*data.fit_bytes=100000"):
         fitted(kind, unspaced + "z", vocabulary=300)
-    assert fitted(kind, unspaced + "z", vocabulary=300, fit_bytes=100_000).encode("z")
-    assert fitted(kind, TEXT * 4000, vocabulary=300).encode(TEXT)  # As large, but its words repeat.
+    sampled = fitted(kind, unspaced + "z", vocabulary=300, fit_bytes=100_000)
+    assert (sampled.vocabulary, sampled.decode(sampled.encode("z"))) == (300, "z")
+    assert len(fitted(kind, TEXT * 4000, vocabulary=300).encode(TEXT)) < len(TEXT) / 2  # As large, but words repeat.
 
 
 def test_finding_wordpieces_characters_in_parts_changes_no_token(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.examples.test_tables import SUMS, jsonl
 from tests.examples.test_tasks import PARITY
-from tests.rigs.stores import bits, plan_of, stored_plan, sweep_here, table, try_here
+from tests.rigs.stores import bits, plan_of, stored_plan, sweep_here, try_here
 from tinygpt.analysis.verdicts.intervals import Difference
 from tinygpt.analysis.verdicts.stored_sweeps import select_and_compare
 from tinygpt.reports.html.page import page_contents
@@ -30,7 +30,7 @@ def test_a_task_is_judged_by_accuracy_on_each_of_its_settings(tmp_path, tinygpt_
     rows = comparison.table.sort("group")
     assert (comparison.metric, comparison.maximize) == ("accuracy", True)
     assert rows["solved"].to_list() == [0, 0, 4, 4] and rows["verdict"].to_list() == [None, None, "better", "better"]
-    assert 0 <= rows["chance"].min() <= rows["chance"].max() < 0.25
+    assert rows["chance"].to_list() == pytest.approx([1 / 16] * 4, abs=0.07)
     assert re.search(r"accuracy on copy-tokens-1-symbols-16 \(length=6,.*solved.*Chance is 0\.", as_terminal(comparison), re.DOTALL)  # fmt: skip  # noqa: E501
 
     page = page_contents(selection, comparison)
@@ -41,8 +41,9 @@ def test_a_task_is_judged_by_accuracy_on_each_of_its_settings(tmp_path, tinygpt_
 
     evaluate = ("evaluate", "sweep", "--store", store, "--corpus", "task:copy", "--set", "data.options.tokens=1")
     scores = json.loads(tinygpt_here(*evaluate, "--workers", 1, "--json").stdout)
-    own = {it["run_id"]: json.loads(it["extra"]) for it in table(store).filter(seed=0).iter_rows(named=True)}
-    assert {it["accuracy"] > 0.95 for it in scores if it["run_id"] in own} == {True, False}
+    accuracies = {it["run_id"]: it["accuracy"] for it in scores}
+    for group in (it for it in comparison.groups if it.values["data.options.length"] == 8):
+        assert [accuracies[it.run_id] > 0.95 for it in group.runs] == [group.values["arm"] == "trained"] * 4
     assert "leads on copy-tokens-1, after training on" in tinygpt_here(*evaluate).stdout
 
 
@@ -129,3 +130,16 @@ def test_the_dark_line_passes_through_the_best_group_of_all_a_tasks_settings(tmp
     for figure in page_contents(*select_and_compare(Store(store), "sweep"))["axes"]:
         points = figure["chart"][0]["datasets"]["rows"]
         assert max(it["mean"] for it in points if it["line"] == 0) == max(it["mean"] for it in points)
+
+
+def test_all_against_none_takes_three_seeds_and_all_against_all_stays_open():
+    def verdict(mine, theirs, seeds):
+        sides = (dict.fromkeys(range(seeds), -it) for it in (mine, theirs))
+        return Difference.between(*sides, pairable=True, error_rate=0.05, may_jump=True).verdict(0.01)
+
+    assert [verdict(1, 0.01, 3), verdict(1, 1, 32), verdict(1, 0.9, 32), verdict(1, 0.9, 36)] == [
+        "better",
+        "undecided",
+        "undecided",
+        "better",
+    ]

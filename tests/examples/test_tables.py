@@ -151,3 +151,9 @@ def test_a_tool_call_is_scored_however_it_is_written(prepared, turn):
 
 def test_a_tables_summary_is_one_line(prepared):
     assert prepared(jsonl(SUMS), **PAIRS)[1].corpus.summary.endswith(r'begins ["0 + 0\n", "0\n"]')
+
+
+def test_chats_that_the_assistant_opens_are_split_by_what_the_user_says(prepared):
+    turns = [[("assistant", "Hello"), ("user", f"{n}"), ("assistant", "Yes")] for n in range(60)]
+    _, dataset = prepared(jsonl([{"messages": [{"role": r, "content": t} for r, t in it]} for it in turns]), 64)
+    assert 0 < len(dataset.validation) < len(dataset.training)

@@ -4,6 +4,7 @@ import json
 import math
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ import torch
 import torch.nn.functional as F
 
 from tinygpt.checkpoints.formats import read_checkpoint
+from tinygpt.data.examples import chance
 from tinygpt.engines.registry import make_engine
 from tinygpt.models.build import restore_model
 from tinygpt.models.source import model_source
 from tinygpt.system.errors import InputError
 from tinygpt.training.checks import check_dataset
+from tinygpt.training.evaluation import accuracies_on
 from tinygpt.training.loop import Stopped, run
 
 IDEA = """
@@ -95,7 +98,7 @@ def test_a_runs_figures_count_scored_targets_alone(chats, engine, tokenizer):
 
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])
-def test_a_run_that_stops_at_every_chance_ends_as_an_unbroken_one(prepared, engine):
+def test_a_run_that_is_stopped_often_ends_as_an_unbroken_one(prepared, engine):
     settings, dataset = prepared("task:copy", 16, {"engine": engine, "training.steps": 20}, examples=50)
     whole, states, outcome = run(settings, dataset), [None], None
     while outcome is None:
@@ -112,6 +115,13 @@ def test_a_run_that_stops_at_every_chance_ends_as_an_unbroken_one(prepared, engi
             continue
     assert len(states) > 2
     assert (outcome.files, outcome.curve, outcome.metric_curves) == (whole.files, whole.curve, whole.metric_curves)
+
+
+def test_accuracies_and_chance_by_hand():
+    examples = np.array([[[1, 2], [1, 2]], [[1, 2], [1, 2]], [[3, 1], [-100, 1]], [[1, 0], [1, 3]]])
+    copying = SimpleNamespace(logits=lambda inputs, first: np.eye(4)[inputs[:, first:]])
+    assert accuracies_on(copying, examples, 4) == {"accuracy": 6 / 7, "exact_match": 3 / 4}
+    assert chance(examples, examples) == {"accuracy": 4 / 7, "exact_match": 2 / 4}
 
 
 def test_code_that_would_mistake_examples_is_refused(chats, prepared):

@@ -166,8 +166,7 @@ def read(monkeypatch):
         found.extend(starts := shuffled_starts(*arguments))
         return starts
 
-    for module in ("fused.float32", "pytorch"):
-        monkeypatch.setattr(f"tinygpt.engines.{module}.engine.shuffled_starts", recorded)
+    monkeypatch.setattr("tinygpt.data.windows.shuffled_starts", recorded)
     return found
 
 

@@ -48,6 +48,10 @@ def coordinates(settings):
         (f"{GPT_2} engine=torch optimizer.kind=muon", ""),
         (f"{MODERN} engine=fused optimizer.kind=muon", ""),
         (f"{MODERN} engine=torch optimizer.kind=adamw", ""),
+        (
+            f"{MODERN} engine=fused optimizer.kind=adamw model.previous_token=true model.hashed_pairs=2 model.convolution=4",
+            "",
+        ),
         (f"{MODERN} engine=fused optimizer.kind=adamw", "model.heads=16"),
         (f'{MODERN} engine=fused optimizer.groups.all.match=["token","head"] optimizer.groups.all.muon=true', ""),
     ],

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
-_READING_KEYS = ("data.column", "data.prompt", "data.answer", "data.config", "data.format", "data.encoding")
 _METRICS = {"loss": "validation_loss", "validation_loss": "validation_loss", "bits_per_byte": "bits_per_byte"}
 _METRICS |= {it: it for it in ACCURACIES}
 _JSON_COLUMNS = ("run_id", "corpus", "loss", "bits_per_byte", "tokens", "unknown_characters")
@@ -159,14 +158,15 @@ def _read_texts(corpora: Sequence[str], assignments: Sequence[str], scratch: Pat
     from tinygpt.data.reading.corpora import locate
     from tinygpt.data.reading.sources import CorpusReader
     from tinygpt.data.reading.tasks import TASK
+    from tinygpt.settings.data import READING_KEYS
     from tinygpt.settings.layers import parse_assignments
     from tinygpt.sweeps.spec.corpus_entries import read_entry
 
-    layer = parse_assignments(assignments)
+    layer, keys = parse_assignments(assignments), sorted({*READING_KEYS, "data.encoding"} - {"data.validation"})
     options = {key.removeprefix("data.options."): it for key, it in layer.values.items() if "data.options." in key}
-    if others := sorted(layer.values.keys() - {*_READING_KEYS, *(f"data.options.{it}" for it in options)}):
+    if others := sorted(layer.values.keys() - {*keys, *(f"data.options.{it}" for it in options)}):
         raise InputError(
-            f"--set takes only {', '.join(_READING_KEYS)} and data.options here. The model has its own {others[0]}."
+            f"--set takes only {', '.join(keys)} and data.options here. The model has its own {others[0]}."
         )
     reader, problems, texts = CorpusReader(scratch, [layer]), Problems(), []
     for corpus in dict.fromkeys(corpora):
@@ -175,6 +175,8 @@ def _read_texts(corpora: Sequence[str], assignments: Sequence[str], scratch: Pat
             [source] = read_entry({"task": corpus, "options": options} if is_task else corpus, Path.cwd())
             texts.append(reader.read_held_out(source, "test"))
     problems.check()
+    if options and all(it.kind != "task" for it in texts):
+        raise InputError("data.options apply only to a task. Leave them out.")
     return texts
 
 

@@ -166,9 +166,7 @@ def write_dataset(corpus: Corpus, settings: Settings, target: Path, tokenizer: T
 
 
 def _write_examples(corpus: Corpus, settings: Settings, target: Path, given: Tokenizer | None) -> None:
-    tokenizer, training, validation, found = split_examples(
-        corpus, settings.data, settings.context, given, target.parent
-    )
+    tokenizer, training, validation, found = split_examples(corpus, settings.data, settings.context, given)
     dtype, (stretch_tokens, stretch_bytes) = "<i2" if tokenizer.vocabulary <= 2**15 else "<i4", validation.stretch()
     facts = {
         "version": VERSION_OF_EXAMPLES,

@@ -26,8 +26,8 @@ from tinygpt.system.errors import InputError, did_you_mean
 VALIDATION_EXAMPLES = 1000
 
 _AT_ONCE = 8192
-_MOST_CALLS = 200
-"""Beyond those that the number of examples needs. A side that has few distinct examples may then stay smaller."""
+_SPARE_CALLS = 200
+"""Beyond those that a split's share of the examples should need. Where few are distinct, its share may be far off."""
 _CALL = "It is called as make(rng, count, context, **options), and returns inputs and targets."
 
 
@@ -39,15 +39,11 @@ class _Request(NamedTuple):
     is_held_out: bool
 
 
-def task_options(task: Task, data: DataSettings, *, is_held_out: bool) -> dict[str, Any]:
-    options = task.options | data.options
-    return options | task.validation_options | data.validation_options if is_held_out else options
-
-
-def draw(corpus: Corpus, data: DataSettings, context: int, *, is_held_out: bool) -> NDArray[np.int32]:
+def draw(
+    corpus: Corpus, task: Task, options: dict[str, Any], data: DataSettings, context: int, *, is_held_out: bool
+) -> NDArray[np.int32]:
     """One split's examples, which may be narrower than the context. They are the same for every seed."""
-    task, count = Task.from_file(corpus.path), VALIDATION_EXAMPLES if is_held_out else data.examples
-    options = task_options(task, data, is_held_out=is_held_out)
+    count = VALIDATION_EXAMPLES if is_held_out else data.examples
     request = _Request(options, context, count, data.training_share, is_held_out)
     if code := corpus.task_code:
         return cast(NDArray[np.int32], try_out({code.kind: allow(code.snapshot)}, _draw_own, code, request))
@@ -82,7 +78,8 @@ def _draw(make: Make, where: str, request: _Request) -> NDArray[np.int32]:
     options, context, count, training_share, is_held_out = request
     _check_options(make, where, options)
     rng, blocks = np.random.default_rng(int(is_held_out)), list[NDArray[np.int32]]()
-    for _ in range(_MOST_CALLS + math.ceil(count / _AT_ONCE)):
+    share = max(0.01, 1 - training_share if is_held_out else training_share)
+    for _ in range(_SPARE_CALLS + math.ceil(count / share / _AT_ONCE)):
         block = _checked(make(rng, _AT_ONCE, context, **options), where, context)
         blocks.append(block[(_places(block) >= training_share) == is_held_out])
         if sum(map(len, blocks)) >= count:
@@ -98,8 +95,8 @@ def _draw(make: Make, where: str, request: _Request) -> NDArray[np.int32]:
 
 def widened(examples: NDArray[Any], width: int) -> NDArray[Any]:
     """The examples, filled up with token 0, of which nothing is scored."""
-    filled = np.empty((len(examples), 2, width), examples.dtype)
-    filled[:], filled[..., : examples.shape[2]] = [[0], [UNSCORED]], examples
+    filled = np.full((len(examples), 2, width), [[0], [UNSCORED]], examples.dtype)
+    filled[..., : examples.shape[2]] = examples
     return filled
 
 

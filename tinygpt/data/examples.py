@@ -2,22 +2,19 @@
 
 import hashlib
 import json
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tinygpt.data.drawing import draw, task_options, widened
+from tinygpt.data.drawing import draw, widened
 from tinygpt.data.fitting import fit, load_tokenizer_file
 from tinygpt.data.reading.corpora import Corpus
 from tinygpt.data.reading.tasks import Task
-from tinygpt.data.reading.token_files import map_array
 from tinygpt.data.splits import STRETCH_BYTES
 from tinygpt.data.tokenizing.encoder import Encoder
 from tinygpt.data.tokenizing.tokenizers import IdTokenizer, Tokenizer
@@ -70,39 +67,42 @@ class ExampleFacts(NamedTuple):
 
 
 def split_examples(
-    corpus: Corpus, data: DataSettings, context: int, tokenizer: Tokenizer | None, folder: Path
+    corpus: Corpus, data: DataSettings, context: int, tokenizer: Tokenizer | None
 ) -> tuple[Tokenizer, Examples, Examples, ExampleFacts]:
     """The tokenizer, which is fitted unless it is given, and the training and validation splits."""
     if corpus.kind == "task":
-        _check_size(corpus, data.examples, context)
-        training, validation = (_of_task(corpus, data, context, is_held_out=it) for it in (False, True))
-        tokenizer = tokenizer or (load_tokenizer_file(data) if data.tokenizer == "file" else None)
-        greatest = int(max(training.tokens.max(), validation.tokens.max()))
-        _check_ids(corpus, greatest, tokenizer := tokenizer or IdTokenizer(greatest + 1))
-        facts = ExampleFacts(validation.part, chance(training.tokens, validation.tokens), "", 0.0)
-        return tokenizer, training, validation, facts
-
-    def rows(is_held_out: bool) -> Iterator[Parts]:
-        if corpus.validation:
-            return _rows(corpus.validation if is_held_out else corpus)
-        return (it for it in _rows(corpus) if (_place(it) >= data.training_share) == is_held_out)
-
+        return _split_task(corpus, data, context, tokenizer)
     for text in filter(None, (corpus, corpus.validation)):
         _check_size(text, sum(1 for _ in _lines(text)), context)
-    if any(next(rows(it), None) is None for it in (False, True)):
+    trained, held_out = list[Parts](), list(_rows(corpus.validation)) if corpus.validation else []
+    for parts in _rows(corpus):
+        (trained if corpus.validation or _place(parts) < data.training_share else held_out).append(parts)
+    if not (trained and held_out):
         raise InputError(
             f"corpus {corpus.name} has too few different prompts to split. Add more, or give some as --validation."
         )
-    tokenizer = tokenizer or _fitted(rows, data, folder)
-    training = _tokenized(rows(False), tokenizer, context, corpus.name)
-    validation = _tokenized(rows(True), tokenizer, context, (corpus.validation or corpus).name, counts_bytes=True)
+    tokenizer = tokenizer or _fitted(trained, held_out, data)
+    training = _tokenized(trained, tokenizer, context, corpus.name)
+    validation = _tokenized(held_out, tokenizer, context, (corpus.validation or corpus).name, counts_bytes=True)
     share = "" if corpus.validation else f"{100 * (1 - data.training_share):.10g}% of the examples"
     facts = ExampleFacts(
         ", ".join(filter(None, [share, validation.part])),
         chance(training.tokens, validation.tokens),
         left_out(training, validation),
-        _shared_share(rows(False), rows(True)) if corpus.validation else 0.0,
+        _shared_share(trained, held_out) if corpus.validation else 0.0,
     )
+    return tokenizer, training, validation, facts
+
+
+def _split_task(
+    corpus: Corpus, data: DataSettings, context: int, tokenizer: Tokenizer | None
+) -> tuple[Tokenizer, Examples, Examples, ExampleFacts]:
+    _check_size(corpus, data.examples, context)
+    training, validation = (_of_task(corpus, data, context, is_held_out=it) for it in (False, True))
+    greatest = int(max(training.tokens.max(), validation.tokens.max()))
+    tokenizer = tokenizer or (load_tokenizer_file(data) if data.tokenizer == "file" else IdTokenizer(greatest + 1))
+    _check_ids(corpus, greatest, tokenizer)
+    facts = ExampleFacts(validation.part, chance(training.tokens, validation.tokens), "", 0.0)
     return tokenizer, training, validation, facts
 
 
@@ -134,14 +134,6 @@ def left_out(*splits: Examples) -> str:
     )
 
 
-def shares_right(guesses: NDArray[Any], targets: NDArray[Any]) -> dict[str, float]:
-    """The `ACCURACIES` of a guess for each target [example, context]."""
-    is_scored = targets != UNSCORED
-    is_wrong = is_scored & (guesses != targets)
-    shares = (~is_wrong[is_scored]).mean(), (~is_wrong.any(1)).mean()
-    return dict(zip(ACCURACIES, map(float, shares), strict=True))
-
-
 def chance(known: NDArray[Any], scored: NDArray[Any]) -> dict[str, float]:
     """What the commonest token, and the commonest whole answer, of the `known` examples get right of the `scored`."""
 
@@ -155,9 +147,10 @@ def chance(known: NDArray[Any], scored: NDArray[Any]) -> dict[str, float]:
 
 
 def _of_task(corpus: Corpus, data: DataSettings, context: int, *, is_held_out: bool) -> Examples:
-    task, tokens = Task.from_file(corpus.path), draw(corpus, data, context, is_held_out=is_held_out)
-    options = {"length": tokens.shape[2]} | task_options(task, data, is_held_out=is_held_out)
-    words = [f"{name}={as_toml(value)}" for name, value in sorted(options.items())]
+    options = (task := Task.from_file(corpus.path)).options | data.options
+    options |= task.validation_options | data.validation_options if is_held_out else {}
+    tokens = draw(corpus, task, options, data, context, is_held_out=is_held_out)
+    words = [f"{name}={as_toml(value)}" for name, value in sorted(({"length": tokens.shape[2]} | options).items())]
     words += [f"{data.training_share:.10g} for training"] * (data.training_share != DataSettings().training_share)
     if task.code and is_held_out:  # Its examples may depend on the context in other ways than their length.
         words.append(hashlib.sha256(tokens.tobytes()).hexdigest()[:6])
@@ -190,7 +183,7 @@ def _rows(corpus: Corpus) -> Iterator[Parts]:
     for number, line in enumerate(_lines(corpus), 2):
         try:
             parts = json.loads(line)
-            if not (isinstance(parts, list) and len(parts) % 2 == 0 < len(parts) and all(map(str.encode, parts))):
+            if not (isinstance(parts, list) and parts and len(parts) % 2 == 0 and all(map(str.encode, parts))):
                 raise ValueError
         except (ValueError, TypeError):
             raise InputError(f"corpus {corpus.name} is damaged on line {number}. Give the original table.") from None
@@ -199,7 +192,8 @@ def _rows(corpus: Corpus) -> Iterator[Parts]:
 
 def _place(parts: Parts) -> float:
     """A number from 0 to 1. Examples with the same first prompt have the same, and so stay in one split."""
-    return (int.from_bytes(hashlib.sha256(parts[0].encode()).digest()[:8]) >> 11) / 2**53
+    prompt = parts[0] if len(parts) == 2 or "user: " in parts[0] else "".join(parts[:3])  # The assistant may greet.
+    return (int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:8]) >> 11) / 2**53
 
 
 def _shared_share(training: Iterable[Parts], scored: Iterable[Parts]) -> float:
@@ -207,14 +201,9 @@ def _shared_share(training: Iterable[Parts], scored: Iterable[Parts]) -> float:
     return float(np.mean([_place(it) in known for it in scored]))
 
 
-def _fitted(rows: Callable[[bool], Iterator[Parts]], data: DataSettings, folder: Path) -> Tokenizer:
-    texts = []
-    for is_held_out in (False, True):
-        with tempfile.NamedTemporaryFile(dir=folder) as file:  # The mapping outlives the file.
-            file.writelines("".join(parts).encode() for parts in rows(is_held_out))
-            file.flush()
-            texts.append(map_array(Path(file.name)))
-    return fit(texts[0], [(0, len(texts[0]))], data, texts[1])
+def _fitted(trained: list[Parts], held_out: list[Parts], data: DataSettings) -> Tokenizer:
+    training, validation = (np.frombuffer("".join(chain(*it)).encode(), np.uint8) for it in (trained, held_out))
+    return fit(training, [(0, len(training))], data, validation)
 
 
 def _tokenized(

@@ -170,12 +170,12 @@ def warn_of_data(runs: Sequence[tuple[Settings, Dataset, float]]) -> dict[str, f
     part, repeats = max(corpus.repeats, key=lambda it: it[1], default=("the training text", 1.0))
     if (passes := repeats * max(passes for *_, passes in runs)) > MOST_PASSES:
         _log.warning(
-            "corpus %s: a run will read %s %s times over, so a model may memorize it. %s or fewer steps",
+            "corpus %s: a run will read %s %s times over, so a model may memorize it. %s, or use fewer steps",
             *(
                 name,
                 part,
                 f"{passes:,.0f}",
-                "Use more data.examples" if runs[0][0].data.kind == "task" else "Use more text",
+                "Raise data.examples" if runs[0][0].data.kind == "task" else "Use more text",
             ),
         )
     return shares

@@ -5,20 +5,21 @@ with a row of inputs and a row of targets, and its start is its number.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tinygpt.settings.run import Settings
+
 Starts = NDArray[np.int64]
 
 UNSCORED = -100
 """The target that no loss counts. It is the one that PyTorch's losses ignore."""
-KEY_DRAWS = (2**24, 3)
-"""The key of a shuffled order is three numbers below 2²⁴: the next that the generator of random batches would give.
+Draw = Callable[[int, int], Starts]
+"""Gives so many random numbers (the second argument) below the first."""
 
-An engine draws them from a copy, so the generator's saved state holds the key.
-"""
 _ROUNDS = 8
 
 
@@ -50,6 +51,32 @@ def evenly_spaced(count: int, most: int) -> Starts:
     # Like PyTorch, count the second half back from the end, so that the rounding is the same.
     from_end = (count - 1) - (points - 1 - index) * spacing
     return np.where(index < points // 2, index * spacing, from_end).astype(np.int64)
+
+
+def evaluated_starts(tokens: NDArray[Any], settings: Settings) -> range:
+    """Those that an evaluation chooses from."""
+    return (every_start if settings.evaluation.overlap else adjacent_starts)(tokens, settings.context)
+
+
+def next_batches(
+    tokens: NDArray[Any], settings: Settings, place: int, steps: int, draw: Draw, peek: Draw
+) -> tuple[Starts, NDArray[np.int64], int]:
+    """The starts of the next steps' windows, how many each step has, and the new `place` among the adjacent windows.
+
+    `peek` draws from a copy of the generator. A shuffled order takes its key from that, so the saved state holds it.
+    """
+    training, adjacent = settings.training, adjacent_starts(tokens, settings.context)
+    sizes, total = np.full(steps, training.batch_size), steps * training.batch_size
+    if training.batches == "random":
+        return draw(len(every_start(tokens, settings.context)), total), sizes, place
+    if training.batches == "shuffled":
+        return shuffled_starts(adjacent, peek(2**24, 3), place, total), sizes, place + total
+    batches = []
+    for _ in range(steps):
+        first = place % len(adjacent)
+        place = min(len(adjacent), first + training.batch_size)
+        batches.append(np.array(adjacent[first:place]))
+    return np.concatenate(batches), np.array([len(it) for it in batches]), place
 
 
 def shuffled_starts(starts: range, key: NDArray[np.int64], first: int, size: int) -> Starts:

@@ -87,7 +87,9 @@ class DataSettings(Section):
     @classmethod
     def _holds_the_bytes(cls, vocabulary: int, info: ValidationInfo) -> int:
         if info.data.get("tokenizer") == "bpe" and vocabulary < 256:
-            raise ValueError("should be at least 256 for bpe, which has a token for each byte. Set it, as to 1024")
+            raise ValueError(
+                "should be at least 256 for bpe, which has a token for each byte. Set data.vocabulary=1024, for example"
+            )
         return vocabulary
 
     @field_validator("encoding")

@@ -7,7 +7,7 @@ of the stored format.
 from tinygpt.data.datasets import BYTE_TOKENIZERS, Dataset
 from tinygpt.data.reading.corpora import default_name
 from tinygpt.data.splits import held_out_by
-from tinygpt.data.windows import adjacent_starts, every_start
+from tinygpt.data.windows import evaluated_starts
 from tinygpt.settings.identity import digest, experiment_id
 from tinygpt.settings.run import Settings
 from tinygpt.store.records import ScoredText
@@ -28,8 +28,7 @@ def scored_text_of(settings: Settings, dataset: Dataset | None) -> ScoredText:
     else:
         units = {"file": f"per token of {str(data.tokenizer_sha256)[:8]}", "characters": "per character"}
         unit = "per byte" if data.tokenizer in BYTE_TOKENIZERS else units.get(data.tokenizer, "per token")
-    starts = every_start if evaluation.overlap else adjacent_starts
-    is_whole = dataset and evaluation.windows >= len(starts(dataset.validation, settings.context))
+    is_whole = dataset and evaluation.windows >= len(evaluated_starts(dataset.validation, settings))
     windows = f"up to {evaluation.windows:,} {'overlapping ' * evaluation.overlap}windows of {settings.context}"
     part = "" if data.validation_sha256 else held_out_by(data)
     return ScoredText(

@@ -10,8 +10,7 @@ import numpy as np
 
 from tinygpt.checkpoints.checkpoint import Losses
 from tinygpt.data.datasets import Dataset
-from tinygpt.data.examples import shares_right
-from tinygpt.data.windows import UNSCORED, Starts, adjacent_starts, evenly_spaced, every_start, some_starts, windows_at
+from tinygpt.data.windows import UNSCORED, Starts, evaluated_starts, evenly_spaced, every_start, some_starts, windows_at
 from tinygpt.engines.fused.twister import Twister
 from tinygpt.engines.interface import Engine, Floats, Heartbeat, Ranges, Tokens, widest
 from tinygpt.outcomes import Split
@@ -58,21 +57,19 @@ def accuracies_on(engine: Engine, examples: Tokens, vocabulary: int) -> dict[str
         inputs, targets = examples[start : start + rows].swapaxes(0, 1)
         first = int((targets != UNSCORED).any(0).argmax())
         guesses.append(np.pad(engine.logits(inputs, first).argmax(-1), [(0, 0), (first, 0)]))
-    return shares_right(np.concatenate(guesses), examples[:, 1])
-
-
-def _evaluated_among(settings: Settings, tokens: Tokens) -> range:
-    return (every_start if settings.evaluation.overlap else adjacent_starts)(tokens, settings.context)
+    is_scored = examples[:, 1] != UNSCORED
+    is_wrong = is_scored & (np.concatenate(guesses) != examples[:, 1])
+    return {"accuracy": float((~is_wrong[is_scored]).mean()), "exact_match": float((~is_wrong.any(1)).mean())}
 
 
 def _scored_starts(settings: Settings, dataset: Dataset, *, untrained: bool = False) -> tuple[Starts, Starts]:
     """In the training split, and in the validation split."""
     most = settings.evaluation.windows
     rough = min(most, settings.evaluation.rough_windows or most)
-    validation = some_starts(_evaluated_among(settings, dataset.validation), rough if untrained else most)
+    validation = some_starts(evaluated_starts(dataset.validation, settings), rough if untrained else most)
     if not settings.evaluation.overlap:
         rough = min(rough, len(validation))
-    return some_starts(_evaluated_among(settings, dataset.training), rough), validation
+    return some_starts(evaluated_starts(dataset.training, settings), rough), validation
 
 
 def bits_per_byte(engine: Engine, settings: Settings, dataset: Dataset, validation_loss: float | None) -> float | None:

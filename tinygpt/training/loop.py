@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 _CALL_SECONDS = 0.2
 _PROGRESS_SECONDS = 0.4
 _MOST_STEPS_PER_CALL = 2**16
-_GLANCES, _GLANCED_EXAMPLES = 10, 64
+_ACCURACY_POINTS, _FEW_EXAMPLES = 10, 64
 _STATE_BYTES_PER_PARAMETER = 12  # a weight and two moments
 
 
@@ -115,7 +115,7 @@ class _Run:
         self.evaluation_steps = [self.length.epoch if every == "epoch" else every or self.length.steps]
         self.evaluation_steps += [self.length.epoch] if every and training.epochs else []
         # With no evaluations on the way, the accuracies of a few examples are taken at these multiples, for a curve.
-        self.glance_steps = [-(-self.length.steps // _GLANCES)] if dataset.examples and not every else []
+        self.accuracy_steps = [-(-self.length.steps // _ACCURACY_POINTS)] if dataset.examples and not every else []
         self.has_epochs = every == "epoch" or training.epochs is not None or training.batches == "sequential"
         # A run that starts from a checkpoint must not draw its parent's batches over again.
         seed = stream_seed(settings.seed, self.description["parent"]) if parent else settings.seed
@@ -153,15 +153,12 @@ class _Run:
             is_due = history.step == last or any(history.step % steps == 0 for steps in self.evaluation_steps)
             if is_due and not history.is_evaluated():
                 self.evaluate()
-            if not is_due and any(history.step % steps == 0 for steps in self.glance_steps):
-                for split, values in accuracies(
-                    self.engine, self.settings, self.dataset, most=_GLANCED_EXAMPLES
-                ).items():
-                    self.record_metrics(history.step, split, values)
+            if not is_due and any(history.step % steps == 0 for steps in self.accuracy_steps):
+                self.record_accuracies(most=_FEW_EXAMPLES)
             if history.step == last:
                 return
             # One call to the engine makes many updates, but never passes an evaluation or the end of an epoch.
-            pauses = [*self.evaluation_steps, *self.glance_steps, *([self.length.epoch] if self.has_epochs else [])]
+            pauses = [*self.evaluation_steps, *self.accuracy_steps, *([self.length.epoch] if self.has_epochs else [])]
             count = min(per_call, last - history.step, *(pause - history.step % pause for pause in pauses))
             started = time.monotonic()
             self.advance(count)
@@ -211,20 +208,26 @@ class _Run:
         finite = sorted(name for name, value in values.items() if math.isfinite(value))
         self.history.metric_curves += [MetricPoint(step, split, name, values[name]) for name in finite]
 
+    def record_accuracies(self, *, untrained: bool = False, most: int | None = None) -> dict[str, float]:
+        """Returns those on the validation split."""
+        found = accuracies(self.engine, self.settings, self.dataset, untrained=untrained, most=most)
+        for split, values in found.items():
+            self.record_metrics(self.history.step, split, values)
+        return found.get("validation", {})
+
     def evaluate(self) -> None:
         history, step = self.history, self.history.step
         losses = evaluate(self.engine, self.settings, self.dataset, untrained=step == 0)
         self.check_finite(losses.training, losses.validation)
         metrics = validation_metrics(self.engine, self.settings, self.dataset, untrained=step == 0)
-        right = accuracies(self.engine, self.settings, self.dataset, untrained=step == 0)
-        self.record_metrics(step, "training", right.get("training", {}))
-        self.record_metrics(step, "validation", metrics | right.get("validation", {}))
+        self.record_metrics(step, "validation", metrics)
+        right = self.record_accuracies(untrained=step == 0)
         rate = float(learning_rates(self.settings, self.length.schedule, step - 1, 1)[0]) if step else None
         history.curve += [
             LossPoint(step, "training", losses.training, rate),
             LossPoint(step, "validation", losses.validation, rate),
         ]
-        self.emit("evaluation", **asdict(losses), **right.get("validation", {}))
+        self.emit("evaluation", **asdict(losses), **right)
         if step and self.settings.evaluation.predictions:
             text, predicted = predict(self.engine, self.settings, self.dataset, step)
             history.predictions = {"step": step, "text": text, "predicted": predicted}

@@ -157,10 +157,9 @@ def start_from(parent: Checkpoint, engine: Engine, settings: Settings, *, is_sam
         state |= {name: array for name, array in parent.state.items() if name.startswith("optimizer/")}
     if settings.seed == parent.settings.seed and not take("random/"):
         state |= batches_of_other_engine(parent.state, state)
-    kinds = {it.training.batches for it in (settings, parent.settings)}
-    has_same_passes = is_same_text and len(kinds) == 1 and settings.context == parent.settings.context
-    if "shuffled" in kinds and not has_same_passes and _PLACE in state:  # Begun midway, a pass would miss windows.
-        state[_PLACE] = np.zeros_like(state[_PLACE])
+    now, then = ((it.training.batches, it.context) for it in (settings, parent.settings))
+    if "shuffled" in (now[0], then[0]) and (now != then or not is_same_text) and _PLACE in state:
+        state[_PLACE] = np.zeros_like(state[_PLACE])  # A new order starts at its first window, or it would miss some.
     try:
         engine.restore(state)
     except ValueError as error:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -58,11 +58,19 @@ def score_checkpoint(checkpoint: Checkpoint, text: Corpus, threads: int = 1) -> 
 
 
 def _score_examples(checkpoint: Checkpoint, examples: Examples, threads: int) -> Score:
-    settings, engine = scoring_engine(checkpoint, has_examples=True)
+    data = checkpoint.settings.data.model_copy(update={"kind": "examples"})  # The model may be of a text.
+    settings, engine = scoring_engine(
+        replace(checkpoint, settings=checkpoint.settings.model_copy(update={"data": data}))
+    )
     engine.use_threads(threads)
     tokens, starts = examples.tokens, np.arange(len(examples.tokens))
     loss, count = engine.loss(tokens, starts), scored_count(tokens, starts, settings.context)
-    facts = {"chance": chance(tokens, tokens), "part": examples.part, "left_out": left_out(examples)}
+    # The commonest answer is taken from other examples than it is scored on.
+    facts = {
+        "chance": chance(tokens[::2], tokens[min(1, len(tokens) - 1) :: 2]),
+        "part": examples.part,
+        "left_out": left_out(examples),
+    }
     if not math.isfinite(loss):
         return Score(None, None, count, 0, 0.0, {}, facts)
     bits = loss * count / sum(examples.scored_bytes) / LN_2 if examples.scored_bytes else None
@@ -166,17 +174,14 @@ class _TokenizedText:
         return False
 
 
-def scoring_settings(checkpoint: Checkpoint, *, has_examples: bool = False) -> Settings:
+def scoring_settings(checkpoint: Checkpoint) -> Settings:
     """The settings to score with: on the CPU, in the weights' precision, and without what only training needs."""
     settings = checkpoint.settings
-    data = {"tokenizer": checkpoint.tokenizer.kind, "tokenizer_file": None} | (
-        {"kind": "examples"} if has_examples else {}
-    )
     changes = {
         "engine": "auto",
         "device": "cpu",
         "precision": "float64" if settings.precision == "float64" else "float32",
-        "data": settings.data.model_copy(update=data),
+        "data": settings.data.model_copy(update={"tokenizer": checkpoint.tokenizer.kind, "tokenizer_file": None}),
         "training": settings.training.model_copy(
             update={"batch_size": 1, "compile": False, "loss": None, "loss_code": None}
         ),
@@ -188,9 +193,9 @@ def scoring_settings(checkpoint: Checkpoint, *, has_examples: bool = False) -> S
     return resolve_auto(settings.model_copy(update={"engine": "torch"}) if is_traced(settings) else settings)
 
 
-def scoring_engine(checkpoint: Checkpoint, *, has_examples: bool = False) -> tuple[Settings, Engine]:
+def scoring_engine(checkpoint: Checkpoint) -> tuple[Settings, Engine]:
     """Those settings, and an engine with the checkpoint's weights."""
-    settings, vocabulary = scoring_settings(checkpoint, has_examples=has_examples), checkpoint.tokenizer.vocabulary
+    settings, vocabulary = scoring_settings(checkpoint), checkpoint.tokenizer.vocabulary
     if process_bytes(settings, vocabulary) > available_memory():
         raise InputError("scoring this checkpoint needs more memory than is available")
     engine = make_engine(settings, vocabulary, 0)

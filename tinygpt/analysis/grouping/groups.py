@@ -14,8 +14,6 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import polars as pl
-
 from tinygpt.analysis.grouping.conditions import (
     Conditions,
     Keys,
@@ -27,7 +25,7 @@ from tinygpt.analysis.grouping.conditions import (
     tested,
 )
 from tinygpt.analysis.grouping.edits import edited_keys, varied_keys
-from tinygpt.analysis.grouping.metrics import METRICS, SOLVED, last_values, may_jump
+from tinygpt.analysis.grouping.metrics import METRICS, SOLVED, chance_of, last_values, loss_growth, may_jump
 from tinygpt.analysis.grouping.pairing import batches_of
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import WINDOW_KEYS, default_metric, differences, name_texts, shared_validations
@@ -106,8 +104,7 @@ class Group:
 
     @cached_property
     def blown_up(self) -> int:
-        """A model that is sure of wrong answers has a high loss, and still a sound accuracy."""
-        return sum((run.metrics["growth"] or 0) > BLOWN_UP for run in self.completed if self.metric not in ACCURACIES)
+        return sum((run.metrics["growth"] or 0) > BLOWN_UP for run in self.completed)
 
     @cached_property
     def chance(self) -> float | None:
@@ -292,9 +289,7 @@ def _replaces(run: Run, earlier: Run) -> bool:
 
 def _runs(selection: Selection, metric: str | None) -> list[Run]:
     """Every planned run, with its stored status if it has one."""
-    growth = pl.col("validation_loss") / pl.col("validation_loss_before")
-    chance = pl.col("extra").str.json_path_match(f"$.chance.{metric}") if metric in ACCURACIES else pl.lit(None)
-    chance = chance.cast(pl.Float64).alias("chance")
+    chance, growth = chance_of(metric), loss_growth(metric)
     stored = selection.runs.select("run_id", "tokens_seen", *METRICS, chance, stored="status", growth=growth)
     if selection.scores:
         scores = selection.scores.frame.select("run_id", "bits_per_byte", chance, validation_loss="loss")

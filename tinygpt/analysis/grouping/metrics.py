@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+import polars as pl
+
 from tinygpt.outcomes import ACCURACIES, FinalMetrics
 from tinygpt.system.errors import InputError, did_you_mean
 
@@ -35,6 +37,17 @@ def is_accuracy(metric: str | None) -> bool:
     words = re.findall("[a-z]+", (metric or "").lower())
     says_so = "accuracy" in words or "acc" in words or words[-2:] == ["exact", "match"]
     return says_so and {"loss", "error", "gap", "drop"}.isdisjoint(words)
+
+
+def chance_of(metric: str | None) -> pl.Expr:
+    """For rows of the table `runs`. It is null unless the metric is one of the `ACCURACIES` of examples."""
+    found = pl.col("extra").str.json_path_match(f"$.chance.{metric}") if metric in ACCURACIES else pl.lit(None)
+    return found.cast(pl.Float64).alias("chance")
+
+
+def loss_growth(metric: str | None) -> pl.Expr:
+    """The last loss over the first. Null under an accuracy, which is sound even if wrong answers are given surely."""
+    return pl.when(chance_of(metric).is_null()).then(pl.col("validation_loss") / pl.col("validation_loss_before"))
 
 
 def may_jump(metric: str, kind: str | None, values: Iterable[float | None]) -> bool:

@@ -204,6 +204,7 @@ class Difference:
         low, high = estimate - reach - below * error, estimate + reach + above * error
         if self.shares is None or math.isinf(reach):
             return low, high
+        # A maximized metric is negated, so it is moved from −1…0 to 0…1.
         mine, theirs = (it + (min(self.shares) < 0) for it in self.shares)
         seeds = min(sample.seeds for sample in self.samples)
         low = min(low, estimate - unseen_jumps(seeds, self.error_rate, mine, 1 - theirs))

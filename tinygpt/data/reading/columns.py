@@ -5,7 +5,6 @@ Only the columns that are read are converted, so the types and values of the oth
 
 import hashlib
 import json
-import math
 import mmap
 import re
 import reprlib
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinygpt.data.reading.files import DataFile
-from tinygpt.data.reading.rows import CHAT_COLUMNS, BadCell, Layout
+from tinygpt.data.reading.rows import CHAT_COLUMNS, BadCell, Layout, is_missing
 from tinygpt.data.reading.text import clean_chunks, why_not_text
 from tinygpt.data.reading.unpacking import check_size, file_chunks, local_file, write_chunks
 from tinygpt.settings.data import Columns
@@ -385,7 +384,7 @@ def _json_document(table: Table, place: str, row: Any) -> str | None:
     if table.layout:
         return table.document([_json_cell(table, place, row, name) for name in table.layout.columns], place)
     cell = row if (column := table.column) is None else _json_cell(table, place, row, column)
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):  # pandas has NaN for a missing text.
+    if is_missing(cell):
         return None
     what = "half of a surrogate pair" if isinstance(cell, str) else reprlib.repr(cell)
     if isinstance(cell, str):

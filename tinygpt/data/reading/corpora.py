@@ -131,7 +131,7 @@ def read_corpus(
     if source in NAMED:
         return described(replace(write_corpus([NAMED[source]()], scratch, name), is_clean=True), ["text"])
     if source.startswith(TASK):
-        task, code = read_task(source, *map(json.loads, (reading.options, reading.validation_options)))
+        task, code = read_task(source, *json.loads(reading.task_options))
         return replace(write_corpus([task.to_bytes()], scratch, name), summary="a task", task_code=code, is_clean=True)
     with _work_folder(scratch, label) as work:
         files = list_files(source, work)

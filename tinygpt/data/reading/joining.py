@@ -39,9 +39,8 @@ class Reading:
     encoding: str | None = None
     prompt: Columns | None = None
     answer: str | None = None
-    options: str = "{}"
-    """With `validation_options`, a task's, as JSON."""
-    validation_options: str = "{}"
+    task_options: str = "[{}, {}]"
+    """As JSON: a task's options, and those that differ for validation."""
 
 
 class Joiner:

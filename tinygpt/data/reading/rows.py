@@ -20,6 +20,8 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+_KEYS = (("role", "from"), ("content", "value"))
+_CALL_KEYS = ("tool_calls", "function_call")
 _TURN = 'A chat is a list of turns, such as {"role": "user", "content": "…"}.'
 
 
@@ -44,13 +46,13 @@ class Layout(NamedTuple):
         return json.dumps(parts, ensure_ascii=False) if parts else None
 
 
-def _is_missing(cell: Any) -> bool:
+def is_missing(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and math.isnan(cell))  # pandas has NaN for a missing text.
 
 
 def _text(cell: Any) -> str:
     """A number counts as the text that a CSV file would have for it."""
-    if _is_missing(cell):
+    if is_missing(cell):
         return ""
     if not isinstance(cell, str | int | float):
         raise BadCell(reprlib.repr(cell), "Give text or a number there.")
@@ -70,7 +72,7 @@ def _listed(cell: Any, what: str) -> list[Any]:
             cell = json.loads(cell)
         except (ValueError, RecursionError):
             raise BadCell(f"{what} that is not JSON", "Save it as a list, in JSONL or Parquet.") from None
-    return cell if isinstance(cell, list) else [] if _is_missing(cell) or not cell else [cell]
+    return cell if isinstance(cell, list) else [] if is_missing(cell) or not cell else [cell]
 
 
 def _chat(chat: Any, system: Any = None) -> list[str]:
@@ -98,7 +100,3 @@ def _turns(turns: Any) -> Iterator[tuple[str, str, bool]]:
         calls = [it for key in _CALL_KEYS for it in _listed(turn.get(key), "a tool call")]
         texts += [json.dumps(it, ensure_ascii=False, default=str) for it in calls]
         yield role, _joined(texts), role == "assistant" and turn.get("weight") != 0
-
-
-_KEYS = (("role", "from"), ("content", "value"))
-_CALL_KEYS = ("tool_calls", "function_call")

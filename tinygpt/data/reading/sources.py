@@ -34,9 +34,8 @@ class CorpusSource:
     answer: str | None = None
     config: str | None = None
     format: Format | None = None
-    options: str = "{}"
-    """With `validation_options`, a task's, as JSON."""
-    validation_options: str = "{}"
+    task_options: str = "[{}, {}]"
+    """As JSON: a task's options, and those that differ for validation."""
     sha256: str | None = None
     """The hash that its text must have."""
     validation: "CorpusSource | None" = None
@@ -77,7 +76,7 @@ class CorpusReader:
         asked = source.validation or self._validation
         if asked and any(it.location.startswith(TASK) for it in (source, asked)):
             raise InputError(
-                "a task has no validation text, and is none: it holds out examples of its own. To draw those with "
+                "a task cannot have a validation text, or be one: it holds out examples of its own. To draw those with "
                 "other options, set data.validation_options."
             )
         problems, used = Problems(), []
@@ -146,8 +145,7 @@ class CorpusReader:
             data.encoding,
             source.prompt or (None if source.column else data.prompt),
             source.answer or (None if source.column else data.answer),
-            source.options,
-            source.validation_options,
+            source.task_options,
         )
         if bool(reading.prompt) != bool(reading.answer):
             raise InputError("a prompt needs an answer, and the reverse. Name a column for each.")

@@ -14,15 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.data.windows import (
-    KEY_DRAWS,
-    Starts,
-    adjacent_starts,
-    every_start,
-    scored_count,
-    shuffled_starts,
-    windows_at,
-)
+from tinygpt.data.windows import Draw, Starts, next_batches, scored_count, windows_at
 from tinygpt.engines.interface import GRADIENT_NORM, Floats, Heartbeat, Ranges, Tokens, Updates
 from tinygpt.engines.pytorch.memory import keeps_attention_weights, scoring_rows
 from tinygpt.engines.pytorch.optimizers import Optimizer, clip_gradients
@@ -139,28 +131,9 @@ class TorchEngine:
         context, batch_size = self._settings.context, self._settings.training.batch_size
         at_once = max(1, _TOKENS_PER_TRANSFER // (batch_size * context))
         for first in range(0, steps, at_once):
-            starts = self._next_batches(tokens, min(at_once, steps - first))
-            windows = self._to_device(windows_at(tokens, np.concatenate(starts), context))
-            yield from torch.split(windows, [len(batch) for batch in starts])
-
-    def _next_batches(self, tokens: Tokens, steps: int) -> list[Starts]:
-        context, training = self._settings.context, self._settings.training
-        if training.batches != "shuffled":
-            return [self._next_starts(tokens) for _ in range(steps)]
-        key = torch.randint(KEY_DRAWS[0], KEY_DRAWS[1:], generator=self._batches.clone_state()).numpy()
-        starts = shuffled_starts(adjacent_starts(tokens, context), key, self._next_window, steps * training.batch_size)
-        self._next_window += len(starts)
-        return np.split(starts, steps)
-
-    def _next_starts(self, tokens: Tokens) -> Starts:
-        context, training = self._settings.context, self._settings.training
-        if training.batches == "random":
-            count = len(every_start(tokens, context))
-            return torch.randint(count, (training.batch_size,), generator=self._batches).numpy()
-        starts = adjacent_starts(tokens, context)
-        first = self._next_window % len(starts)
-        self._next_window = min(len(starts), first + training.batch_size)
-        return np.array(starts[first : self._next_window])
+            count, draws = min(at_once, steps - first), map(_drawing_from, (self._batches, self._batches.clone_state()))
+            starts, sizes, self._next_window = next_batches(tokens, self._settings, self._next_window, count, *draws)
+            yield from torch.split(self._to_device(windows_at(tokens, starts, context)), sizes.tolist())
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -298,6 +271,10 @@ class TorchEngine:
 
     def _to_device(self, tokens: Tokens) -> Tensor:
         return torch.from_numpy(tokens.astype(np.int64)).to(self._device)
+
+
+def _drawing_from(generator: torch.Generator) -> Draw:
+    return lambda below, count: torch.randint(below, (count,), generator=generator).numpy()
 
 
 def _floats(numbers: list[Tensor]) -> Floats:

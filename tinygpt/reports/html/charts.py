@@ -14,12 +14,11 @@ import polars as pl
 
 from tinygpt.analysis.grouping.conditions import as_text
 from tinygpt.analysis.grouping.frame import flops_per_token
-from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS, is_accuracy
+from tinygpt.analysis.grouping.metrics import BUILT_IN, METRICS, chance_of, is_accuracy
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.grouping.texts import token_unit
 from tinygpt.analysis.verdicts.comparison import Comparison, compare
 from tinygpt.analysis.verdicts.tuning import Winner, is_numeric, scored_trials
-from tinygpt.outcomes import ACCURACIES
 from tinygpt.reports.html.renderer import Chart
 from tinygpt.reports.text.formatting import visible
 from tinygpt.reports.text.parts import GREY, PALETTE, Part, Row, parts_of
@@ -240,9 +239,9 @@ def metric_charts(selection: Selection, part: Part, most: int) -> tuple[list[Cha
     """A panel over training for each of the first logged metrics, the compared one first, and how many there are."""
     points = selection.metrics.join(_leading_runs(part).lazy(), on="run_id").collect()
     names = sorted(points["name"].unique(), key=lambda it: (it != part.comparison.metric, it not in BUILT_IN, it))
-    extras, panels = selection.runs.join(points, on="run_id", how="semi")["extra"], []
+    runs, panels = selection.runs.join(points, on="run_id", how="semi"), []
     for name in names[:most]:
-        chance = extras.str.json_path_match(f"$.chance.{name}").cast(pl.Float64).mean() if name in ACCURACIES else None
+        chance = runs.select(chance_of(name).mean()).item()
         its = points.lazy().filter(name=name)
         # Training accuracy may rise long before validation accuracy does, so each has a panel.
         for each in [its] if chance is None else [its.filter(split=it) for it in ("validation", "training")]:

@@ -95,7 +95,9 @@ def _cells(row: Row) -> dict[str, str]:
         "diverged": str(row["diverged"]),
         "mean": number_text(row["mean"]),
         "std": number_text(row["std"]),
-        "±95%": number_text(row["mean_high"] and max(row["mean_high"] - row["mean"], row["mean"] - row["mean_low"])),
+        "±95%": number_text(
+            None if row["mean_high"] is None else max(row["mean_high"] - row["mean"], row["mean"] - row["mean_low"])
+        ),
         "best run": row["best_run_id"] or "-",
         "difference": signed["difference"],
         "interval": "-" if row["difference_low"] is None else "{difference_low} to {difference_high}".format(**signed),

@@ -44,15 +44,12 @@ class Part:
     def charted(self) -> list[Row]:
         """The groups that would not flatten the others in a chart.
 
-        One would if it blew up, or if a run ended at over twice both its first loss and any of the leader's last. An
-        accuracy flattens nothing.
+        One would if it blew up, or if a run ended at over twice both its first loss and any of the leader's last.
         """
 
         def is_off_scale(group: Group) -> bool:
             ends = [(run.metrics["growth"] or 0, run.metrics["validation_loss"] or 0) for run in group.completed]
-            return group.chance is None and any(
-                growth > _OFF_SCALE and loss > _OFF_SCALE * usual for growth, loss in ends
-            )
+            return any(growth > _OFF_SCALE and loss > _OFF_SCALE * usual for growth, loss in ends)
 
         usual = max((run.metrics["validation_loss"] or 0 for run in self.rows[0]["runs"].completed), default=0)
         return [row for row in self.rows if row["rank"] and not row["blown_up"] and not is_off_scale(row["runs"])]

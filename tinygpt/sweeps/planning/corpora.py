@@ -13,6 +13,7 @@ from tinygpt.data.reading.sources import CorpusReader, CorpusSource, data_settin
 from tinygpt.data.splits import held_out_by
 from tinygpt.data.tokenizing.tokenizers import Tokenizer
 from tinygpt.data.warnings import warn_of_data
+from tinygpt.settings.data import READING_KEYS
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.run import Settings
 from tinygpt.store.inputs import fetch_corpus, fetch_tokens
@@ -137,7 +138,7 @@ def _texts(corpus: Corpus) -> tuple[str, str | None]:
 def _reading_values(layers: Sequence[Layer]) -> dict[str, object]:
     """The settings that decide what is read, as a run that does not vary them has them."""
     data = data_settings(layers)
-    return {key: getattr(data, key) for key in ("format", "column", "prompt", "answer", "config", "validation")}
+    return {name: getattr(data, name) for name in (key.removeprefix("data.") for key in READING_KEYS)}
 
 
 def _names(sources: Sequence[CorpusSource]) -> list[str]:

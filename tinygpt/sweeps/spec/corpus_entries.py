@@ -114,12 +114,12 @@ def _task(table: Mapping[str, Any], folder: Path) -> CorpusSource:
     held_out = _table(table.get("validation", {}), "a task's validation", ["options"])
     options = [it.get("options", {}) for it in (table, held_out)]
     try:
-        texts = [json.dumps({**it}, sort_keys=True, allow_nan=False) for it in options]
+        text = json.dumps([{**it} for it in options], sort_keys=True, allow_nan=False)
     except (TypeError, ValueError):
         raise InputError("a task's options are a table of plain values, as in options = { pairs = 4 }") from None
     name = "-".join([default_name(location), *(f"{key}-{value}" for key, value in options[0].items())])
     name = checked_name(table.get("name", name[:_LONGEST_NAME]))
-    return CorpusSource(location, name, options=texts[0], validation_options=texts[1], sha256=_sha256(table))
+    return CorpusSource(location, name, task_options=text, sha256=_sha256(table))
 
 
 def _weight_sets(weights: Sequence[Any]) -> list[list[float]]:

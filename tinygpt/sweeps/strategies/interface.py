@@ -8,8 +8,7 @@ from typing import Protocol
 import polars as pl
 
 from tinygpt.analysis.grouping.groups import BLOWN_UP
-from tinygpt.analysis.grouping.metrics import METRICS, last_values
-from tinygpt.outcomes import ACCURACIES
+from tinygpt.analysis.grouping.metrics import METRICS, last_values, loss_growth
 from tinygpt.store.records import Plan
 from tinygpt.store.tables.schemas import final_metrics
 from tinygpt.system.errors import InputError
@@ -30,8 +29,7 @@ class RoundResults:
 
     def sound_values(self, metric: str) -> dict[str, float | None]:
         """By run id, for the runs that neither diverged nor blew up."""
-        has_blown_up = (pl.col("validation_loss") > BLOWN_UP * pl.col("validation_loss_before")).fill_null(False)
-        runs = self.runs.filter(~has_blown_up | (metric in ACCURACIES), status="completed")
+        runs = self.runs.filter(loss_growth(metric).fill_null(1) <= BLOWN_UP, status="completed")
         return (
             dict(runs.select("run_id", metric).rows())
             if metric in METRICS

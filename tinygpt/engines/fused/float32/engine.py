@@ -13,16 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.data.windows import (
-    KEY_DRAWS,
-    UNSCORED,
-    Starts,
-    adjacent_starts,
-    every_start,
-    scored_count,
-    shuffled_starts,
-    windows_at,
-)
+from tinygpt.data.windows import UNSCORED, Starts, every_start, next_batches, scored_count, windows_at
 from tinygpt.engines.fused.fit import check_fit
 from tinygpt.engines.fused.float32 import layout
 from tinygpt.engines.fused.float32.arena import fill
@@ -138,23 +129,9 @@ class KernelEngine(ABC):
 
     def _draw(self, tokens: Tokens, steps: int) -> tuple[Starts, NDArray[np.int64]]:
         """The starts of the next steps' windows, and how many each step has."""
-        context, training = self._settings.context, self._settings.training
-        if training.batches == "random":
-            starts = self._batches.randint(len(every_start(tokens, context)), steps * training.batch_size)
-            return starts, np.full(steps, training.batch_size)
-        if training.batches == "shuffled":
-            key = copy.deepcopy(self._batches).randint(*KEY_DRAWS)
-            starts = shuffled_starts(
-                adjacent_starts(tokens, context), key, self._next_window, steps * training.batch_size
-            )
-            self._next_window += len(starts)
-            return starts, np.full(steps, training.batch_size)
-        adjacent, batches = adjacent_starts(tokens, context), []
-        for _ in range(steps):
-            first = self._next_window % len(adjacent)
-            self._next_window = min(len(adjacent), first + training.batch_size)
-            batches.append(np.array(adjacent[first : self._next_window]))
-        return np.concatenate(batches), np.array([len(batch) for batch in batches])
+        draws = self._batches.randint, lambda *asked: copy.deepcopy(self._batches).randint(*asked)
+        starts, sizes, self._next_window = next_batches(tokens, self._settings, self._next_window, steps, *draws)
+        return starts, sizes
 
     def gradients(self, tokens: Tokens, starts: Starts, step: int | None = None) -> tuple[Floats, Arrays]:
         """The windows' mean loss and further figures, and the gradient, under a step's dropout. Nothing is updated."""
