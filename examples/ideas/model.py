@@ -1,6 +1,6 @@
 """What `tinygpt new --recipe speedrun-2` writes, with six ideas as options of `Net`. Without them it is that model.
 
-Shapes: B batch, T tokens, D width, H heads.
+It leaves out muP. Shapes: B batch, T tokens, D width, H heads.
 """
 
 import torch

@@ -22,7 +22,10 @@ def orthogonalized(matrix):
 
 
 class Muon(torch.optim.Optimizer):
-    """Muon for the blocks' matrices, at `muon_share` times the rate, and AdamW for the rest.
+    """Muon for the `nn.Linear` matrices in `model.blocks`, at `muon_share` times the rate, and AdamW for the rest.
+
+    The defaults are `speedrun-2`'s. With another recipe, give its values as options, or a comparison with the built-in
+    `muon` measures that difference too.
 
     With `cautious`, a weight decays only where the update also moves it toward zero. With `average`, such as 0.95, a
     running average of the weights is what tinygpt scores and saves, since it calls `eval()` first.
