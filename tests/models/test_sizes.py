@@ -3,12 +3,15 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from tinygpt.engines.registry import process_bytes
 from tinygpt.models import registry
 from tinygpt.models.build import build_model
 from tinygpt.models.gpt.leanexe import LEANEXE_MODEL
-from tinygpt.settings.layers import Layer
+from tinygpt.settings.layers import Layer, parse_assignments
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.resolve import resolve
+from tinygpt.system.errors import InputError
+from tinygpt.training.checks import check_model, resolve_auto
 
 VOCABULARY, CONTEXT = 50, 20
 BDH = {"kind": "bdh", "neuron_ratio": 8}
@@ -87,3 +90,11 @@ def test_activation_values_are_near_what_autograd_keeps(model):
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) / 4
 
     assert registry.activation_values(model.settings, VOCABULARY, CONTEXT) == pytest.approx(kept(3) - kept(2), rel=0.05)
+
+
+def test_memory_is_sized_before_a_group_that_gives_muon_a_vector_is_refused():
+    group = ['optimizer.groups.taps.match=["*convolution*"]', "optimizer.groups.taps.muon=true"]
+    settings = resolve_auto(resolve([parse_assignments(["recipe=speedrun-3", "engine=fused", *group])]))
+    assert process_bytes(settings, 11) > 0
+    with pytest.raises(InputError, match=r"convolution1\.weight is not a matrix"):
+        check_model(settings, 11)

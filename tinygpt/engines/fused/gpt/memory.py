@@ -43,7 +43,7 @@ class Plan:
             # The layers that write to the residual stream are stored [in, out], and the others as PyTorch does.
             name.endswith(("attention.weight", "contract.weight")),
             treatment,
-            math.sqrt(max(1, shape[0] / shape[1])) if treatment.uses_muon else 0.0,
+            math.sqrt(max(1, shape[0] / shape[-1])) if treatment.uses_muon else 0.0,
             is_tied=name == "token" and self.settings.model.tied_head,
         )
 
