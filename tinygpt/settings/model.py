@@ -143,18 +143,13 @@ class ModelSettings(OwnCodeSection):
         base_head_width = (self.base_width or self.width) / (self.base_heads or self.heads)
         return math.sqrt(self.head_width * (self.head_width / base_head_width))
 
-    @property
-    def hidden_gain(self) -> float:
-        """GPT: the factor of the blocks' initial matrices. Only `normal` does not shrink them with the width itself."""
-        return 1 / math.sqrt(self.widening) if self.init == "normal" else 1.0
-
     def head_gain(self, vocabulary: int) -> float:
         """GPT: the factor of an untied head's initial weights, which gives them the size of the base model's."""
         if self.head_init == "zero":
             return 0.0
         if self.init == "xavier":
             return math.sqrt((self.width + vocabulary) / (self.base_model.width + vocabulary))
-        return 1.0 if self.init == "normal" else math.sqrt(self.widening)
+        return math.sqrt(self.widening)
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

@@ -61,8 +61,8 @@ class Encoder:
         examples += ", …" if len(self.lost) > 8 else ""
         if not isinstance(self._tokenizer, LibraryTokenizer):
             raise InputError(
-                f"corpus {corpus_name} has {examples}, which the checkpoint's vocabulary lacks. Remove them, or train "
-                "without --from."
+                f"corpus {corpus_name} has {examples}, which the checkpoint's vocabulary lacks. Remove them, or use "
+                "a model of bytes or BPE, which lacks nothing."
             )
         share = sum(len(str(text).encode()) * count for text, count in self.lost.items()) / self._size
         what = f"corpus {corpus_name}: the tokenizer has no token for {100 * share:.3g}% of it ({examples})"

@@ -183,7 +183,7 @@ class GPT(LanguageModel):
         if self.position is not None:
             self.position.copy_(draw_table(settings, self.context, settings.position_std, generator))
 
-        def fill(weight: Tensor, factor: float = settings.hidden_gain) -> None:
+        def fill(weight: Tensor, factor: float = 1.0) -> None:
             outputs, inputs = weight.shape
             drawn = draw_matrix(settings, inputs, outputs, generator)
             weight.copy_(drawn.T * factor if factor else torch.zeros(()))
@@ -193,15 +193,15 @@ class GPT(LanguageModel):
             assert isinstance(block, Block)
             for weight in block.qkv.weight.chunk(3):
                 fill(weight)
-            fill(block.attention.weight, residual * settings.hidden_gain)
+            fill(block.attention.weight, residual)
             for layer in (block.expand, block.gate):
                 if layer is not None:
                     fill(layer.weight)
-            fill(block.contract.weight, residual * settings.hidden_gain)
+            fill(block.contract.weight, residual)
         if self.head is not None:
             fill(self.head, settings.head_gain(self.vocabulary))
         for name, parameter in self.named_parameters():
-            if name.endswith(("bias", "previous", "pairs")) or "convolution" in name:
+            if name.endswith("bias"):
                 parameter.zero_()
 
     def forward(self, tokens: Tensor, probe: Probe | None = None) -> Tensor:
@@ -225,8 +225,8 @@ class GPT(LanguageModel):
     def _residual(
         self, tokens: Tensor, start: int, caches: Sequence[KeyValueCache | None], probe: Probe | None
     ) -> Tensor:
-        """After a `start` of 0, the tokens begin with the last one that was already read."""
-        embedding = self._embedding(tokens)[:, 1:] if start else self._embedding(tokens)
+        """Unless `start` is 0, the first token was read before, and is here only as the second one's previous token."""
+        embedding = self._embedding(tokens)[:, min(1, start) :]
         length = embedding.shape[1]
         assert start + length <= self.context, "more tokens than the context holds"
         if self.position is not None:
@@ -271,7 +271,7 @@ def draw_matrix(settings: ModelSettings, inputs: int, outputs: int, generator: G
     matrix = _blank(inputs, outputs)
     match settings.init:
         case "normal":
-            return matrix.normal_(0, settings.init_scale, generator=generator)
+            return matrix.normal_(0, settings.init_scale / math.sqrt(settings.widening), generator=generator)
         case "scaled-normal":
             return matrix.normal_(0, settings.init_scale / math.sqrt(inputs), generator=generator)
         case "lecun":

@@ -30,14 +30,16 @@ def initial_weights(
         stds = {"normal": scale, "scaled-normal": scale / math.sqrt(rows), "lecun": lecun}
         return normal.draw(size).reshape(rows, -1) * (std or stds[model.init])
 
-    def matrix(outputs: int, inputs: int, factor: float = model.hidden_gain) -> Floats:
+    def matrix(outputs: int, inputs: int, factor: float = 1.0) -> Floats:
         size = inputs * outputs
         if model.init == "xavier":
             drawn = random.uniform(math.sqrt(6 / (inputs + outputs)), size)
         elif model.init == "lecun":
             drawn = normal.truncated(size) * (1 / math.sqrt(inputs) / TRUNCATED_STD)
         else:
-            drawn = normal.draw(size) * (model.init_scale / (1 if model.init == "normal" else math.sqrt(inputs)))
+            drawn = normal.draw(size) * (
+                model.init_scale / math.sqrt(model.widening if model.init == "normal" else inputs)
+            )
         return drawn.reshape(inputs, outputs).T * factor + 0.0  # adding zero turns −0.0 into 0.0
 
     yield "token", table(vocabulary, model.token_std)
@@ -48,7 +50,7 @@ def initial_weights(
         yield f"{block}.qkv.weight", np.concatenate([matrix(model.width, model.width) for _ in range(3)])
         for part, factor in {"attention": residual, "expand": 1.0, "gate": 1.0, "contract": residual}.items():
             if (name := f"{block}.{part}.weight") in shapes:
-                yield name, matrix(shapes[name][0], shapes[name][1], factor * model.hidden_gain)
+                yield name, matrix(shapes[name][0], shapes[name][1], factor)
     if "head" in shapes:
         yield "head", matrix(vocabulary, model.width, model.head_gain(vocabulary))
     for name, shape in shapes.items():
