@@ -21,6 +21,7 @@ from tinygpt.training.schedules import learning_rates
 TOKENS = np.frombuffer(NAMED["builtin:prose"]()[:20_000], np.uint8) % 128
 SMALL = "context=16 training.batch_size=4 precision=float32 model.layers=1 model.heads=2"
 GPT_2 = "recipe=nanogpt-cpu model.init_scale=0.2 model.biases=all"  # tied, and large enough to show a wrong start
+LOCAL = "model.previous_token=true model.hashed_pairs=2 model.convolution=4"
 MODERN = "recipe=speedrun-2 model.residual_init=plain model.head_init=plain model.token_std=none"
 
 
@@ -48,10 +49,7 @@ def coordinates(settings):
         (f"{GPT_2} engine=torch optimizer.kind=muon", ""),
         (f"{MODERN} engine=fused optimizer.kind=muon", ""),
         (f"{MODERN} engine=torch optimizer.kind=adamw", ""),
-        (
-            f"{MODERN} engine=fused optimizer.kind=adamw model.previous_token=true model.hashed_pairs=2 model.convolution=4",
-            "",
-        ),
+        (f"{MODERN} {LOCAL} engine=fused optimizer.kind=adamw", ""),
         (f"{MODERN} engine=fused optimizer.kind=adamw", "model.heads=16"),
         (f'{MODERN} engine=fused optimizer.groups.all.match=["token","head"] optimizer.groups.all.muon=true', ""),
     ],
