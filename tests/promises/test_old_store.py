@@ -5,7 +5,7 @@
 | `store-v1` | The work up to 0.1.0 (commit 4d1605b), which was released with it |
 | `store-v1b`, `store-v1c` | The work between that and 0.2.0 (commit a9ecdc2), which was released with both |
 | `store-0.3.0` | 0.3.0, before it stored metrics |
-| `store-0.3.0-metrics`, `store-0.3.0-ideas`, `store-0.3.0-bpe` | 0.3.0 |
+| `store-0.3.0-metrics`, `store-0.3.0-ideas`, `store-0.3.0-bpe`, `store-0.3.0-examples` | 0.3.0 |
 
 The sweep files beside each say how. The first three call their release 0.1.0.
 """
@@ -188,3 +188,19 @@ def test_old_runs_have_no_metrics_and_have_not_drifted(old, tinygpt_here):
     assert finished.result.status == "reproduced"
     assert results.metrics().collect()["run_id"].n_unique() == sweep.state.summary().trained == 2
     assert json.loads(tinygpt_here("verify", "--json").stdout)["faults"] == []
+
+
+def test_the_store_with_examples_keeps_a_task_a_table_and_their_accuracies(tmp_path, tinygpt_here):
+    shutil.copy(HERE / "store-0.3.0-sources/sums.csv", tmp_path)
+    file = shutil.copy(HERE / "store-0.3.0-examples.toml", tmp_path)
+    store = shutil.copytree(HERE / "store-0.3.0-examples", tmp_path / "tinygpt-store")
+    assert json.loads(tinygpt_here("verify", "--json").stdout) == {"runs": 2, "sweeps": 1, "faults": []}
+    found = package.results(store).compare(metric="accuracy")
+    assert found["chance"].count() == found["mean"].count() == 2
+
+    with sweep_in_process(SweepRequest([file], {}, None, store, 1)) as sweep:
+        sweep.work()
+        for configuration in sweep.state.plan.configurations:
+            *_, finished = sweep.train([replace(run_request(sweep.submission, configuration, 0), replay=True)])
+            assert finished.result.status == "reproduced"
+    assert sweep.state.summary().reused == 2
