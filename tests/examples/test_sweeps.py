@@ -31,7 +31,9 @@ def test_a_task_is_judged_by_accuracy_on_each_of_its_settings(tmp_path, tinygpt_
     assert (comparison.metric, comparison.maximize) == ("accuracy", True)
     assert rows["solved"].to_list() == [0, 0, 4, 4] and rows["verdict"].to_list() == [None, None, "better", "better"]
     assert rows["chance"].to_list() == pytest.approx([1 / 16] * 4, abs=0.07)
-    assert re.search(r"accuracy on copy-tokens-1-symbols-16 \(length=6,.*solved.*Chance is 0\.", as_terminal(comparison), re.DOTALL)  # fmt: skip  # noqa: E501
+    assert re.search(
+        r"accuracy on copy-tokens-1-symbols-16 \(length=6,.*solved.*Chance is 0\.", as_terminal(comparison), re.DOTALL
+    )
 
     page = page_contents(selection, comparison)
     [axis] = [it for it in page["axes"] if it["chart"]]

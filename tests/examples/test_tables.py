@@ -37,7 +37,9 @@ def shown(dataset, split="tokens"):
 
 def test_only_answers_are_scored_and_every_format_gives_the_same_corpus(prepared):
     _, dataset = prepared(jsonl(SUMS), **PAIRS)
-    assert shown(dataset) == sorted(f"{it['Question']}\n{'add' + chr(10) if it['hint'] else ''}[{it['answer']}\n]" for it in SUMS)  # fmt: skip  # noqa: E501
+    assert shown(dataset) == sorted(
+        f"{it['Question']}\n{'add' + chr(10) if it['hint'] else ''}[{it['answer']}\n]" for it in SUMS
+    )
     frame = pl.DataFrame(SUMS)
     frame.write_parquet("a.parquet"), frame.write_ipc("a.arrow"), frame.write_json("a.json")
     frame.write_csv("a.csv", include_bom=True, line_terminator="\r\n", separator=";")
@@ -91,7 +93,10 @@ def test_examples_that_are_too_long_are_left_out_whole_and_counted(prepared, cap
 
 def test_rows_without_an_answer_are_named(prepared, caplog):
     _, dataset = prepared(jsonl([*SUMS[:40], {"Question": "?"}, {"answer": 1}, *SUMS[40:]]), **PAIRS)
-    assert len(dataset.tokens) == 81 and "skipped 2 rows without a prompt or an answer: on line 41, on line 42" in caplog.text  # fmt: skip  # noqa: E501
+    assert (
+        len(dataset.tokens) == 81
+        and "skipped 2 rows without a prompt or an answer: on line 41, on line 42" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,10 @@ def test_a_runs_figures_count_scored_targets_alone(chats, engine, tokenizer):
     model = restore_model(settings.model, dataset.tokenizer.vocabulary, settings.context, weights)
     inputs, targets = torch.tensor(dataset.validation).long().unbind(1)
     logits, is_scored = model(inputs).detach(), targets >= 0
-    nats, is_right = F.cross_entropy(logits[is_scored], targets[is_scored], reduction="none"), logits.argmax(-1) == targets  # fmt: skip  # noqa: E501
+    nats, is_right = (
+        F.cross_entropy(logits[is_scored], targets[is_scored], reduction="none"),
+        logits.argmax(-1) == targets,
+    )
     size = len(dataset.tokenizer.decode(targets[is_scored].tolist()).encode())
     assert outcome.figures.validation_loss == pytest.approx(nats.mean().item(), abs=1e-5)
     assert outcome.figures.bits_per_byte == pytest.approx(nats.sum().item() / size / math.log(2), abs=1e-5)

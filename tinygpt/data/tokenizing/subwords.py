@@ -56,8 +56,9 @@ def fit_bpe(text: NDArray[np.uint8], training: list[Span], data: DataSettings) -
     library.train_from_iterator((part.tobytes().decode() for part in parts), trainer)
     if (found := library.get_vocab_size()) < data.vocabulary:
         _log.warning(
-            "data.vocabulary is %s, but every word that BPE was fitted to is one token with %s, so it has that many",
-            *(f"{data.vocabulary:,}", f"{found:,}"),
+            "the text has too few different words for data.vocabulary = %d, so BPE has %d tokens",
+            data.vocabulary,
+            found,
         )
     return LibraryTokenizer(library.to_str(), "bpe")
 
