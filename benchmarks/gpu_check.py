@@ -22,6 +22,8 @@ from tinygpt.api.load import TrainedModel
 from tinygpt.checkpoints.formats import read_checkpoint
 from tinygpt.data.datasets import Dataset, prepare_dataset
 from tinygpt.data.reading.corpora import Corpus, read_corpus
+from tinygpt.data.reading.sources import read_for_run
+from tinygpt.data.windows import windows_at
 from tinygpt.engines.registry import environment
 from tinygpt.outcomes import Outcome
 from tinygpt.settings.layers import Layer
@@ -42,7 +44,15 @@ MODELS: dict[str, Values] = {
         "recipe": "nanogpt-cpu",
         "model.kind": f"{EXAMPLES}/lstm.py:LSTM",
         "optimizer.kind": f"{EXAMPLES}/lion.py:Lion",
+        "model.options.layers": 2,  # with dropout between them, which cuDNN draws itself
         "model.options.dropout": 0.1,
+    },
+    "own experts with a penalty": {"recipe": "nanogpt-cpu", "model.kind": f"{EXAMPLES}/experts.py:Net"},
+    "parameter groups, on a task": {
+        "recipe": "speedrun-3",
+        "task": "copy",
+        "optimizer.groups.tables.match": ["token"],
+        "optimizer.groups.tables.rate": 2.0,
     },
 }
 SHORT: Values = {
@@ -68,7 +78,10 @@ class ModelChecks:
     """Each check returns what it measured, or raises Mismatch."""
 
     def __init__(self, values: Values, device: str, corpus: Corpus, folder: Path) -> None:
-        self._values, self._device = values, device
+        self._values, self._device = {key: it for key, it in values.items() if key != "task"}, device
+        if "task" in values:
+            corpus, found = read_for_run(f"task:{values['task']}", [Layer(self._values)], folder)
+            self._values |= found.values
         self._dataset = prepare_dataset(corpus, self._settings({}), folder)
 
     def _settings(self, changes: Values) -> Settings:
@@ -95,13 +108,14 @@ class ModelChecks:
         outcome = run(self._settings({"precision": "auto"}), self._dataset)
         checkpoint = read_checkpoint(outcome.files["checkpoint.safetensors"], "the run's")
         trained = TrainedModel(replace(checkpoint, is_trusted=True))
-        window = torch.tensor(self._dataset.validation[None, :32].astype(np.int64))
+        window = torch.tensor(windows_at(self._dataset.validation, np.array([0]), 32)[:, 0].astype(np.int64))
         with torch.no_grad():
             on_cpu = trained.model(window)
             gap = (trained.model.to(self._device)(window.to(self._device)).cpu() - on_cpu).abs().max().item()
-        first, second = (trained.generate("a", tokens=40, seed=1) for _ in range(2))
+        prompt = self._dataset.tokenizer.decode(window[0, :2].tolist())
+        first, second = (trained.generate(prompt, tokens=40, seed=1) for _ in range(2))
         return _verdict(
-            gap <= LOGIT_TOLERANCE and first == second != "a", f"the same text twice, logits within {gap:.1e}"
+            gap <= LOGIT_TOLERANCE and first == second != prompt, f"the same text twice, logits within {gap:.1e}"
         )
 
 
@@ -146,7 +160,7 @@ def check_models(device: str, steps: int, corpus: Corpus, folder: Path) -> bool:
 
 def runs_per_hour(device: str, runs: int, steps: int | None, corpus: Corpus, folder: Path) -> dict[str, str]:
     """The plain runs share one process, so only the sweep pays for starting."""
-    values: Values = {"recipe": "speedrun", "device": device} | ({"training.steps": steps} if steps else {})
+    values: Values = {"recipe": "speedrun-3", "device": device} | ({"training.steps": steps} if steps else {})
     settings = resolve_auto(resolve([Layer(values | {"engine": "torch"})]))
     dataset, started = prepare_dataset(corpus, settings, folder), time.perf_counter()
     for seed in range(PLAIN_RUNS):
@@ -183,7 +197,7 @@ def main() -> None:
         corpus = read_corpus(str(folder / "corpus.txt"), folder)
         passed = check_models(arguments.device, arguments.steps, corpus, folder)
         rows = runs_per_hour(arguments.device, arguments.runs, arguments.sweep_steps, corpus, folder)
-    print_rows(f"`speedrun` runs per hour on {arguments.device}", rows)
+    print_rows(f"`speedrun-3` runs per hour on {arguments.device}", rows)
     sys.exit(0 if passed else 1)
 
 

@@ -161,7 +161,7 @@ def _why_bits_may_differ(record: RunRecord, settings: Settings) -> str | None:
         checks.check_device(settings)
     except InputError as error:
         return str(error)
-    if settings.device == "cuda" and record.environment.get("deterministic") != "true":
+    if settings.device != "cpu" and record.environment.get("deterministic") != "true":
         return "it was not trained with deterministic algorithms"
     here = _environment(settings)
     changed = sorted(key for key, value in record.environment.items() if here.get(key) != value)

@@ -93,13 +93,14 @@ class TorchEngine:
             self._optimizer.use_trained_weights()
         self.model.train()
         others = seeded(0) if self._has_own_code else nullcontext()
-        with self._on_device(), others, self._own_dropout_stream(), self._quickest_attention(), torch.enable_grad():
+        with self._on_device(), others, self._quickest_attention(), torch.enable_grad():
             for rate, windows in zip(rates.tolist(), self._draw(tokens, len(rates)), strict=True):
                 if self._has_own_code:
                     self._seed_other_generators()
-                loss, its_metrics = self._differentiate(windows)
-                norms.append(clip_gradients(self._trained.values(), self._settings.optimizer).to(self._device))
-                self._optimizer.step(rate)
+                with self._own_dropout_stream():
+                    loss, its_metrics = self._differentiate(windows)
+                    norms.append(clip_gradients(self._trained.values(), self._settings.optimizer).to(self._device))
+                    self._optimizer.step(rate)
                 losses.append(loss)
                 metrics.append(its_metrics)
                 sizes.append(len(windows))
@@ -146,7 +147,11 @@ class TorchEngine:
 
     @contextmanager
     def _own_dropout_stream(self) -> Iterator[None]:
-        """Give the device's global generator, which dropout draws from, this run's state while it trains."""
+        """Give the device's global generator, which dropout draws from, this run's state for one update.
+
+        Setting that state also reseeds the dropout inside cuDNN's recurrent layers. If it were set once for many
+        updates, their masks would depend on how a run is divided into calls.
+        """
         module = torch if self._device.type == "cpu" else torch.get_device_module(self._device)
         outer = module.get_rng_state()
         module.set_rng_state(self._dropout)
