@@ -4,7 +4,7 @@ PIP_FLAGS ?=
 BIN := .venv/bin
 LINKED := build/linked
 
-.PHONY: run test test-slow test-all lint typecheck wheel-check bench gpu-check soak
+.PHONY: run test test-slow test-all lint typecheck wheel-check bench gpu-check arm-check soak
 
 run: .venv/installed
 	$(BIN)/tinygpt sweep deployments/sweeps/first.toml
@@ -37,6 +37,9 @@ bench: .venv/installed
 
 gpu-check: .venv/installed
 	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE)
+
+arm-check: .venv/installed
+	.ci/check-arm
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak

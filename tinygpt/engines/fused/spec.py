@@ -3,6 +3,7 @@
 Whether `auto` prefers it is a rule on the processor and the shape, never a timing, so that run ids do not vary.
 """
 
+import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 
@@ -196,7 +197,7 @@ def gpt_kernel_is_quicker(settings: Settings, processor: ProcessorFacts) -> bool
         return False
     if width < WIDE:
         return True
-    if not processor.is_x86:  # the kernel's tiles are sized for x86's registers
+    if sys.platform == "darwin":  # PyTorch multiplies on Apple's matrix unit, which the kernel cannot use.
         return False
     if settings.precision == "auto" and processor.bfloat16_pays:
         return not processor.has_amx and width < WIDE_FOR_AMD_BFLOAT16

@@ -25,11 +25,11 @@ from tinygpt.engines.fused.primitives import Lowering, compiled, primitive, targ
 from tinygpt.engines.fused.references import BYTE, OFFSET
 from tinygpt.engines.fused.vectors import INDEX, call, emit_fma, splat
 
-_HAS_32_REGISTERS = target_has("avx512f")
-_WIDEST = 4 if _HAS_32_REGISTERS else 1  # vectors in a tile's row
-_DEPTH = 384 if _HAS_32_REGISTERS else 128  # of the inner index at once, so that b's columns stay in the cache
+_HAS_WIDE_REGISTERS = target_has("avx512f")
+_WIDEST = 4 if _HAS_WIDE_REGISTERS else 1  # vectors in a tile's row
+_DEPTH = 384 if _HAS_WIDE_REGISTERS else 128  # of the inner index at once, so that b's columns stay in the cache
 
-WEIGHT_BLOCK = 72 if _HAS_32_REGISTERS else LEAST_WEIGHT_BLOCK
+WEIGHT_BLOCK = 72 if _HAS_WIDE_REGISTERS else LEAST_WEIGHT_BLOCK
 """The rows of a weight matrix that a layer works on at once, while it prefetches the next ones."""
 
 variable: Any = cgutils.alloca_once_value
@@ -150,10 +150,11 @@ def _column_multiplier(vectors: int, tall: int) -> Callable[..., None]:
     return multiply_columns
 
 
-# AVX-512 has 32 registers of one vector each. AVX2 has 16 of half a vector, and uses the narrowest tile alone.
-_multiply_one_vector = _column_multiplier(1, 8 if _HAS_32_REGISTERS else 6)
-_multiply_two_vectors = _column_multiplier(2, 12) if _HAS_32_REGISTERS else _multiply_one_vector
-_multiply_widest = _column_multiplier(_WIDEST, 6) if _HAS_32_REGISTERS else _multiply_one_vector
+# AVX-512's registers hold 32 vectors. AVX2's 16 hold eight, and so do NEON's 32. Both use the narrowest tile alone: six
+# vectors of sums, one of `b`, and the rest for entries of `a`.
+_multiply_one_vector = _column_multiplier(1, 8 if _HAS_WIDE_REGISTERS else 6)
+_multiply_two_vectors = _column_multiplier(2, 12) if _HAS_WIDE_REGISTERS else _multiply_one_vector
+_multiply_widest = _column_multiplier(_WIDEST, 6) if _HAS_WIDE_REGISTERS else _multiply_one_vector
 
 
 @compiled
