@@ -87,7 +87,9 @@ def check_timezone(timezone: str) -> str:
     raise InputError(f"unknown time zone {timezone!r}. {hint}")
 
 
-def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, store: str | None) -> list[ScheduleRow]:
+def add(
+    name: str, sweep_file: str, cron: str | None, timezone: str | None, store: str | None, slurm: int | None = None
+) -> list[ScheduleRow]:
     """Schedule a sweep file, in the work pool, the image and, by default, the store of the standard deployments.
 
     Adding it again changes only the arguments that are given.
@@ -98,7 +100,7 @@ def add(name: str, sweep_file: str, cron: str | None, timezone: str | None, stor
         ours = next((each for each in (earlier.schedules if earlier else ()) if each.slug == TAG), None)
         cron = cron or getattr(ours and ours.schedule, "cron", None) or DEFAULT_CRON
         timezone = timezone or getattr(ours and ours.schedule, "timezone", None) or "UTC"
-        spec = nightly_spec(slug(name), cron, timezone, sweep_file=sweep_file)
+        spec = nightly_spec(slug(name), cron, timezone, sweep_file=sweep_file, **({"slurm": slurm} if slurm else {}))
         pool = (standard and standard.work_pool_name) or DEFAULT_POOL
         inherited = source.parameters.get("store") if (source := earlier or standard) else None
         work_pool = find_pool(client, pool)

@@ -32,13 +32,15 @@ def nightly(
     store: form.StoreLocation = None,
     workers: form.Workers = None,
     dask: form.Dask = None,
+    slurm: form.Slurm = None,
 ) -> dict[str, Any] | State[None]:
     """Train a sweep file's runs with this night's seeds, and pool them with the earlier nights. With no file, a small
     sweep of the built-in corpora."""
     if not night and is_superseded():
         return Completed(name="Skipped", message="A later night is already due, and only that one catches up.")
     path = sweep_file or str(files("tinygpt.deployments") / "sweeps" / "nightly.toml")
-    request = SweepRequest([path], {}, None, store, workers, dask, parse_night(night) if night else scheduled_night())
+    date = parse_night(night) if night else scheduled_night()
+    request = SweepRequest([path], {}, None, store, workers, dask, date, slurm)
 
     with Sweep(request) as sweep:
         run_step(sweep.planning)

@@ -35,6 +35,7 @@ def sweep(
     where: form.Where = None,
     trust_code: form.TrustCode = None,
     maximize: form.Maximize = None,
+    slurm: form.Slurm = None,
 ) -> dict[str, Any]:
     """Train every seed on every corpus at every context, and compare. An empty field inherits from the file, then from
     the recipe. Runs that the store already has are reused."""
@@ -57,7 +58,7 @@ def sweep(
         "where": where,
         "trust_code": trust_code or None,
     }
-    return run_sweep(Sweep(SweepRequest(files, flags, overrides, store, workers, dask)))
+    return run_sweep(Sweep(SweepRequest(files, flags, overrides, store, workers, dask, slurm=slurm)))
 
 
 def run_sweep(sweep: Sweep, on_results: Callable[[], None] = lambda: None) -> dict[str, Any]:

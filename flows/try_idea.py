@@ -21,8 +21,9 @@ def try_idea(
     store: form.StoreLocation = None,
     workers: form.Workers = None,
     dask: form.Dask = None,
+    slurm: form.Slurm = None,
 ) -> dict[str, Any]:
     """Judge the sweep file and the code that it names against the best version so far, and keep it if it is better.
     The first try of a name becomes the champion."""
-    request = SweepRequest([sweep_file or ""], {"name": name}, overrides, store, workers, dask)
+    request = SweepRequest([sweep_file or ""], {"name": name}, overrides, store, workers, dask, slurm=slurm)
     return run_sweep(IdeaSweep(request, TryOptions(note, max_seeds, own_length, trust_code)))

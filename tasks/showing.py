@@ -17,7 +17,15 @@ from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Completed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from tinygpt.execution.messages import RunAdvanced, RunFinished, RunRequest, RunResult, RunWarned, SweepEvent
+from tinygpt.execution.messages import (
+    ClusterNews,
+    RunAdvanced,
+    RunFinished,
+    RunRequest,
+    RunResult,
+    RunWarned,
+    SweepEvent,
+)
 from tinygpt.execution.run_queue import longest_estimate
 from tinygpt.outcomes import RunStatus
 from tinygpt.prefect_server.page_log import in_form_words
@@ -109,6 +117,8 @@ class Tasks:
                 self._expect(requests)
             case RunAdvanced() | RunWarned() | RunFinished():
                 self._pass_on(event)
+            case ClusterNews(text):
+                get_run_logger().info("%s", text)
 
     def _expect(self, requests: Sequence[RunRequest]) -> None:
         """Divide these runs among tasks. Each task starts with the first news of one of its runs."""

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import torch
 from tests.conftest import ROOT
 from tinygpt.engines.pytorch.engine import deterministic_algorithms
 from tinygpt.engines.pytorch.optimizers import Optimizer
-from tinygpt.engines.registry import environment, make_engine
+from tinygpt.engines.registry import environment, make_engine, numerics_version
+from tinygpt.execution.jobs import _why_bits_may_differ
 from tinygpt.execution.placement import MemoryNeed, memory_need, place, visible_gpus
 from tinygpt.system import hardware
 from tinygpt.system.errors import InputError, TinyGPTError
@@ -108,11 +110,44 @@ def test_an_operation_with_no_deterministic_form_names_the_setting(resolved, mon
         torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
 
 
+def test_dropout_with_a_state_of_its_own_does_not_depend_on_how_a_run_is_divided(job, monkeypatch):
+    """As in cuDNN's recurrent layers, that state is seeded from the generator whenever the generator's is set."""
+    settings, dataset = job("nanogpt-cpu", "engine=torch")
+    own, set_state = [], torch.set_rng_state
+    monkeypatch.setattr(torch, "set_rng_state", lambda state: (own.clear(), set_state(state)))
+
+    def drop(_, inputs, output):
+        if not own:
+            own.append(torch.Generator().manual_seed(torch.randint(2**32, ()).item()))
+        return output * (torch.rand(output.shape, generator=own[0]) < 0.9)
+
+    def losses(*lengths):
+        engine = make_engine(settings, dataset.tokenizer.vocabulary, 0)
+        engine.model.register_forward_hook(drop)
+        return [loss for count in lengths for loss in engine.advance(dataset.training, np.full(count, 1e-3)).losses]
+
+    assert losses(3) == losses(1, 2)
+
+
+def test_a_run_on_mps_is_not_expected_to_repeat_its_bits(resolved, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    settings = resolved("recipe=speedrun engine=torch device=mps precision=float32")
+    record = SimpleNamespace(numerics_version=numerics_version(settings), environment=environment(settings))
+    assert _why_bits_may_differ(record, settings) == "it was not trained with deterministic algorithms"
+
+
+def test_a_machine_without_a_gpu_plans_for_one_but_does_not_train(tinygpt_here, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    sweep = ("sweep", "--recipe", "speedrun-3", "--device", "cuda")
+    assert "1 to train" in tinygpt_here(*sweep, "--dry-run").stdout and "it can only plan" in caplog.text
+    assert "device cuda is not available" in tinygpt_here(*sweep, status=2).stderr
+
+
 @pytest.mark.slow
 def test_the_gpu_check_runs_on_the_cpu():
     small = ["--device", "cpu", "--steps", "6", "--runs", "2", "--sweep-steps", "5"]
     command = [sys.executable, "-m", "benchmarks.gpu_check", *small]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall(r"losses within .* the same bits .* the same text twice", done.stdout)) == 4
+    assert len(re.findall(r"losses within .* the same bits .* the same text twice", done.stdout)) == 6
     assert re.search(r"A sweep of 2 runs.*×", done.stdout)

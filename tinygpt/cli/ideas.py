@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tinygpt.cli.options import DaskOption, JsonOption, SetOption, StoreOption, WorkersOption
+from tinygpt.cli.options import DaskOption, JsonOption, SetOption, SlurmOption, StoreOption, WorkersOption
 from tinygpt.cli.sweep import run_with_flow
 from tinygpt.reports.text.formatting import visible, visible_lines
 from tinygpt.reports.text.terminal import terminal_page
@@ -31,6 +31,7 @@ def try_idea(
     ] = False,
     workers: WorkersOption = None,
     dask: DaskOption = None,
+    slurm: SlurmOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -48,7 +49,7 @@ def try_idea(
     from tinygpt.sweeps.spec.request import SweepRequest
     from tinygpt.sweeps.studies.attempt import IdeaSweep, TryOptions
 
-    request = SweepRequest([file], {"name": name}, assignments, store, workers, dask)
+    request = SweepRequest([file], {"name": name}, assignments, store, workers, dask, slurm=slurm)
     options = TryOptions(note, max_seeds, own_length or None, trust_code or None)
     attempt = IdeaSweep(request, options, terminal_progress())
 

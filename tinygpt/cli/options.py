@@ -26,6 +26,7 @@ DeviceOption = Annotated[str | None, Option("--device", metavar="D", help="cpu, 
 StepsOption = Annotated[str | None, Option("--steps", metavar="N", help="Optimizer updates per run.")]
 WorkersOption = Annotated[str | None, Option(metavar="N", help="Runs at once. Default: one per usable core.")]
 DaskOption = Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Dask scheduler's workers.")]
+SlurmOption = Annotated[str | None, Option(metavar="JOBS", help="Train in up to this many Slurm jobs at once.")]
 TrustCodeOption = Annotated[
     bool, Option("--trust-code", help="Run the Python code that is stored with the checkpoint.")
 ]

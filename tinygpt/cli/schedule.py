@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from tinygpt.cli.options import JsonOption, StoreOption
+from tinygpt.cli.options import JsonOption, SlurmOption, StoreOption
 from tinygpt.cli.quiet import quiet_prefect
 from tinygpt.reports.text.terminal import print_table
 from tinygpt.system.errors import Problems
@@ -58,6 +58,7 @@ def add(
     cron: Annotated[str | None, Option(metavar="C", help="Minute hour day month weekday. Default: 0 2 * * *")] = None,
     timezone: Annotated[str | None, Option(metavar="Z", help="The cron line's clock. Default: UTC")] = None,
     store: StoreOption = None,
+    slurm: SlurmOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train a sweep file every night, with fresh seeds.
@@ -73,7 +74,7 @@ def add(
         from tinygpt.sweeps.preparing import prepare
         from tinygpt.sweeps.spec.request import SweepRequest
 
-        request, problems = SweepRequest([file], store=store, night=date.today()), Problems()
+        request, problems = SweepRequest([file], store=store, night=date.today(), slurm=slurm), Problems()
         with problems.gather():
             cron = None if cron is None else schedules.check_cron(cron)
         with problems.gather():
@@ -83,7 +84,8 @@ def add(
         problems.check()
         chosen = url if store or os.environ.get("TINYGPT_STORE") else None
         with _server("add the schedule"):
-            rows = schedules.add(name, os.path.normpath(request.paths()[0]), cron, timezone, chosen)
+            path, jobs = os.path.normpath(request.paths()[0]), int(slurm) if slurm else None
+            rows = schedules.add(name, path, cron, timezone, chosen, jobs)
             print_schedules(rows, as_json=as_json)
             print(f"Its results go to {rows[0].store}.", file=sys.stderr)
 

@@ -19,6 +19,7 @@ from tinygpt.cli.options import (
     MaximizeOption,
     RecipeOption,
     SetOption,
+    SlurmOption,
     StepsOption,
     StoreOption,
     WorkersOption,
@@ -52,6 +53,7 @@ def sweep(
     engine: EngineOption = None,
     device: DeviceOption = None,
     dask: DaskOption = None,
+    slurm: SlurmOption = None,
     until_decided: Annotated[bool, Option("--until-decided", help="Add seeds to undecided groups in rounds.")] = False,
     max_seeds: Annotated[
         int | None, Option(metavar="N", help="With --until-decided: the most seeds for a group.")
@@ -113,7 +115,7 @@ def sweep(
         "where": where,
         "trust_code": trust_code or None,
     }
-    request = SweepRequest(files or (), flags, assignments, store, workers, dask)
+    request = SweepRequest(files or (), flags, assignments, store, workers, dask, slurm=slurm)
     if dry_run:
         from tinygpt.cli.display.dry_run import show_plan
 

@@ -9,11 +9,12 @@ from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any
 
+from tinygpt.data.datasets import Dataset
 from tinygpt.engines.registry import choose_engine, numerics_version
 from tinygpt.settings.run import Settings
 from tinygpt.store.store import Store
-from tinygpt.system.errors import InputError, TinyGPTError
-from tinygpt.system.hardware import has_bfloat16, has_gpu, processor_facts
+from tinygpt.system.errors import InputError, TinyGPTError, warn_once
+from tinygpt.system.hardware import has_bfloat16, has_device, has_gpu, processor_facts
 from tinygpt.training import checks
 from tinygpt.training.checks import resolve_auto
 
@@ -24,10 +25,22 @@ _ANSWER_SECONDS = 120
 
 
 class Machines:
-    """This machine alone. Planning checks its devices and memory run by run, so nothing is left to check here."""
+    """This machine alone."""
+
+    is_remote = False
+    address: str | None = None
+    """Of a Dask scheduler."""
 
     def resolve_auto(self, settings: Settings) -> Settings:
         return resolve_auto(settings)
+
+    def check_device(self, settings: Settings) -> None:
+        if not self.is_remote:
+            checks.check_device(settings)
+
+    def check_memory(self, settings: Settings, dataset: Dataset) -> None:
+        if not self.is_remote:
+            checks.check_memory(settings, dataset)
 
     def check_runs(self, settings: Sequence[Settings]) -> None:
         """Raise InputError unless every machine has these runs' devices, and the same numerics versions."""
@@ -36,23 +49,34 @@ class Machines:
         """Raise InputError unless every machine sees this store."""
 
 
+class PlanningMachine(Machines):
+    """This machine in a dry run. Like a cluster's login node, it may lack the GPU that the sweep will have."""
+
+    def check_device(self, settings: Settings) -> None:
+        if has_device(settings.device):
+            super().check_device(settings)
+        else:
+            warn_once(
+                f"this machine has no {settings.device}, so it can only plan, and takes precision auto for float32"
+            )
+
+
 @contextmanager
-def machines_at(address: str | None) -> Iterator[Machines]:
-    """The workers of the Dask scheduler at `address`, or without one this machine."""
-    if not address:
-        yield Machines()
-        return
+def cluster_at(address: str) -> Iterator[Machines]:
+    """The workers of a Dask scheduler."""
     try:
         client = connect(address)
     except InputError as error:
-        yield _AbsentCluster(error)
+        yield AbsentCluster(error)
         return
     with closing(client):
         yield _Cluster(address, client)
 
 
-class _AbsentCluster(Machines):
+class AbsentCluster(Machines):
     """Keeps its error for `check_runs`, so that planning goes on and reports the sweep's other mistakes with it."""
+
+    is_remote = True
 
     def __init__(self, error: InputError) -> None:
         self._error = error
@@ -62,13 +86,16 @@ class _AbsentCluster(Machines):
 
 
 class _Cluster(Machines):
+    is_remote = True
+    address: str
+
     def __init__(self, address: str, client: Any) -> None:
-        self._address, self._client = address, client
+        self.address, self._client = address, client
         self._choices: dict[str, dict[str, str]] = {}
 
     def _ask(self, question: Callable[..., Any], *arguments: Any, only: str | None = None) -> dict[str, Any]:
         """Run `question` on every worker, or `only` on one, and return their answers by address."""
-        with _explained(self._address):
+        with _explained(self.address):
             answers: dict[str, Any] = self._client.run(
                 question, *arguments, workers=only and [only], on_error="return", callback_timeout=_ANSWER_SECONDS
             )
@@ -88,7 +115,7 @@ class _Cluster(Machines):
         abilities = self._ask(_abilities)
         weakest = min(abilities, key=abilities.__getitem__, default=None)
         if weakest is None:
-            raise InputError(f"the Dask cluster at {self._address} has lost its workers. Start some.")
+            raise InputError(f"the Dask cluster at {self.address} has lost its workers. Start some.")
         if not abilities[weakest][0] and any(gpu for gpu, *_ in abilities.values()):
             _log.warning("Dask worker %s has no GPU, so `auto` leaves the other workers' GPUs unused", weakest)
         return weakest
@@ -126,11 +153,11 @@ def connect(address: str) -> Any:
     with _explained(address):
         with ThreadPoolExecutor(1) as thread:  # This one may have an event loop already.
             thread.submit(asyncio.run, _check_handshake(address)).result()
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         try:
             client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
         except BaseException:
-            client.close()  # type: ignore[no-untyped-call]
+            client.close()
             raise
     return client
 
@@ -151,8 +178,8 @@ async def _check_handshake(address: str) -> None:
     from distributed import Security
     from distributed.comm import core
 
-    security = Security().get_connection_args("client")  # type: ignore[no-untyped-call]
-    connecting = core.connect(address, _CONNECT_SECONDS, **security)  # type: ignore[no-untyped-call]
+    security = Security().get_connection_args("client")
+    connecting = core.connect(address, _CONNECT_SECONDS, **security)
     try:
         await (await asyncio.wait_for(connecting, _CONNECT_SECONDS + 2)).close()
     except TimeoutError:

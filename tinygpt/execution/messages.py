@@ -88,9 +88,16 @@ class RunFinished:
 
 
 @dataclass(frozen=True)
+class ClusterNews:
+    """Of no one run, such as that the jobs are waiting in Slurm's queue."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Waiting:
     """Nothing has happened for a moment. This lets the consumer of events do its periodic work."""
 
 
-SweepEvent = RunsSubmitted | RunAdvanced | RunWarned | RunFinished | Waiting
+SweepEvent = RunsSubmitted | RunAdvanced | RunWarned | RunFinished | ClusterNews | Waiting
 Listener = Callable[[SweepEvent], None]

@@ -13,7 +13,7 @@ from tinygpt.execution.placement import MemoryNeed, place, visible_gpus
 from tinygpt.execution.trainer import Trainer, TrainerLost, WarmUp
 from tinygpt.outcomes import RunStatus
 from tinygpt.system.errors import is_rejection
-from tinygpt.system.limits import allowed_cores, available_memory, usable_cores
+from tinygpt.system.limits import allowed_cores, available_memory, is_slurm_job, usable_cores
 from tinygpt.system.paths import private_folder, try_lock
 
 ATTEMPTS = 3
@@ -134,6 +134,11 @@ def stop_pool(spec: PoolSpec) -> None:
         pool.stop()
 
 
+def stop_all_pools() -> None:
+    for pool in list(_pools.values()):
+        pool.stop()
+
+
 @contextmanager
 def hold_core(at_least: int, stopped: threading.Event) -> Iterator[None]:
     """Wait until one of the machine's cores is free of other runs, or until `stopped`, and hold it.
@@ -172,7 +177,8 @@ def free_cores() -> int:
 
 
 def _core_names() -> list[str]:
-    return [str(core) for core in allowed_cores()[: usable_cores()]]
+    """Slurm jobs that share a node may not be bound to cores, and must not all wait for the same few."""
+    return [str(core) for core in allowed_cores()[: None if is_slurm_job() else usable_cores()]]
 
 
 def _lock(name: str) -> int | None:

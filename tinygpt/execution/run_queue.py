@@ -1,4 +1,4 @@
-"""The runs that wait for a trainer or have one, on this machine or on a Dask cluster."""
+"""The runs that wait for a trainer or have one, on this machine, on a Dask cluster or in Slurm's jobs."""
 
 import math
 import queue
@@ -12,8 +12,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tinygpt.execution.cluster import connect
+from tinygpt.execution.cluster import Machines, connect
 from tinygpt.execution.messages import (
+    ClusterNews,
     RunAdvanced,
     RunFinished,
     RunRequest,
@@ -24,6 +25,8 @@ from tinygpt.execution.messages import (
     Waiting,
 )
 from tinygpt.execution.pool import PoolSpec, pool_for, stop_pool
+from tinygpt.execution.slurm.jobs import SlurmJobs
+from tinygpt.execution.slurm.nodes import SlurmNodes
 from tinygpt.outcomes import RunStatus
 from tinygpt.system.errors import TinyGPTError
 from tinygpt.system.limits import usable_cores
@@ -98,10 +101,13 @@ class RunQueue(ABC):
 
 
 @contextmanager
-def open_queue(address: str | None, pool_spec: PoolSpec) -> Iterator[RunQueue]:
-    """A queue for the Dask cluster at `address`, or else for this machine. Its trainers end with the block."""
-    if address:
-        with closing(connect(address)) as client, closing(_DaskQueue(pool_spec, client)) as runs:
+def open_queue(machines: Machines, pool_spec: PoolSpec) -> Iterator[RunQueue]:
+    """Its trainers end with the block."""
+    if isinstance(machines, SlurmNodes):
+        with SlurmJobs(machines, cuda=pool_spec.cuda) as jobs, closing(_SlurmQueue(pool_spec, jobs)) as in_jobs:
+            yield in_jobs
+    elif machines.address:
+        with closing(connect(machines.address)) as client, closing(_DaskQueue(pool_spec, client)) as runs:
             yield runs
     else:
         with closing(_LocalQueue(pool_spec)) as local_runs:
@@ -180,6 +186,27 @@ class _DaskQueue(RunQueue):
     def close(self) -> None:
         with suppress(Exception):  # Trainers that cannot be reached exit by themselves once idle.
             self._client.run(stop_pool, self._pool_spec, on_error="ignore", callback_timeout=8)
+
+
+class _SlurmQueue(_DaskQueue):
+    """A Dask cluster whose workers come and go. It may have none for any length of time."""
+
+    def __init__(self, pool_spec: PoolSpec, jobs: SlurmJobs) -> None:
+        super().__init__(pool_spec, jobs.client)
+        self._jobs = jobs
+
+    def _capacity(self) -> int:
+        return self._jobs.working * self._runs_per_job()
+
+    def _runs_per_job(self) -> int:
+        return min(self._jobs.cores, self._pool_spec.workers or self._jobs.cores)
+
+    def next_event(self) -> SweepEvent:
+        for line in self._jobs.keep(math.ceil((len(self._waiting) + len(self._submitted)) / self._runs_per_job())):
+            self._events.put(ClusterNews(line))
+        if isinstance(event := super().next_event(), RunFinished):
+            self._jobs.note_finished_run()
+        return event
 
 
 def _train_on_worker(request: RunRequest, pool_spec: PoolSpec) -> RunResult:

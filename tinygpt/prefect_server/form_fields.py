@@ -42,6 +42,9 @@ Overrides = Annotated[
 StoreLocation = Annotated[_Path | None, _field("string", "A folder or an s3:// URL for the results.")]
 Workers = Annotated[int | None, _field("integer", "Runs at once. Default: one per core.")]
 Dask = Annotated[str | None, _field("string", "A Dask scheduler's address, to train there: tcp://HOST:8786.")]
+Slurm = Annotated[
+    int | None, _field("integer", "Train in up to this many Slurm jobs, as the file's [slurm] describes.")
+]
 UntilDecided = Annotated[
     bool | None, _field("boolean", "Add seeds to the groups that have no verdict yet, in rounds. Needs max_seeds.")
 ]

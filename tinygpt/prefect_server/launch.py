@@ -1,7 +1,6 @@
 """Starting a Prefect server on this machine, as a child process."""
 
 import logging
-import re
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -11,12 +10,12 @@ from typing import IO
 
 import httpx
 from filelock import FileLock
-from prefect.settings import PREFECT_SERVER_DATABASE_CONNECTION_URL, get_current_settings
+from prefect.settings import get_current_settings
 
-from tinygpt.prefect_server.access import private_file
+from tinygpt.prefect_server.database import has_database_here, is_shared, protect, url_of, users_database
 from tinygpt.system.child_process import ChildProcess
 from tinygpt.system.errors import TinyGPTError
-from tinygpt.system.paths import scratch_folder
+from tinygpt.system.paths import private_folder, scratch_folder
 
 CHILD_ENVIRONMENT = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -67,8 +66,10 @@ def launch(listener: socket.socket, environment: Mapping[str, str], log: IO[byte
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # uvicorn does this only for its own sockets.
     settings = get_current_settings()
     variables = {**_TUNING, **settings.to_environment_variables(exclude_unset=True), **CHILD_ENVIRONMENT, **environment}
-    with FileLock(prefect_home() / "tinygpt-server.lock"):  # Two servers must not migrate one database at once.
-        _protect_database(environment.get(_DATABASE) or PREFECT_SERVER_DATABASE_CONNECTION_URL.value())
+    folder = private_folder() if is_shared(prefect_home()) else prefect_home()
+    with FileLock(folder / "tinygpt-server.lock"):  # Two servers must not migrate one database at once.
+        variables[_DATABASE] = environment.get(_DATABASE) or users_database()
+        protect(variables[_DATABASE])
         server = ChildProcess(command, variables, stdin=listener.fileno(), stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + _START_SECONDS
@@ -80,14 +81,6 @@ def launch(listener: socket.socket, environment: Mapping[str, str], log: IO[byte
             server.end()
             raise
     return server
-
-
-def _protect_database(url: str) -> None:
-    """It holds what was typed into forms, and what workers will run. SQLite gives new journals the database's mode."""
-    if url.startswith("sqlite") and not re.search(":memory:|mode=memory", url):
-        database = private_file(Path(url.partition(":///")[2].partition("?")[0].removeprefix("file:")))
-        for journal in filter(Path.exists, (Path(f"{database}-wal"), Path(f"{database}-shm"))):
-            private_file(journal)
 
 
 def _is_healthy(url: str) -> bool:
@@ -106,19 +99,20 @@ def last_error(log: IO[bytes]) -> str:
 def temporary_server(password: str, *, keep_history: bool) -> Iterator[str]:
     """A server for the duration of the block, which is given its API's URL.
 
-    It uses this user's Prefect database. If that does not work it takes an empty one, unless `keep_history` is set.
+    It uses this user's Prefect database. If that is not here or does not work, it takes an empty one, unless
+    `keep_history` is set.
     """
     settings = _TEMPORARY | {"PREFECT_SERVER_API_AUTH_STRING": password}
     with scratch_folder() as scratch, (scratch / "server.log").open("wb") as log:
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            url = api_url(listener)
+            url, empty = api_url(listener), settings | {_DATABASE: url_of(scratch / "prefect.db")}
             try:
-                server = launch(listener, settings, log)
+                server = launch(listener, settings if keep_history or has_database_here() else empty, log)
             except TinyGPTError as error:
                 if keep_history:
                     raise
                 _log.warning("%s. Going on with an empty Prefect database; no result depends on it.", error)
-                server = launch(listener, settings | {_DATABASE: f"sqlite+aiosqlite:///{scratch}/prefect.db"}, log)
+                server = launch(listener, empty, log)
         try:
             yield url
         finally:

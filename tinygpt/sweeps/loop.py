@@ -14,7 +14,7 @@ from typing import Any
 from tinygpt.analysis.grouping.selection import Selection
 from tinygpt.analysis.verdicts.comparison import Comparison
 from tinygpt.analysis.verdicts.stored_sweeps import judged_together, select_and_compare
-from tinygpt.execution.messages import RunFinished, RunRequest, RunWarned, SweepEvent
+from tinygpt.execution.messages import ClusterNews, RunFinished, RunRequest, RunWarned, SweepEvent
 from tinygpt.execution.run_queue import RunQueue, open_queue
 from tinygpt.reports.html.renderer import Renderer
 from tinygpt.store.inputs import code_hashes, fetch_corpus, put_code, put_corpus, put_input, put_tokens
@@ -117,7 +117,7 @@ class Sweep(ExitStack):
         while not until() and (event := next(self._rounds, None)):
             if isinstance(event, Step):
                 event.run()
-            if isinstance(event, Step | RunsQueued | RunWarned | RunFinished):
+            if isinstance(event, Step | RunsQueued | RunWarned | RunFinished | ClusterNews):
                 self._missed.append(event)
 
     @cached_property
@@ -129,7 +129,7 @@ class Sweep(ExitStack):
 
     def _plan(self) -> Iterator[str]:
         self.state = self.enter_context(start_sweep(self.submission, self.progress))
-        self.queue = self.enter_context(open_queue(self.request.dask, self.submission.pool_spec))
+        self.queue = self.enter_context(open_queue(self.submission.machines, self.submission.pool_spec))
         self.callback(self.progress.end_round)
         summary = self.state.summary()
         yield f"Sweep {summary.sweep_id} has {summary.planned} runs, of which {summary.reused} are stored"

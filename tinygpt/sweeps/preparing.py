@@ -4,7 +4,7 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -13,9 +13,11 @@ from typing import Any
 from tinygpt.analysis.grouping.metrics import BUILT_IN, metric_name
 from tinygpt.analysis.verdicts.caveats import listed
 from tinygpt.analysis.verdicts.comparison import DecisionRule
-from tinygpt.execution.cluster import Machines, machines_at
+from tinygpt.execution.cluster import AbsentCluster, Machines, PlanningMachine, cluster_at
 from tinygpt.execution.placement import MemoryNeed
 from tinygpt.execution.pool import PoolSpec
+from tinygpt.execution.slurm.nodes import SlurmNodes
+from tinygpt.execution.slurm.options import SlurmOptions
 from tinygpt.outcomes import ACCURACIES
 from tinygpt.settings.identity import TUNING_SEEDS, is_tuning_seed
 from tinygpt.settings.layers import Layer
@@ -67,11 +69,11 @@ def prepare(
 
     `plan` makes the submission, and itself reads the keys of the sweep file's rule that are in `own_rule_keys`.
     """
-    with scratch_folder() as scratch, machines_at(request.dask) as machines:
-        yield (plan or submission_of)(_draft(request, scratch, machines, own_rule_keys))
+    with scratch_folder() as scratch, ExitStack() as connections:
+        yield (plan or submission_of)(_draft(request, scratch, connections, own_rule_keys))
 
 
-def _draft(request: SweepRequest, scratch: Path, machines: Machines, own_rule_keys: Collection[str]) -> Draft:
+def _draft(request: SweepRequest, scratch: Path, connections: ExitStack, own_rule_keys: Collection[str]) -> Draft:
     # Each step notes its mistakes and carries on with what is left, so that one attempt reports them all.
     problems, paths = Problems(), request.paths()
     default_name = paths[-1].stem.encode(errors="replace").decode() if paths else "sweep"
@@ -83,7 +85,7 @@ def _draft(request: SweepRequest, scratch: Path, machines: Machines, own_rule_ke
     store, rule, starts = None, decision_rule(given, problems), list[Start]()
     max_seeds = rule.max_seeds if rule else None
     with problems.gather():
-        workers = _workers(request.workers)
+        workers = _count("workers", request.workers, "use every core")
     with problems.gather():
         store = _checked_store(request)
     try:
@@ -97,7 +99,8 @@ def _draft(request: SweepRequest, scratch: Path, machines: Machines, own_rule_ke
     except InputError as error:  # The grid cannot be expanded, so nothing further can be checked.
         raise InputError(*problems.found, *error.problems) from None
 
-    configurer = Configurer(_corpora(spec, starts, store, scratch, problems), machines, trains_here=not request.dask)
+    machines = _machines(request, spec, connections)
+    configurer = Configurer(_corpora(spec, starts, store, scratch, problems), machines)
     points = expand(spec, configurer, starts, problems)
     memory = MemoryNeed()
     for point in points:
@@ -187,12 +190,27 @@ def _with_seeds(points: list[Point], spec: SweepSpec, max_seeds: int | None, nig
     return [_on_night(point, night) for point in points] if night else points
 
 
-def _workers(given: int | str | None) -> int | None:
+def _count(name: str, given: int | str | None, default: str) -> int | None:
     if given is None or given == "":
         return None
     if not re.fullmatch(r"\s*[0-9]{1,9}\s*", str(given)) or not 1 <= int(given) <= MOST_WORKERS:
-        raise InputError(f"workers is {given!r}, but should be 1 to {MOST_WORKERS}. Leave it out to use every core.")
+        raise InputError(f"{name} is {given!r}, but should be 1 to {MOST_WORKERS}. Leave it out to {default}.")
     return int(given)
+
+
+def _machines(request: SweepRequest, spec: SweepSpec, connections: ExitStack) -> Machines:
+    try:
+        if jobs := _count("slurm", request.slurm, "train on this machine"):
+            if request.dask:
+                raise InputError("--slurm starts a Dask cluster of its own. Leave out --dask.")
+            return SlurmNodes(jobs, spec.slurm or SlurmOptions())
+    except InputError as error:
+        return AbsentCluster(error)
+    if request.dask:
+        return connections.enter_context(cluster_at(request.dask))
+    if spec.slurm:
+        _log.warning("[slurm] has no effect without --slurm, so the runs train on this machine")
+    return PlanningMachine() if request.is_dry_run else Machines()
 
 
 def _checked_store(request: SweepRequest) -> Store:

@@ -47,7 +47,7 @@ def run_request(
         sweep=submission.plan.sweep,
         sweep_id=submission.plan.sweep_id,
         store=submission.store.url,
-        scratch=None if submission.request.dask else str(submission.corpora.scratch),
+        scratch=None if submission.machines.is_remote else str(submission.corpora.scratch),
         parent=configuration.parent.model_dump() if configuration.parent else None,
     )
 
@@ -67,7 +67,7 @@ def run_requests(submission: Submission, plan: Plan, wanted: Collection[str]) ->
 
 def warm_up_trainers(submission: Submission, runs: int) -> None:
     """Start this machine's trainers, so that they import and compile while the sweep does other work."""
-    if not submission.request.dask:
+    if not submission.machines.is_remote:
         kinds = {
             (it.settings["engine"], it.settings["precision"]): it.settings for it in submission.plan.configurations
         }

@@ -197,6 +197,7 @@ class _Line:
         answered, say_answered = os.pipe()
         if not (child := os.fork()):
             try:
+                _outlast_slurms_warning()
                 self._answer(call)
                 os.write(say_answered, b".")
             finally:
@@ -212,7 +213,15 @@ class _Line:
         os.close(say_answered)
 
 
+def _outlast_slurms_warning() -> None:
+    """Slurm sends SIGTERM to every process of a job at once. This one waits for its parent to have it save its run."""
+    if "SLURM_JOB_ID" in os.environ:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
+
+
 def main() -> None:
+    _outlast_slurms_warning()
     first, *others = (_Line(int(descriptor)) for descriptor in sys.argv[1].split(","))
     os.dup2(2, 1)
     log = logging.getLogger("tinygpt")

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import cache
 
 from tinygpt.system.urls import without_secrets
 
@@ -50,6 +51,10 @@ class Rejected(TinyGPTError):
 def is_rejection(message: str | None) -> bool:
     """Whether a failed run's recorded error is that of `Rejected`."""
     return (message or "").startswith(_REJECTED)
+
+
+class CompileError(TinyGPTError):
+    """A kernel of the fused engine cannot be compiled here."""
 
 
 class StoreError(TinyGPTError):
@@ -98,6 +103,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
 
 
 class KeptWarnings(logging.Handler):

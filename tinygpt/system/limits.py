@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, within its CPU affinity and its control groups."""
+"""The cores and memory that this process may use, within its CPU affinity, its control groups and its Slurm job."""
 
 import math
 import os
@@ -18,7 +18,7 @@ def allowed_cores() -> list[int]:
 
 
 def usable_cores() -> int:
-    return max(1, round(min(len(allowed_cores()), cgroup_cores())))
+    return max(1, round(min(len(allowed_cores()), cgroup_cores(), _slurm("CPUS_ON_NODE"))))
 
 
 def allowed_threads() -> int:
@@ -28,8 +28,20 @@ def allowed_threads() -> int:
 
 
 def available_memory() -> int:
-    """The bytes that the system has free, or fewer if a control group allows fewer."""
-    return min([int(psutil.virtual_memory().available), *cgroup_headroom()])
+    """The bytes that the system has free, or fewer if a control group or a Slurm job allows fewer."""
+    given = MIB * min(_slurm("MEM_PER_NODE"), _slurm("MEM_PER_CPU") * _slurm("CPUS_ON_NODE"))
+    left = max(0, given - psutil.Process().memory_info().rss)
+    return int(min([psutil.virtual_memory().available, left, *cgroup_headroom()]))
+
+
+def is_slurm_job() -> bool:
+    return _slurm("CPUS_ON_NODE") < math.inf
+
+
+def _slurm(name: str) -> float:
+    """One of a job's limits. Not every cluster enforces them, and some only by killing a job that passes them."""
+    text = os.environ.get(f"SLURM_{name}", "")
+    return (text.isdecimal() and int(text)) or math.inf
 
 
 def cgroup_cores(root: Path = Path("/")) -> float:

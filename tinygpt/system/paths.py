@@ -27,9 +27,9 @@ def starting_folder() -> Path:
     return Path(os.environ.get("TINYGPT_FOLDER") or Path.cwd())
 
 
-def private_folder() -> Path:
+def private_folder(inside: Path | None = None) -> Path:
     """The folder that holds this user's lock files and scratch folders on this machine."""
-    folder = Path(tempfile.gettempdir()) / f"tinygpt-{os.getuid()}"
+    folder = Path(inside or tempfile.gettempdir()) / f"tinygpt-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise PermissionError(f"{folder} belongs to another user. Set TMPDIR to a folder of your own.")

@@ -14,10 +14,10 @@ from tinygpt.inference.sampling import usable_prompt
 from tinygpt.models.mup import rate_factors
 from tinygpt.models.registry import trained_parameters
 from tinygpt.settings.run import Settings
-from tinygpt.system.errors import InputError, Problems
+from tinygpt.system.errors import CompileError, InputError, Problems, warn_once
 from tinygpt.system.hardware import has_device, known_gpus
 from tinygpt.system.limits import available_memory, readable_bytes
-from tinygpt.training.own_code import check_own_code, check_schedule, tracing_obstacle, warn_once
+from tinygpt.training.own_code import check_own_code, check_schedule, tracing_obstacle
 from tinygpt.training.schedules import run_length
 
 
@@ -35,7 +35,12 @@ def resolve_auto(settings: Settings, choose: Callable[[Settings], Settings] = ch
 
 
 def fallback_reason(asked: Settings, chosen: Settings, vocabulary: Callable[[], int]) -> str | None:
-    """Why a model that `auto` would trace for the fused engine must train on the CPU with PyTorch instead."""
+    """Why a model that `auto` would give to the fused engine must train on the CPU with PyTorch instead."""
+    if chosen.engine == "fused":
+        try:
+            ENGINES["fused"].warm_up(chosen)
+        except CompileError as error:
+            return str(error)
     if chosen.device != "cpu" or asked.engine == "torch" or not is_traced(chosen):
         return None
     if chosen.engine == "torch":
@@ -47,7 +52,7 @@ def fallback_reason(asked: Settings, chosen: Settings, vocabulary: Callable[[], 
 def with_fallback(
     asked: Settings, vocabulary: Callable[[Settings], int], resolve: Callable[[Settings], Settings] = resolve_auto
 ) -> Settings:
-    """Like `resolve`, but a model that cannot be traced faithfully goes to the torch engine, with a line on why."""
+    """Like `resolve`, but what cannot be compiled or traced faithfully goes to the torch engine, with a line on why."""
     chosen = resolve(asked)
     if not (reason := fallback_reason(asked, chosen, lambda: vocabulary(chosen))):
         return chosen

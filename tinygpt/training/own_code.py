@@ -32,7 +32,7 @@ from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
 from tinygpt.settings.own_code import PIECES, OwnCodeSection
 from tinygpt.settings.run import Settings, TrainingSettings
-from tinygpt.system.errors import InputError, Rejected
+from tinygpt.system.errors import InputError, Rejected, warn_once
 from tinygpt.system.paths import starting_folder
 from tinygpt.training.loop import run
 from tinygpt.training.schedules import own_shares
@@ -175,11 +175,6 @@ def _options_note(table: OwnCodeSection) -> str:
     """In a sweep, only some options may have the mistake."""
     options = ", ".join(f"{name}={value!r}" for name, value in table.options.items())
     return f" ({table.kind} with {options})" if options else ""
-
-
-@cache
-def warn_once(message: str) -> None:
-    _log.warning("%s", message)
 
 
 def run_isolated(settings: Settings, corpus: Corpus, tokens: Path | None, **options: Any) -> Outcome:

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,7 @@ from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.own_code import PIECES
 from tinygpt.settings.resolve import LENGTHS, recipe_names, resolve
 from tinygpt.settings.run import Settings
-from tinygpt.system.errors import InputError
+from tinygpt.system.errors import InputError, warn_once
 from tinygpt.system.paths import file_sha256
 
 _log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer], corpus: Corpus | None) 
         given = {key for layer in layers for key in layer.values}
         for key in [it for it in values if it.startswith(tuple(f"{table}." for table in TASK_OPTIONS))]:
             if key not in given:
-                _warn_once(f"{key} was for the checkpoint's task, and is not kept for {corpus.name}. Set it to keep it")
+                warn_once(f"{key} was for the checkpoint's task, and is not kept for {corpus.name}. Set it to keep it")
             del values[key]
     settings = resolve([Layer(values, "--from"), *layers])
     if settings.data.tokenizer != parent.tokenizer.kind or (
@@ -76,11 +75,6 @@ def inherit(parent: Checkpoint, layers: Sequence[Layer], corpus: Corpus | None) 
     if parent.tokenizer.kind == "bpe" and settings.data.vocabulary != parent.settings.data.vocabulary:
         raise InputError("--from keeps the checkpoint's tokenizer. Leave data.vocabulary unset.")
     return settings if chooses_recipe else settings.model_copy(update={"recipe": parent.settings.recipe})
-
-
-@cache
-def _warn_once(message: str) -> None:
-    _log.warning("%s", message)
 
 
 def check_fit(parent: Checkpoint, settings: Settings) -> None:

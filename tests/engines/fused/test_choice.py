@@ -32,7 +32,7 @@ def chosen(changes):
         *((name, "", "fused float32") for name in ("zen3", "zen4", "xeon", "xeon-amx", "arm")),
         ("no-fma", "", "torch float32"),
         ("no-fma", "engine=fused", "fused float32"),
-        ("arm", "model.width=256", "torch float32"),
+        ("arm", "model.width=256", "fused float32"),
         ("xeon", "model.width=384", "fused float32"),
         ("zen3", "model.width=384", "fused float32"),
         ("zen4", "model.width=256", "fused float32"),
@@ -81,3 +81,14 @@ def test_a_setting_or_a_value_that_is_not_listed_is_traced_or_goes_to_the_torch_
     assert chosen("optimizer.kind=muon").engine == "torch"
     with pytest.raises(InputError, match=r"needs optimizer\.kind to be"):
         chosen("optimizer.kind=muon engine=fused")
+
+
+def test_a_kernel_that_cannot_be_compiled_sends_auto_to_pytorch_with_the_reason(tinygpt, tmp_path):
+    (tmp_path / "other/numba").mkdir(parents=True)
+    (tmp_path / "other/numba/_version.py").touch()
+    (tmp_path / "other/numba/__init__.py").write_text("raise AttributeError('this Numba has no _optimize_functions')")
+    env = {"PYTHONPATH": str(tmp_path / "other"), "TINYGPT_CACHE": str(tmp_path / "cache")}
+    train = ("train", "--recipe", "speedrun-3", "--corpus", "builtin:prose", "--steps", 2, "--output", "model")
+    reason = "the gpt kernel cannot be compiled here (this Numba has no _optimize_functions)"
+    assert f"{reason}. Use the torch engine" in tinygpt(*train, "--engine", "fused", env=env, status=2).stderr
+    assert f"{reason}, so it trains on the slower torch engine" in tinygpt(*train, env=env).stderr

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from tinygpt.reports.text.formatting import visible
 from tinygpt.settings.identity import is_tuning_seed
@@ -20,7 +20,7 @@ from tinygpt.system.limits import usable_cores
 
 
 def show_plan(request: SweepRequest, *, as_json: bool) -> None:
-    with prepare(request) as submission:
+    with prepare(replace(request, is_dry_run=True)) as submission:
         tables = preview(submission)
         plan, missing = tables.plan, set(tables.missing())
         ahead = forecast(submission, plan, missing)
@@ -33,7 +33,7 @@ def show_plan(request: SweepRequest, *, as_json: bool) -> None:
         print(visible(line))
     most = "up to " if ahead.later_runs else ""
     print(f"\n{plan.sweep_id}: {most}{planned} planned, {most}{to_train} to train, {summary.reused} to reuse.")
-    if to_train and request.dask:
+    if to_train and submission.machines.is_remote:
         print(f"Estimated time: roughly {_duration(ahead.core_seconds)} on one core, to be shared among the workers.")
     elif to_train:
         workers = min(to_train, submission.pool_spec.workers or usable_cores())

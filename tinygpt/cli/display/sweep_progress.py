@@ -10,7 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from tinygpt.analysis.verdicts.comparison import Comparison
-from tinygpt.execution.messages import RunFinished, RunRequest, RunResult, RunWarned, SweepEvent
+from tinygpt.execution.messages import ClusterNews, RunFinished, RunRequest, RunResult, RunWarned, SweepEvent
 from tinygpt.outcomes import RunStatus
 from tinygpt.reports.text.comparison import as_terminal
 from tinygpt.reports.text.formatting import visible
@@ -46,6 +46,8 @@ class ProgressLines(Progress):
                 self.report(request, result)
             case RunWarned(request, text) if "\n" not in text:  # A traceback goes only to the flow run's log.
                 self.say(f"{request.label}: {text}")
+            case ClusterNews(text):
+                self.say(text)
 
     def report(self, request: RunRequest, result: RunResult) -> None:
         detail = f"failed: {result.detail}" if result.status == RunStatus.FAILED else result.detail

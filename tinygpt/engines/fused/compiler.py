@@ -67,4 +67,4 @@ def object_file(kernel: str) -> bytes:
     try:
         return bytes(machine.emit_object(optimized(linked_module(kernel), machine)))
     except Exception as error:  # Numba's own errors do not survive pickling.
-        raise RuntimeError(f"compiling the {kernel} kernel failed: {error}") from None
+        raise RuntimeError(f"{type(error).__name__}: {error}") from None

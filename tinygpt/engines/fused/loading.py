@@ -19,6 +19,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from tinygpt.system.calls import CallProcess, ChildLost
+from tinygpt.system.errors import CompileError
 from tinygpt.system.paths import cache_folder, write_whole
 
 SYMBOL_PREFIX = "tinygpt_"
@@ -140,4 +141,7 @@ def compile_kernel(kernel: str, target: Target) -> bytes:
         with CallProcess(environment, quiet=True) as child:
             return bytes(child.call("tinygpt.engines.fused.compiler:object_file", kernel))
     except ChildLost as loss:
-        raise RuntimeError(f"the {kernel} kernel's compiler ended ({loss}). {loss.last_line}") from None
+        reason = f"the compiler ended with {loss}. {loss.last_line}"
+    except Exception as error:  # Even importing Numba may fail.
+        reason = str(error).partition("\n")[0]
+    raise CompileError(f"the {kernel} kernel cannot be compiled here ({reason.strip()})")

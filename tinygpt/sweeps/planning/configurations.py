@@ -22,7 +22,7 @@ from tinygpt.sweeps.planning.corpora import SweepCorpora
 from tinygpt.sweeps.planning.points import Point
 from tinygpt.sweeps.spec.starting_weights import Start
 from tinygpt.system.errors import Problems
-from tinygpt.training.checks import check_dataset, check_device, check_memory, with_fallback
+from tinygpt.training.checks import check_dataset, with_fallback
 from tinygpt.training.naming import name_configuration
 from tinygpt.training.own_code import identified
 from tinygpt.training.parents import check_unseen
@@ -32,8 +32,6 @@ from tinygpt.training.parents import check_unseen
 class Configurer:
     corpora: SweepCorpora
     machines: Machines
-    trains_here: bool
-    """Whether runs must suit this machine's devices and memory."""
     _hashed: Callable[[tuple[str, ...]], dict[str, str]] = field(default_factory=lambda: cache(hash_inputs))
     """Hashes the data that users' code reads, as it was when this sweep first looked."""
 
@@ -52,13 +50,11 @@ class Configurer:
         """Check that a run can be trained, and return the memory that it needs."""
         problems, needed = Problems(), MemoryNeed()
         with problems.gather():
-            if self.trains_here:
-                check_device(settings)
+            self.machines.check_device(settings)
         with problems.gather():
             if self.corpora.by_name[point.corpus]:
                 dataset = self.checked_dataset(point, settings)
-                if self.trains_here:
-                    check_memory(settings, dataset)
+                self.machines.check_memory(settings, dataset)
                 needed = memory_need(settings, dataset.tokenizer.vocabulary)
         problems.check()
         return needed

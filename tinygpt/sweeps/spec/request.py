@@ -37,6 +37,9 @@ class SweepRequest:
     workers: int | str | None = None
     dask: str | None = None
     night: date | None = None
+    slurm: int | str | None = None
+    """The most jobs at once."""
+    is_dry_run: bool = False
 
     def paths(self) -> list[Path]:
         return [starting_folder() / os.path.expanduser(os.fspath(file).strip()) for file in self.files]  # noqa: PTH111
@@ -79,6 +82,7 @@ class SweepRequest:
             "store": locate_store(self.store),
             "workers": self.workers,
             "dask": self.dask,
+            "slurm": self.slurm,
         }
 
     def command(self, name: str, seeds: str) -> str:

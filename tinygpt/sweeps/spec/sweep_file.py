@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tinygpt.data.reading.sources import CorpusSource
+from tinygpt.execution.slurm.options import SlurmOptions
 from tinygpt.settings.layers import Layer, flatten
 from tinygpt.settings.resolve import is_setting, unknown_key, warn_of_replaced_values
 from tinygpt.sweeps.spec.axes import Axes, is_about_settings, listed
@@ -30,6 +31,7 @@ _OWN_KEYS = (
     "stall_seconds",
     "arms",
     "tune",
+    "slurm",
     *RULE_KEYS,
     *START_KEYS,
 )
@@ -58,6 +60,7 @@ class SweepSpec:
     rule: dict[str, RuleValue] = field(default_factory=dict)
     """The values given for `RULE_KEYS`."""
     tune: TuneOptions | None = None
+    slurm: SlurmOptions | None = None
     start_from: StartOptions = field(default_factory=StartOptions)
 
 
@@ -171,6 +174,13 @@ def _read_sweep_key(spec: SweepSpec, key: str, value: Any, layer: Layer) -> None
         spec.start_from = spec.start_from.with_key(key, value, layer)
     elif key.startswith("tune.") and key.removeprefix("tune.") not in _OWN_KEYS:
         spec.tune = (spec.tune or TuneOptions()).with_key(key.removeprefix("tune."), value)
+    elif key.startswith("slurm.") and key.removeprefix("slurm.") not in _OWN_KEYS:
+        spec.slurm = (spec.slurm or SlurmOptions()).with_key(key.removeprefix("slurm."), value)
+    elif key == "slurm":
+        if value != {}:
+            raise InputError(
+                '[slurm] is a table, with lines such as queue = "short". --slurm gives the number of jobs.'
+            )
     elif key == "tune":
         raise InputError(f"[tune] is a table, with lines such as {SPACE_EXAMPLE}")
     elif "." in key and (own := key.rpartition(".")[2]) in _OWN_KEYS:
