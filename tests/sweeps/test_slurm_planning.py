@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+from tinygpt.execution.placement import MemoryNeed
+from tinygpt.execution.pool import PoolSpec
+from tinygpt.execution.slurm.nodes import SlurmNodes
+from tinygpt.execution.slurm.options import SlurmOptions
 from tinygpt.sweeps.preparing import prepare
 from tinygpt.sweeps.spec.request import SweepRequest
 from tinygpt.system.errors import InputError
@@ -28,6 +32,15 @@ def test_the_table_reaches_the_script_and_no_id(planned, tmp_path):
     lines = {f"#SBATCH {it}" for it in ("-A 1234", "-t 01:30:00", "--cpus-per-task=8", "--mem=6G")}
     assert lines <= set((tmp_path / "script").read_text().splitlines())
     assert plan.sweep_id == planned(slurm=None).sweep_id
+
+
+@pytest.mark.usefixtures("planned")
+def test_a_job_takes_as_many_runs_as_its_cores_and_its_memory_hold():
+    nodes = SlurmNodes(8, SlurmOptions(cores=16, memory="8GiB"))
+    specs = [
+        PoolSpec("", workers, MemoryNeed(need), False, 1) for workers, need in [(None, 1), (3, 1), (None, 3 << 30)]
+    ]
+    assert list(map(nodes.runs_per_job, specs)) == [16, 3, 2]
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from tinygpt.execution.messages import Listener, RunRequest, RunResult, RunWarne
 from tinygpt.execution.placement import MemoryNeed, place, visible_gpus
 from tinygpt.execution.trainer import Trainer, TrainerLost, WarmUp
 from tinygpt.outcomes import RunStatus
+from tinygpt.system.child_process import is_slurm_job
 from tinygpt.system.errors import is_rejection
-from tinygpt.system.limits import allowed_cores, available_memory, is_slurm_job, usable_cores
+from tinygpt.system.limits import allowed_cores, available_memory, usable_cores
 from tinygpt.system.paths import private_folder, try_lock
 
 ATTEMPTS = 3

@@ -104,7 +104,7 @@ class RunQueue(ABC):
 def open_queue(machines: Machines, pool_spec: PoolSpec) -> Iterator[RunQueue]:
     """Its trainers end with the block."""
     if isinstance(machines, SlurmNodes):
-        with SlurmJobs(machines, cuda=pool_spec.cuda) as jobs, closing(_SlurmQueue(pool_spec, jobs)) as in_jobs:
+        with SlurmJobs(machines, pool_spec) as jobs, closing(_SlurmQueue(pool_spec, jobs)) as in_jobs:
             yield in_jobs
     elif machines.address:
         with closing(connect(machines.address)) as client, closing(_DaskQueue(pool_spec, client)) as runs:
@@ -196,13 +196,11 @@ class _SlurmQueue(_DaskQueue):
         self._jobs = jobs
 
     def _capacity(self) -> int:
-        return self._jobs.working * self._runs_per_job()
-
-    def _runs_per_job(self) -> int:
-        return min(self._jobs.cores, self._pool_spec.workers or self._jobs.cores)
+        with self._needing_scheduler():
+            return self._jobs.working * self._jobs.runs_per_job
 
     def next_event(self) -> SweepEvent:
-        for line in self._jobs.keep(math.ceil((len(self._waiting) + len(self._submitted)) / self._runs_per_job())):
+        for line in self._jobs.keep(math.ceil((len(self._waiting) + len(self._submitted)) / self._jobs.runs_per_job)):
             self._events.put(ClusterNews(line))
         if isinstance(event := super().next_event(), RunFinished):
             self._jobs.note_finished_run()

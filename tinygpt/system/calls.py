@@ -28,7 +28,7 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, Self
 
-from tinygpt.system.child_process import ChildProcess
+from tinygpt.system.child_process import ChildProcess, is_slurm_job
 
 Function = Callable[..., Any] | str
 """Given as `module:function`, it is imported by the child alone."""
@@ -215,7 +215,7 @@ class _Line:
 
 def _outlast_slurms_warning() -> None:
     """Slurm sends SIGTERM to every process of a job at once. This one waits for its parent to have it save its run."""
-    if "SLURM_JOB_ID" in os.environ:
+    if is_slurm_job():
         signal.signal(signal.SIGTERM, lambda *_: None)
         os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
 

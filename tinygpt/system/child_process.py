@@ -58,6 +58,10 @@ class ChildProcess(subprocess.Popen[bytes]):
         self._parent_end.close()
 
 
+def is_slurm_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
 def _end_with_parent(pipe: int) -> None:
     os.read(pipe, 1)  # Nothing is ever written, so this returns only when the parent's end closes.
     import psutil

@@ -34,10 +34,6 @@ def available_memory() -> int:
     return int(min([psutil.virtual_memory().available, left, *cgroup_headroom()]))
 
 
-def is_slurm_job() -> bool:
-    return _slurm("CPUS_ON_NODE") < math.inf
-
-
 def _slurm(name: str) -> float:
     """One of a job's limits. Not every cluster enforces them, and some only by killing a job that passes them."""
     text = os.environ.get(f"SLURM_{name}", "")

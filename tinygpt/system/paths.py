@@ -32,7 +32,9 @@ def private_folder(inside: Path | None = None) -> Path:
     folder = Path(inside or tempfile.gettempdir()) / f"tinygpt-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} belongs to another user. Set TMPDIR to a folder of your own.")
+        raise PermissionError(
+            f"{folder} belongs to another user{'' if inside else '. Set TMPDIR to a folder of your own.'}"
+        )
     return folder
 
 

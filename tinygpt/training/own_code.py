@@ -1,6 +1,5 @@
 """Training with a user's own code: the check before, the run in a process of its own, and the check after."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -37,7 +36,6 @@ from tinygpt.system.paths import starting_folder
 from tinygpt.training.loop import run
 from tinygpt.training.schedules import own_shares
 
-_log = logging.getLogger(__name__)
 _CHECKED_WINDOWS = 4
 _CHECKED_UPDATES = 100_000
 _TRIED_RATE = 0.125

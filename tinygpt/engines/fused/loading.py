@@ -19,7 +19,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from tinygpt.system.calls import CallProcess, ChildLost
-from tinygpt.system.errors import CompileError
+from tinygpt.system.errors import CompileError, TinyGPTError
 from tinygpt.system.paths import cache_folder, write_whole
 
 SYMBOL_PREFIX = "tinygpt_"
@@ -66,13 +66,19 @@ class Kernel:
 def load_kernel(kernel: str) -> Kernel:
     """This process's one copy of a kernel. Of two, the one that was dropped would free code that a thread runs."""
     with _LINKING:
-        return _linked(kernel)
+        if isinstance(linked := _linked(kernel), CompileError):
+            raise linked
+        return linked
 
 
 @functools.cache
-def _linked(kernel: str) -> Kernel:
+def _linked(kernel: str) -> Kernel | CompileError:
+    """A failure is remembered too, or each point of a sweep's grid would wait for it."""
     target = Target.chosen()
-    return Kernel(machine_code(kernel, target), target)
+    try:
+        return Kernel(machine_code(kernel, target), target)
+    except CompileError as error:
+        return error
 
 
 def cache_key(kernel: str, target: Target) -> str:
@@ -141,6 +147,8 @@ def compile_kernel(kernel: str, target: Target) -> bytes:
         with CallProcess(environment, quiet=True) as child:
             return bytes(child.call("tinygpt.engines.fused.compiler:object_file", kernel))
     except ChildLost as loss:
+        if str(loss) in ("SIGKILL", "SIGTERM", "SIGXCPU"):  # An accident must not decide a run's engine.
+            raise TinyGPTError(f"the kernel's compiler was ended by {loss}. Free some memory, and try again.") from None
         reason = f"the compiler ended with {loss}. {loss.last_line}"
     except Exception as error:  # Even importing Numba may fail.
         reason = str(error).partition("\n")[0]

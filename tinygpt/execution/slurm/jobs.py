@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
+from tinygpt.execution.pool import PoolSpec
 from tinygpt.execution.slurm.nodes import SlurmNodes, run_command, slurm_environment
 from tinygpt.system.errors import InputError, TinyGPTError, counted
 from tinygpt.system.paths import cache_folder, starting_folder
@@ -19,7 +20,7 @@ _SPARE_SECONDS = 60
 """A job that has nothing to do is kept for this long, since the next round would have to queue again."""
 _REMINDER_SECONDS = 300
 _MOST_FAILURES = 3
-"""After this many in a row, with no run finished between them, no more jobs are asked for."""
+"""After this many in a row, with no run finished and no job ended well between them, no more jobs are asked for."""
 _FAULTS = ("FAILED", "OUT_OF_MEMORY")
 _ENDS = (*_FAULTS, "COMPLETED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "DEADLINE")
 # Its input closes when the sweep's process ends, even by `kill -9`.
@@ -29,7 +30,7 @@ _GIVING_BACK = 'trap "" HUP INT TERM; read _; scancel --user="$(id -u)" --name="
 class SlurmJobs(ExitStack):
     """A Dask scheduler in this process, which admits only those who have its temporary key, and the jobs that do."""
 
-    def __init__(self, nodes: SlurmNodes, *, cuda: bool) -> None:
+    def __init__(self, nodes: SlurmNodes, pool_spec: PoolSpec) -> None:
         super().__init__()
         self._nodes, self._name = nodes, f"{slug(nodes.options['job_name'] or 'tinygpt')}-{secrets.token_hex(6)}"
         self._folder = nodes.folder("shared_temp_directory", cache_folder() / "slurm") / self._name
@@ -37,14 +38,14 @@ class SlurmJobs(ExitStack):
         self._live: dict[str, str] = {}
         """By id, the jobs that have not ended, each with what it is doing as long as it has no worker."""
         self._connected: set[str] = set()
-        self.cores, self.working = nodes.cores, 0
-        """The cores of each job, and the number of jobs that have their worker."""
+        self.runs_per_job, self.working = nodes.runs_per_job(pool_spec), 0
+        """The runs that a job trains at once, and the number of jobs that have their worker."""
         self._failures: list[str] = []
         self._changed_at = self._needed_at = time.monotonic()
         self._looked_at, self._said = -math.inf, dict[str, float]()
         with ExitStack() as opening:
             try:
-                self._open(opening, cuda)
+                self._open(opening, pool_spec.cuda)
             except (OSError, ValueError, RuntimeError) as error:
                 raise InputError(
                     f"cannot prepare for Slurm's jobs: {error.__cause__ or error}. Check the [slurm] table's interface "
@@ -80,7 +81,7 @@ class SlurmJobs(ExitStack):
             cluster = SpecCluster(scheduler={"cls": Scheduler, "options": options}, security=security)
         self._scheduler: Any = stack.enter_context(cluster).scheduler
         self.client = stack.enter_context(closing(Client(cluster, set_as_default=False)))
-        self._script = self._nodes.script(cluster.scheduler_address, key_file, cuda=cuda)
+        self._script = self._nodes.script(cluster.scheduler_address, key_file, self.runs_per_job, cuda=cuda)
 
     def note_finished_run(self) -> None:
         self._failures.clear()
@@ -88,7 +89,8 @@ class SlurmJobs(ExitStack):
     def keep(self, wanted: int) -> Iterator[str]:
         """Call it often, with the number of jobs that the unfinished runs could fill. Yields lines for the user."""
         now, wanted = time.monotonic(), min(wanted, self._nodes.most_jobs)
-        workers = {str(it.name): bool(it.processing) for it in list(self._scheduler.workers.values())}
+        present = list(dict.values(self._scheduler.workers))  # In one step, since the scheduler's thread changes them.
+        workers = {str(it.name): bool(it.processing) for it in present}
         self._connected |= workers.keys()
         self.working = len(workers)
         if len(self._live) <= wanted:
@@ -111,7 +113,7 @@ class SlurmJobs(ExitStack):
         if now - self._needed_at > _SPARE_SECONDS:
             self._needed_at = now
             idle = sorted((job for job in self._live if not workers.get(job)), key=workers.__contains__)
-            if spare := idle[: len(self._live) - wanted]:
+            if spare := idle[: max(0, len(self._live) - wanted)]:
                 with suppress(TinyGPTError):
                     run_command("scancel", *spare)
                     self._live = {job: it for job, it in self._live.items() if job not in spare}
@@ -121,17 +123,20 @@ class SlurmJobs(ExitStack):
             "squeue", "--all", "--states=all", "--noheader", f"--name={self._name}", "--format=%i|%T|%r"
         )
         found = {job: (state, reason) for job, state, reason in (it.split("|", 2) for it in listing.splitlines())}
-        for job in list(self._live):
+        # An `sbatch` that gave no answer may still have queued its job.
+        for job in self._live.keys() | {job for job, (state, _) in found.items() if state in ("PENDING", "RUNNING")}:
             state, reason = found.get(job, ("COMPLETED", ""))
             if state == "PENDING":
                 self._live[job] = "waiting in the queue" + (f" ({reason})" if reason != "None" else "")
             elif state not in _ENDS:
-                self._live[job] = "ending" if job in self._connected else "starting"
+                self._live[job] = f"{state.lower()} with no worker" if job in self._connected else "starting"
             else:
                 del self._live[job]
                 self._changed_at, line = time.monotonic(), f"Slurm job {job} ended as {state}"
                 if state in _FAULTS or job not in self._connected:
                     self._failures.append(line := f"{line}. {self._diagnosis(job, state)}")
+                else:
+                    self._failures.clear()
                 yield line
 
     def _diagnosis(self, job: str, state: str) -> str:
@@ -155,14 +160,15 @@ class SlurmJobs(ExitStack):
 
     def _ask(self, wanted: int) -> Iterator[str]:
         options = [f"--job-name={self._name}", f"--output={self._log_of('%j')}", f"--chdir={starting_folder()}"]
+        options += ["--parsable", "--no-requeue"]
         while len(self._live) < wanted and len(self._failures) < _MOST_FAILURES:
             try:
-                answer = run_command("sbatch", "--parsable", *options, script=self._script, holding=[self._lifeline])
+                answer = run_command("sbatch", *options, script=self._script, holding=[self._lifeline])
             except TinyGPTError as error:
-                line = f"Slurm refused a job. {error}."
-                if not self._live:  # With others, it is most likely a limit on their number.
-                    self._failures.append(line)
-                yield from self._remind(line)
+                for line in self._remind(f"Slurm refused a job. {error}."):
+                    if not self._live:  # With others, it is most likely a limit on their number.
+                        self._failures.append(line)
+                    yield line
                 break
             self._live[answer.split()[-1].partition(";")[0]] = "waiting in the queue"
         if not self._live and len(self._failures) >= _MOST_FAILURES:

@@ -13,7 +13,8 @@ from typing import Any
 
 from tinygpt.data.datasets import Dataset
 from tinygpt.execution.cluster import Machines
-from tinygpt.execution.placement import memory_need
+from tinygpt.execution.placement import memory_need, place
+from tinygpt.execution.pool import PoolSpec
 from tinygpt.execution.slurm.options import SlurmOptions
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, TinyGPTError
@@ -75,9 +76,9 @@ class SlurmNodes(Machines):
             raise InputError("--slurm needs the command sbatch, which is not on the PATH. Run it on a login node.")
         site = {key: config.get(f"jobqueue.slurm.{key}", None) for key in SlurmOptions.model_fields}
         self.most_jobs, self.options = most_jobs, site | options.model_dump(exclude_unset=True, exclude_none=True)
-        self.cores: int = self.options["cores"] or _DEFAULT_CORES
+        self._cores: int = self.options["cores"] or _DEFAULT_CORES
         try:
-            self._bytes = parse_bytes(self.options["memory"] or self.cores * _DEFAULT_BYTES_PER_CORE)
+            self._bytes = parse_bytes(self.options["memory"] or self._cores * _DEFAULT_BYTES_PER_CORE)
         except ValueError:
             raise InputError(f'slurm.memory is {self.options["memory"]!r}, but should be such as "8GB"') from None
         self._directives = list(self.options["job_extra_directives"] or ())
@@ -103,23 +104,28 @@ class SlurmNodes(Machines):
             )
 
     def check_runs(self, settings: Sequence[Settings]) -> None:
-        script = self.script("tls://unknown", Path(os.devnull), cuda=any(it.device == "cuda" for it in settings))
+        script = self.script("tls://unknown", Path(os.devnull), 1, cuda=any(it.device == "cuda" for it in settings))
         try:
             run_command("sbatch", "--test-only", script=script)
         except TinyGPTError as error:
             raise InputError(f"Slurm would refuse the jobs. {error}. Check the sweep file's [slurm] table.") from None
 
+    def runs_per_job(self, pool_spec: PoolSpec) -> int:
+        workers = min(self._cores, pool_spec.workers or self._cores)
+        return len(place(workers, pool_spec.memory, self._bytes - _WORKER_BYTES))
+
     def folder(self, key: str, default: Path) -> Path:
         return starting_folder() / Path(os.path.expandvars(self.options[key] or default)).expanduser()
 
-    def script(self, scheduler: str, key_file: Path, *, cuda: bool) -> str:
-        """That of a job with one Dask worker, which is named by the job's id."""
+    def script(self, scheduler: str, key_file: Path, runs: int, *, cuda: bool) -> str:
+        """That of a job with one Dask worker, which is named by the job's id and takes that many `runs` at once."""
         from dask_jobqueue.slurm import SLURMJob
 
         arguments = [f"--tls-{part}={shlex.quote(str(key_file))}" for part in ("ca-file", "cert", "key")]
         arguments += ["--preload=tinygpt.execution.slurm.worker", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+        arguments += [f"--nthreads={runs}"]
         ours: dict[str, Any] = {
-            "cores": self.cores,
+            "cores": self._cores,
             "memory": self._bytes,
             "job_extra_directives": self._directives + ["--gres=gpu:1"] * (cuda and not self._asks_for_gpu),
             # The profiler would slow the runs.

@@ -12,11 +12,12 @@ def dask_setup(worker: Any) -> None:
     signal.signal(signal.SIGTERM, _leave)
 
 
-def dask_teardown(_worker: Any) -> None:
+def dask_teardown(_worker: Any = None) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It would cut the saving short.
     stop_all_pools()
 
 
 def _leave(*_: object) -> None:
     """This blocks the worker's event loop. So the scheduler gives the runs to another job only once they are saved."""
-    stop_all_pools()
+    dask_teardown()
     os._exit(0)
