@@ -137,7 +137,7 @@ def test_what_slurm_refuses_or_cannot_start_comes_with_its_reason(slurm, command
 
 def test_a_sweep_in_one_allocation_keeps_to_what_it_was_given(slurm, command, tmp_path):
     script = "from tinygpt.system.limits import *; print(usable_cores(), available_memory() // MIB)"
-    lines = [f'{sys.executable} -c "{script}"', " ".join(map(str, command))]
+    lines = [f'{sys.executable} -c "{script}"', " ".join(["exec", *map(str, command)])]
     options = ("--wait", "--cpus-per-task=1", "--mem=2G", f"--output={tmp_path}/log")
     slurm.run("sbatch", *options, "--wrap", "\n".join(lines))
     cores, memory, *_ = (log := (tmp_path / "log").read_text()).split()

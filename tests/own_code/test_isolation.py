@@ -9,7 +9,7 @@ import pytest
 
 import tinygpt as package
 from tests.rigs.processes import is_alive, wait_for
-from tests.rigs.stores import TINY, bits, fill, sweep_here, table
+from tests.rigs.stores import TINY, bits, fill, sweep_here, sweep_in_process, table
 from tinygpt.errors import TinyGPTError
 from tinygpt.own_code.inputs import _is_installed
 from tinygpt.sweeps.preparing import prepare
@@ -110,6 +110,17 @@ def test_other_data_makes_other_runs_which_are_not_pooled(write, tmp_path, monke
         trained.append(sweep_here(store, "0", **OWN).trained)
     assert trained == [1, 1, 1, 0]
     assert package.results(store).compare("sweep")["completed"].to_list() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("name", "failed"), [("SCALE", 1), ("SLURM_JOB_ID", 0)])
+def test_a_variable_that_only_the_worker_has_fails_the_run(write, tmp_path, monkeypatch, name, failed):
+    write(init=f"self.scale = __import__('os').environ.get('{name}')")
+    with sweep_in_process(SweepRequest([], {"corpora": "builtin:prose"}, OWN | TINY, tmp_path / "store", 1)) as sweep:
+        sweep.planning.run()
+        monkeypatch.setenv(name, "2")
+        sweep.work()
+    assert sum("$SCALE, which is set here but" in it.detail for it in sweep.state.results.values()) == failed
+    assert sweep.state.summary().trained == 1 - failed
 
 
 def test_data_that_changes_under_a_run_fails_it(write, text_file):

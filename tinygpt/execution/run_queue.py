@@ -206,6 +206,10 @@ class _SlurmQueue(_DaskQueue):
             self._jobs.note_finished_run()
         return event
 
+    def close(self) -> None:
+        super().close()
+        self._jobs.give_back()
+
 
 def _train_on_worker(request: RunRequest, pool_spec: PoolSpec) -> RunResult:
     """It is safe to repeat, because a run that is already in the store is not trained again."""

@@ -35,7 +35,8 @@ _INSTALLED = (
 _COMPILERS = ("/_dynamo/", "/_inductor/", "/triton/", "/numba/")
 """What these read is their own cache."""
 _READER = re.compile("read_|scan_|load_dataset|load_from|from_pretrained|dataset")
-_SET_FOR_TRAINERS = {*ONE_THREAD, "CUDA_VISIBLE_DEVICES"}
+_OF_A_JOB = ("JOB_ID", "JOBID", "PROCID", "LOCALID", "CPUS_PER_TASK", "CPUS_ON_NODE")
+_SET_FOR_TRAINERS = {*ONE_THREAD, "CUDA_VISIBLE_DEVICES", *(f"SLURM_{it}" for it in _OF_A_JOB)}
 
 _read: set[str] = set()
 _written: set[str] = set()
@@ -140,6 +141,15 @@ def hash_inputs(inputs: Iterable[str]) -> dict[str, str]:
             else:
                 hashes[file_sha256(Path(name))] = Path(name).name
     return hashes
+
+
+def check_no_new_variables(subject: str, snapshots: Sequence[Snapshot], options: Iterable[str]) -> None:
+    """Raise if the code names a variable that is set here and was not at planning, as on a worker elsewhere."""
+    recorded = {name for snapshot in snapshots for name in snapshot.inputs.values()}
+    if new := [it for it in inputs_read(snapshots, options) if it.startswith("$") and it not in recorded]:
+        raise TinyGPTError(
+            f"{subject} reads {new[0]}, which is set here but was not at planning. Set it in both places."
+        )
 
 
 def check_inputs(subject: str, snapshots: Sequence[Snapshot], early: str = "in the constructor") -> None:

@@ -22,10 +22,11 @@ from tinygpt.models.registry import model_spec
 from tinygpt.models.spec import Weights
 from tinygpt.outcomes import ACCURACIES, Outcome, RunStatus
 from tinygpt.own_code.adapters import arguments_of
-from tinygpt.own_code.inputs import hash_inputs, inputs_read
+from tinygpt.own_code.inputs import check_no_new_variables, hash_inputs, inputs_read
 from tinygpt.own_code.isolation import isolated, try_out
 from tinygpt.own_code.loading import allow, allowed_snapshot, definition, load
 from tinygpt.own_code.sizes import Sizes, known_sizes, sizes_of
+from tinygpt.own_code.snapshots import Snapshot
 from tinygpt.settings.data import DataSettings
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
@@ -134,6 +135,14 @@ def identified(
     return settings
 
 
+def _snapshots_and_options(settings: Settings) -> tuple[list[Snapshot], list[str]]:
+    """Where a user's code may name its data."""
+    from torch.utils._pytree import tree_leaves
+
+    options = [it for it in tree_leaves([settings.model.options, settings.optimizer.options]) if isinstance(it, str)]
+    return [allowed_snapshot(code) for code in settings.own_code().values()], options
+
+
 def _check_flops_are_counted(kind: str, share: float, operation: str) -> None:
     what = f"{kind} does about {share:.0%} more work than its FLOPs count, mostly in `{operation}`"
     if share > 1:
@@ -190,8 +199,6 @@ def run_isolated(settings: Settings, corpus: Corpus, tokens: Path | None, **opti
 
 
 def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None) -> _Findings:
-    from torch.utils._pytree import tree_leaves
-
     from tinygpt.own_code.building import loaded
     from tinygpt.own_code.checks import check_loss, check_loss_skips, check_untrained
 
@@ -215,9 +222,7 @@ def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None)
         warnings.append(f"{optimizer.kind} leaves {names} out of its param_groups, and so untrained")
     if optimizer.groups:
         _check_groups_count(settings, vocabulary, tokens)
-    snapshots = [allowed_snapshot(code) for code in settings.own_code().values()]
-    options = [it for it in tree_leaves([model.options, optimizer.options]) if isinstance(it, str)]
-    inputs, why_not = inputs_read(snapshots, options), None
+    inputs, why_not = inputs_read(*_snapshots_and_options(settings)), None
     if batches:
         from tinygpt.engines.fused.tracing.building import obstacle
 
@@ -344,6 +349,8 @@ class _Scored(NamedTuple):
 
 
 def _train(settings: Settings, corpus: Corpus, tokens: Path | None, **options: Any) -> tuple[Outcome, _Scored | None]:
+    if code := settings.code_by_kind():
+        check_no_new_variables(" with ".join(code), *_snapshots_and_options(settings))
     dataset, scored = open_dataset(corpus, settings, tokens), None
 
     def note_logits(engine: Engine) -> None:

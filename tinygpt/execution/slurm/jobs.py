@@ -1,11 +1,11 @@
 """One sweep's Slurm jobs: asking for them as runs wait, replacing those that end, and giving them back."""
 
+import logging
 import math
 import secrets
-import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -71,14 +71,12 @@ class SlurmJobs(ExitStack):
         security: Any = Security.temporary()
         (key_file := self._folder / "key.pem").touch(0o600)
         key_file.write_text(security.tls_worker_key + security.tls_worker_cert)
-        given, interface = self._nodes.options["scheduler_options"] or {}, self._nodes.options["interface"]
-        options = {key: given[key] for key in ("host", "interface", "port") if key in given}
-        if not options.keys() - {"port"}:
-            options |= {"interface": interface} if interface else {"host": socket.gethostname()}
-        options = {"port": 0, **options, "protocol": "tls", "security": security, "dashboard_address": "127.0.0.1:0"}
+        options = self._nodes.listening | {"protocol": "tls", "security": security, "dashboard_address": "127.0.0.1:0"}
         options["allowed_failures"] = 10**6  # A long run outlasts any number of jobs.
         with config.set({"distributed.scheduler.http.routes": []}):  # These pages would ask for no key.
-            cluster = SpecCluster(scheduler={"cls": Scheduler, "options": options}, security=security)
+            cluster = SpecCluster(
+                scheduler={"cls": Scheduler, "options": options}, security=security, silence_logs=logging.ERROR
+            )
         self._scheduler: Any = stack.enter_context(cluster).scheduler
         self.client = stack.enter_context(closing(Client(cluster, set_as_default=False)))
         self._script = self._nodes.script(cluster.scheduler_address, key_file, self.runs_per_job, cuda=cuda)
@@ -113,10 +111,14 @@ class SlurmJobs(ExitStack):
         if now - self._needed_at > _SPARE_SECONDS:
             self._needed_at = now
             idle = sorted((job for job in self._live if not workers.get(job)), key=workers.__contains__)
-            if spare := idle[: max(0, len(self._live) - wanted)]:
-                with suppress(TinyGPTError):
-                    run_command("scancel", *spare)
-                    self._live = {job: it for job, it in self._live.items() if job not in spare}
+            self.give_back(idle[: max(0, len(self._live) - wanted)])
+
+    def give_back(self, jobs: Sequence[str] | None = None) -> None:
+        """By default, all."""
+        if spare := list(self._live) if jobs is None else jobs:
+            with suppress(TinyGPTError):
+                run_command("scancel", *spare)
+                self._live = {job: it for job, it in self._live.items() if job not in spare}
 
     def _look(self) -> Iterator[str]:
         listing = run_command(

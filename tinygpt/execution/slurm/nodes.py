@@ -4,12 +4,15 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from tinygpt.data.datasets import Dataset
 from tinygpt.execution.cluster import Machines
@@ -62,6 +65,19 @@ def _import_jobqueue() -> None:
         import_module("dask_jobqueue")
 
 
+def _listening(given: Mapping[str, Any], interface: str | None) -> dict[str, Any]:
+    """Where the scheduler listens."""
+    place = {key: given[key] for key in ("host", "interface") if key in given}
+    place = place or ({"interface": interface} if interface else {"host": socket.gethostname()})
+    if (name := place.get("interface")) and name not in (known := psutil.net_if_addrs()):
+        raise InputError(
+            f"this machine has no network interface {name!r}. Set slurm.interface to one of {', '.join(known)}."
+        )
+    if (port := given.get("port", 0)) not in range(2**16):
+        raise InputError(f"slurm.scheduler_options.port is {port!r}, but should be a number up to 65535")
+    return place | {"port": port}
+
+
 class SlurmNodes(Machines):
     is_remote = True
 
@@ -82,6 +98,9 @@ class SlurmNodes(Machines):
         except ValueError:
             raise InputError(f'slurm.memory is {self.options["memory"]!r}, but should be such as "8GB"') from None
         self._directives = list(self.options["job_extra_directives"] or ())
+        if any(re.search(r"--array|(^| )-a", it) for it in self._directives):
+            raise InputError("--slurm gives the number of jobs. Remove --array from slurm.job_extra_directives.")
+        self.listening = _listening(self.options["scheduler_options"] or {}, self.options["interface"])
         self._asks_for_gpu = any(re.search(r"--gres[= ]\S*gpu|--gpus|(^| )-G", it) for it in self._directives)
 
     def resolve_auto(self, settings: Settings) -> Settings:
