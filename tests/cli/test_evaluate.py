@@ -87,7 +87,7 @@ def test_mistakes_are_reported_before_any_run_is_scored(evaluate):
         (["swep"], "Did you mean 'sweep'"),
         (["sweep", "--corpus", "absent.txt"], "absent.txt"),
         (["sweep", "--baseline", "widht=3"], "widht"),
-        (["sweep", "--metric", "seconds"], "loss or bits_per_byte"),
+        (["sweep", "--metric", "seconds"], "must be loss, bits_per_byte, accuracy or exact_match"),
         (["sweep", "--set", "context=8"], "has its own context"),
         ([run_id, "--where", "seed=0"], "--where is for a sweep"),
     ]:

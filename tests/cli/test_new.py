@@ -110,7 +110,7 @@ def test_each_recipe_is_written_as_its_built_in_model(tinygpt_here, recipe):
     tinygpt_here("new", "study", "--recipe", recipe)
     settings, text = resolve([Layer({"recipe": recipe})]), Path("study/model.py").read_text()
     assert "tinygpt" not in text
-    assert len(text.splitlines()) < 100
+    assert len(text.splitlines()) < (120 if settings.model.convolution else 100)
     assert max(map(len, text.splitlines())) <= 120
     assert settings_in("study").model_dump(exclude={"model"}) == settings.model_dump(exclude={"model"})
     model, context = settings.model, settings.context

@@ -135,3 +135,8 @@ def test_code_that_would_mistake_examples_is_refused(chats, prepared):
     Path("model.py").write_text(source + '        return {"logits": logits, "metrics": {"accuracy": x.mean()}}\n')
     with pytest.raises(InputError, match="returns accuracy, which tinygpt measures"):
         check_dataset(*prepared("task:copy", 8, {"model.kind": "model.py:Net", "engine": "torch"}), "copy")
+
+
+def test_the_split_of_a_text_leaves_examples_alone(chats):
+    (_, plain), (_, striped) = chats({}), chats({}, split="interleaved", stripes=7)
+    assert np.array_equal(plain.training, striped.training) and np.array_equal(plain.validation, striped.validation)

@@ -47,6 +47,9 @@ def test_every_option_that_is_documented_for_one_kind_is_refused_for_the_other()
             "position_std": 1,
             "residual_init": "zero",
             "head_init": "zero",
+            "previous_token": True,
+            "hashed_pairs": 2,
+            "convolution": 2,
         },
         "BDH:": {
             "neuron_ratio": 2,

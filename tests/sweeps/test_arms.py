@@ -141,7 +141,8 @@ def test_every_setting_that_counts_as_ignored_leaves_the_weights_alone(tmp_path,
         hashes = [json.loads(extra)["weights_sha256"] for extra in table(store)["extra"]]
         assert len(hashes) == 2 and hashes[0] == hashes[1], case
         covered |= ignored.keys()
-    elsewhere = {"model.neuron_block", "optimizer.warmup_steps"}  # The tests of a user's own schedule have the second.
+    # The tests of a user's own schedule have the second, and those of examples the third.
+    elsewhere = {"model.neuron_block", "optimizer.warmup_steps", "data.split"}
     assert covered >= {key for keys, *_ in points._RULES for key in keys} - elsewhere
 
 
