@@ -25,6 +25,7 @@ from tinygpt.data.reading.corpora import Corpus, read_corpus
 from tinygpt.data.reading.sources import read_for_run
 from tinygpt.data.windows import windows_at
 from tinygpt.engines.registry import environment
+from tinygpt.models.build import restore_model
 from tinygpt.outcomes import Outcome
 from tinygpt.settings.layers import Layer
 from tinygpt.settings.resolve import resolve
@@ -51,6 +52,7 @@ MODELS: dict[str, Values] = {
     "parameter groups, on a task": {
         "recipe": "speedrun-3",
         "task": "copy",
+        "data.options.symbols": 2,  # so that a few steps lower the loss
         "optimizer.groups.tables.match": ["token"],
         "optimizer.groups.tables.rate": 2.0,
     },
@@ -110,8 +112,9 @@ class ModelChecks:
         trained = TrainedModel(replace(checkpoint, is_trusted=True))
         window = torch.tensor(windows_at(self._dataset.validation, np.array([0]), 32)[:, 0].astype(np.int64))
         with torch.no_grad():
-            on_cpu = trained.model(window)
-            gap = (trained.model.to(self._device)(window.to(self._device)).cpu() - on_cpu).abs().max().item()
+            model = restore_model(checkpoint.settings.model, self._dataset.tokenizer.vocabulary, 32, checkpoint.weights)
+            on_cpu = model(window)
+            gap = (model.to(self._device)(window.to(self._device)).cpu() - on_cpu).abs().max().item()
         prompt = self._dataset.tokenizer.decode(window[0, :2].tolist())
         first, second = (trained.generate(prompt, tokens=40, seed=1) for _ in range(2))
         return _verdict(

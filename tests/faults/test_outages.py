@@ -50,7 +50,7 @@ def test_short_outages_of_every_kind_are_ridden_out(api, s3_store, proxy, undist
 
 
 @pytest.mark.parametrize(("fault", "words"), [("503", "answered 503"), ("hang", "does not answer")])
-def test_a_long_outage_ends_the_sweep(api, tinygpt, s3_store, proxy, undisturbed, fault, words):
+def test_a_long_outage_ends_the_sweep(api, s3_store, proxy, undisturbed, fault, words):
     impatient = {"AWS_ENDPOINT_URL": proxy.url, "TINYGPT_STORE_PATIENCE": "2"}
     with background(COMMAND, *SWEEP, "--store", s3_store, "--json", env=impatient) as sweep:
         sweep.until(lambda: "[2/12]" in sweep.err)
@@ -60,7 +60,7 @@ def test_a_long_outage_ends_the_sweep(api, tinygpt, s3_store, proxy, undisturbed
         assert json.loads(sweep.out)["trained"] >= 2
     finished = {key: entry for key, entry in Store(s3_store).files.list_under(["runs"]).items() if "run.json" in key}
 
-    assert f"{12 - len(finished)} trained" in tinygpt(*SWEEP, "--store", s3_store).stdout
+    assert fill(s3_store, SEEDS, **{"training.steps": STEPS}).trained == 12 - len(finished)
     assert bits(s3_store) == undisturbed
 
 
@@ -84,7 +84,7 @@ def test_a_full_disk_and_a_read_only_store(tinygpt, mount, undisturbed):
     assert 0 < len(list(disk.glob("runs/*/run.json"))) < 12 and not list(disk.rglob("*.partial"))
 
     remount("size=20m")
-    tinygpt(*SWEEP, "--store", disk)
+    fill(disk, SEEDS, **{"training.steps": STEPS})
     assert bits(disk) == undisturbed
 
     remount("ro")

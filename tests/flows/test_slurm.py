@@ -11,7 +11,8 @@ from tests.conftest import need
 from tests.rigs.hosts import NO_NAMESPACES, can_make_hosts
 from tests.rigs.processes import COMMAND, wait_for
 from tests.rigs.slurm import NO_SLURM, has_slurm, slurm_cluster
-from tests.rigs.stores import bits
+from tests.rigs.stores import bits, sweep_in_process
+from tinygpt.sweeps.spec.request import SweepRequest
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +65,7 @@ def command(slurm, tmp_path):
     wait_for(lambda: not slurm.jobs() and not list(tmp_path.glob("for jobs/*")), seconds=40)
 
 
-def test_a_sweep_waits_in_the_queue_and_has_a_local_sweeps_bits(slurm, command, tmp_path, tinygpt):
+def test_a_sweep_waits_in_the_queue_and_has_a_local_sweeps_bits(slurm, command, tmp_path):
     with slurm.start(*command, "--slurm", 2, "--json", "--set", "slurm.queue=closed") as sweep:
         sweep.until(lambda: "2 jobs waiting in the queue (PartitionDown)" in sweep.err)
         jobs = slurm.jobs()
@@ -72,7 +73,8 @@ def test_a_sweep_waits_in_the_queue_and_has_a_local_sweeps_bits(slurm, command, 
             slurm.run("scontrol", "update", f"JobId={job}", "Partition=main")
         assert sweep.wait(200) == 0, sweep.err
     assert len(jobs) == 2 and json.loads(sweep.out)["trained"] == 6 and "Traceback" not in sweep.err
-    tinygpt("sweep", tmp_path / "sweep.toml", "--store", tmp_path / "local")
+    with sweep_in_process(SweepRequest([tmp_path / "sweep.toml"], store=tmp_path / "local")) as local:
+        local.work()
     assert bits(tmp_path / "store") == bits(tmp_path / "local")
 
 

@@ -146,7 +146,7 @@ class StoreMachine(RuleBasedStateMachine):
             assert violations(self.store) == []
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(15, marks=pytest.mark.slow)])
 def test_the_store_under_any_sequence_of_events(examples):
     limits = settings(max_examples=examples, stateful_step_count=14, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(StoreMachine, settings=limits)

@@ -47,7 +47,7 @@ class Pool:
             self._free.put(slot)
         self.has_waiting_runs = True
         """The queue of runs clears this once every run has a trainer."""
-        self._stopped, self._changing = threading.Event(), threading.Lock()
+        self._stopped, self._changing = threading.Event(), threading.RLock()
 
     def warm_up(self, count: int, what: WarmUp) -> None:
         """Start up to `count` trainers ahead of their requests."""
@@ -103,11 +103,11 @@ class Pool:
 
     def stop(self) -> None:
         """End every trainer. Runs in progress save their states. They and any later ones come back as cancelled."""
-        with self._changing:
+        with self._changing:  # A second caller waits too, since its process may end next.
             self._stopped.set()
-            trainers, self._trainers = self._trainers.values(), {}
-        with ThreadPoolExecutor(self.size) as together:  # Each may take a moment.
-            list(together.map(Trainer.close, trainers))
+            with ThreadPoolExecutor(self.size) as together:  # Each may take a moment.
+                list(together.map(Trainer.close, self._trainers.values()))
+            self._trainers = {}
 
 
 # A Dask task carries only a PoolSpec, so that it can be sent to another machine. There it finds its pool by id.
@@ -120,19 +120,19 @@ def pool_for(spec: PoolSpec) -> Pool:
     """This process's pool with that id, which is made on first use."""
     with _registering:
         pool = _pools.get(spec.pool_id) or Pool(spec)
-        if spec.pool_id in _ended:  # A task that starts late must not bring a stopped sweep's trainers back.
-            pool.stop()
-        else:
-            _pools[spec.pool_id] = pool
-        return pool
+        if spec.pool_id not in _ended:
+            return _pools.setdefault(spec.pool_id, pool)
+    pool.stop()  # A task that starts late must not bring a stopped sweep's trainers back.
+    return pool
 
 
 def stop_pool(spec: PoolSpec) -> None:
     with _registering:
         _ended.add(spec.pool_id)
-        pool = _pools.pop(spec.pool_id, None)
+        pool = _pools.get(spec.pool_id)
     if pool:
         pool.stop()
+        _pools.pop(spec.pool_id, None)
 
 
 def stop_all_pools() -> None:
