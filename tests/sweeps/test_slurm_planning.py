@@ -1,11 +1,13 @@
 """What `--slurm` asks for, with an `sbatch` that only keeps its script. `flows/test_slurm.py` has a real cluster."""
 
 import os
+from dataclasses import replace
 
+import psutil
 import pytest
 
 from tinygpt.execution.placement import MemoryNeed
-from tinygpt.execution.pool import PoolSpec
+from tinygpt.execution.pool import Pool, PoolSpec
 from tinygpt.execution.slurm.nodes import SlurmNodes
 from tinygpt.execution.slurm.options import SlurmOptions
 from tinygpt.sweeps.preparing import prepare
@@ -77,3 +79,11 @@ def test_the_jobs_and_the_runs_agree_on_the_device(planned, tmp_path, overrides,
 def test_mistakes_are_named(planned, override, options, message):
     with pytest.raises(InputError, match=message):
         planned(override, **options)
+
+
+@pytest.mark.parametrize(("megabytes", "trainers"), [(1000, 1), (5000, 4)])
+def test_trainers_in_an_allocation_leave_memory_for_the_server(tmp_path, monkeypatch, megabytes, trainers):
+    held = psutil.Process().memory_info().rss // 2**20
+    monkeypatch.setenv("SLURM_JOB_ID", "1"), monkeypatch.setenv("SLURM_MEM_PER_NODE", str(held + 400 + megabytes))
+    with prepare(SweepRequest([], {"recipe": "speedrun-3"}, None, tmp_path / "store", 4)) as submission:
+        assert Pool(replace(submission.pool_spec, memory=MemoryNeed(600 * 2**20))).size == trainers

@@ -31,6 +31,8 @@ class PoolSpec:
     """What the most demanding run needs."""
     cuda: bool
     stall_seconds: float
+    kept_bytes: int = 0
+    """Of the free memory, for processes that have yet to start."""
 
 
 class Pool:
@@ -39,7 +41,7 @@ class Pool:
     def __init__(self, spec: PoolSpec) -> None:
         self.spec = spec
         gpus = visible_gpus() if spec.cuda else None
-        self._gpus = place(spec.workers or usable_cores(), spec.memory, available_memory(), gpus)
+        self._gpus = place(spec.workers or usable_cores(), spec.memory, available_memory() - spec.kept_bytes, gpus)
         self.size = len(self._gpus)
         self._trainers: dict[int, Trainer] = {}
         self._free = queue.LifoQueue[int]()  # Last in, first out: a trainer that has just worked is warm.

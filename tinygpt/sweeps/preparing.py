@@ -37,11 +37,15 @@ from tinygpt.sweeps.spec.sweep_file import SweepSpec, merge_layers
 from tinygpt.sweeps.strategies.interface import Strategy
 from tinygpt.sweeps.strategies.until_decided import UntilDecided, check_until_decided, first_seeds
 from tinygpt.sweeps.submission import Submission
+from tinygpt.system.child_process import is_slurm_job
 from tinygpt.system.errors import InputError, Problems
+from tinygpt.system.limits import MIB
 from tinygpt.system.paths import scratch_folder
 from tinygpt.system.urls import redacted_values
 
 MOST_WORKERS = 1024
+_SERVER_AND_REPORT_BYTES = 600 * MIB
+"""Slurm kills a job that passes its memory, so the trainers in one leave this much for Prefect and the charts."""
 
 _log = logging.getLogger(__name__)
 
@@ -145,7 +149,8 @@ def submission_of(draft: Draft, strategy: Strategy | None = None) -> Submission:
             _log.warning("arm %s is not tuned, which flatters those that are. Move a space up into [tune].", arm)
         strategy, plan = begin_tuning(plan, points, spec.tune, configurer, draft.store, strategy)
     cuda = any(point.settings.device == "cuda" for point in points)
-    pool_spec = PoolSpec(secrets.token_hex(8), draft.workers, draft.memory, cuda, spec.stall_seconds)
+    kept = _SERVER_AND_REPORT_BYTES if is_slurm_job() and not configurer.machines.is_remote else 0
+    pool_spec = PoolSpec(secrets.token_hex(8), draft.workers, draft.memory, cuda, spec.stall_seconds, kept)
     return Submission(request, draft.store, plan, configurer, pool_spec, strategy, points)
 
 
