@@ -13,7 +13,7 @@ test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: .venv/installed
-	$(BIN)/pytest -n 3 --dist loadfile -m slow
+	$(BIN)/pytest -n 4 --dist loadfile -m slow
 
 test-all: test test-slow
 
