@@ -13,6 +13,7 @@ from tests.rigs.processes import COMMAND, wait_for
 from tests.rigs.slurm import NO_SLURM, has_slurm, slurm_cluster
 from tests.rigs.stores import bits, sweep_in_process
 from tinygpt.sweeps.spec.request import SweepRequest
+from tinygpt.training.history import run_of_state, unpack_state
 
 pytestmark = pytest.mark.slow
 
@@ -81,8 +82,9 @@ def test_a_sweep_waits_in_the_queue_and_has_a_local_sweeps_bits(slurm, command, 
 def test_a_run_outlasts_a_cancelled_job_and_a_time_limit_and_a_killed_sweep_gives_its_job_back(
     slurm, command, tmp_path
 ):
-    def states():
-        return set(tmp_path.glob("store/runs/*/resume-*"))
+    def saved_step():
+        states = sorted(tmp_path.glob("store/runs/*/resume-*.safetensors"))
+        return unpack_state(state := states[-1].read_bytes(), run_of_state(state))[0].step if states else 0
 
     def training_job(count):
         """Waits until that many jobs have begun to train."""
@@ -90,34 +92,35 @@ def test_a_run_outlasts_a_cancelled_job_and_a_time_limit_and_a_killed_sweep_give
         [job] = slurm.jobs("running")
         return job
 
-    # As a user's code, it trains in a process of its own, which Slurm's signal reaches too.
+    # As a user's code, it trains in a process of its own, which Slurm's signal reaches too. Only an update has a batch
+    # of 7: the model is also called to measure it, while there is nothing yet to save.
     (tmp_path / "net.py").write_text(
-        "import os, pathlib, torch\n"
+        "import os, torch\n"
         "class Net(torch.nn.Embedding):\n"
         "    def __init__(self, vocabulary, context):\n"
         "        super().__init__(vocabulary, vocabulary)\n"
         "    def forward(self, tokens):\n"
-        "        if self.training and 'SLURM_JOB_ID' in os.environ:\n"
+        "        if self.training and len(tokens) == 7 and 'SLURM_JOB_ID' in os.environ:\n"
         f"            open('{tmp_path}/began-' + os.environ['SLURM_JOB_ID'], 'w').close()\n"
         "        return super().forward(tokens)\n"
     )
     endless = ("--seeds", 0, "--steps", 10**8, "--engine", "torch", "--set", f"model.kind={tmp_path}/net.py:Net")
-    with slurm.start(*command, *endless, "--slurm", 3) as sweep:
+    with slurm.start(*command, *endless, "--set", "training.batch_size=7", "--slurm", 3) as sweep:
         first = training_job(1)
-        assert slurm.jobs() == [first] and not states()
+        assert slurm.jobs() == [first] and not saved_step()
         answers = [slurm.run(sys.executable, "-c", STRANGER, it).out.split() for it in (str(command[2]), "for jobs/")]
         assert [set(it) for it in answers] == [{"404", "refused"}, {"refused"}]
 
         slurm.run("scancel", first)
-        second, saved = training_job(2), states()
+        second, saved = training_job(2), saved_step()
         assert saved and f"job {first} ended as CANCELLED" in sweep.err
         slurm.run("scontrol", "update", f"JobId={second}", "EndTime=now+1")
         training_job(3)
-        assert states() - saved and f"job {second} ended as TIMEOUT" in sweep.err
+        assert saved_step() > saved and f"job {second} ended as TIMEOUT" in sweep.err
         sweep.until(lambda: sweep.err.count("continuing from its last saved state") == 2)
-        saved = states()
+        saved = saved_step()
         sweep.kill()
-        wait_for(lambda: states() - saved, seconds=40)
+        wait_for(lambda: saved_step() > saved, seconds=40)
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

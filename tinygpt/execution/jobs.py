@@ -104,9 +104,12 @@ class Job:
             if any(each == key or is_resume_state(each) for each in listing.result()):
                 raise _AlreadyBegun
 
-        def on_event(event: Event) -> None:
+        def check_if_listed() -> None:
             if listing.done():
                 check_is_new()
+
+        def on_event(event: Event) -> None:
+            check_if_listed()
             self.on_event(event)
 
         def save_state(state: bytes) -> None:
@@ -114,6 +117,7 @@ class Job:
             states.save(state)
 
         with suppress(_AlreadyBegun):
+            check_if_listed()  # Giving up a user's code ends its process, and the next must import PyTorch again.
             outcome = train(on_event=on_event, save_state=save_state)
             check_is_new()
             return partial(store_run, outcome, states)
