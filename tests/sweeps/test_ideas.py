@@ -111,6 +111,13 @@ def test_trying_again_gives_the_same_answer_or_goes_on_from_the_same_seeds(study
     assert (settled["idea"], settled["decision"], settled["trained"]) == (1, "discarded", 0)
 
 
+def test_the_budget_is_what_the_champion_read_when_its_batches_ended_with_the_text(study):
+    short = {"training.batches": "sequential", "training.batch_size": 512, "training.steps": 4}  # 512, 206, 512, 206
+    try_here(study, STORE, short)
+    assert try_here(study, STORE, short | {"training.steps": 1})["decision"] == "identical"
+    assert try_here(study, STORE, WORSE)["flops_ratio"] == pytest.approx(1, abs=0.02)
+
+
 def test_an_idea_gets_the_champions_flops(tried):
     longer = try_here(tried, STORE, {"training.steps": 60})
     assert (longer["decision"], longer["trained"]) == ("identical", 0)

@@ -31,8 +31,7 @@ def run_length(settings: Settings, training_tokens: int, vocabulary: int | None 
     training, context = settings.training, settings.context
     per_step = training.batch_size * context
     if training.batches == "sequential":
-        inputs = training_tokens if settings.data.has_examples else training_tokens - 1
-        epoch = -(-(inputs // context) // training.batch_size)
+        epoch = -(-_adjacent_windows(settings, training_tokens) // training.batch_size)
     else:
         epoch = -(-training_tokens // per_step)
     epoch = min(epoch, training.epoch_steps or epoch)
@@ -48,11 +47,24 @@ def run_length(settings: Settings, training_tokens: int, vocabulary: int | None 
     return Length(epoch, schedule, min(schedule, training.max_steps or schedule))
 
 
+def _adjacent_windows(settings: Settings, training_tokens: int) -> int:
+    return (training_tokens if settings.data.has_examples else training_tokens - 1) // settings.context
+
+
+def tokens_read(settings: Settings, training_tokens: int, steps: int) -> int:
+    """In that many updates. The last sequential batch of each pass ends with the split, and may be short."""
+    batch_size = settings.training.batch_size
+    if settings.training.batches != "sequential":
+        return steps * batch_size * settings.context
+    windows = _adjacent_windows(settings, training_tokens)
+    whole_passes, steps_left = divmod(steps, -(-windows // batch_size))
+    return (whole_passes * windows + steps_left * batch_size) * settings.context
+
+
 def passes(settings: Settings, training_tokens: int, vocabulary: int | None = None) -> float:
     """How many times over a run reads its training split."""
     steps = run_length(settings, training_tokens, vocabulary).steps
-    read = steps * settings.training.batch_size * settings.context / training_tokens
-    return min(read, steps) if settings.training.batches == "sequential" else read  # Such a batch ends with the split.
+    return tokens_read(settings, training_tokens, steps) / training_tokens
 
 
 def learning_rates(settings: Settings, span: int, first: int, count: int) -> NDArray[np.float64]:

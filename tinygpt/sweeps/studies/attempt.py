@@ -249,8 +249,8 @@ class IdeaSweep(Sweep):
             budget = self.champion.entrants[place].budget
         else:
             settings = Settings.model_validate(configuration.settings)
-            length, each = sides.flops_of(point, settings, self.submission.configurer)
-            budget = length.steps * each
+            length, flops = sides.flops_of(point, settings, self.submission.configurer)
+            budget = flops(length.steps)
         return Entrant(configuration=configuration.model_copy(update={"seeds": []}), space=point.space, budget=budget)
 
     def outcome(self) -> dict[str, Any]:

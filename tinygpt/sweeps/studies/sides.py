@@ -1,8 +1,8 @@
 """The two sides of a try: the champion, as the record has it, and the idea, held to the champion's terms."""
 
 import logging
-import math
-from collections.abc import Mapping, Sequence
+from bisect import bisect
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
@@ -23,6 +23,7 @@ from tinygpt.settings.identity import digest
 from tinygpt.settings.own_code import PIECES
 from tinygpt.settings.resolve import LENGTHS, is_option, value_of
 from tinygpt.settings.run import Settings
+from tinygpt.settings.section import MOST_STEPS
 from tinygpt.store.inputs import code_hashes, fetch_code
 from tinygpt.store.records import Configuration, Range, Space
 from tinygpt.store.store import Store
@@ -32,7 +33,7 @@ from tinygpt.sweeps.planning.points import Point, why_ignored
 from tinygpt.sweeps.spec.tune_table import checked_examples
 from tinygpt.system.errors import InputError
 from tinygpt.system.paths import cache_folder, write_whole
-from tinygpt.training.schedules import Length, run_length
+from tinygpt.training.schedules import Length, run_length, tokens_read
 
 _log = logging.getLogger(__name__)
 _ALSO_SCORED: dict[str | None, Sequence[str]] = {
@@ -214,21 +215,21 @@ def _including(entry: Range | list[Any], value: Any) -> Range | list[Any]:
     return Range(low=min(entry.low, value), high=max(entry.high, value), log=entry.log)
 
 
-def flops_of(point: Point, settings: Settings, configurer: Configurer) -> tuple[Length, float]:
-    """A run's length, and the FLOPs of each update."""
+def flops_of(point: Point, settings: Settings, configurer: Configurer) -> tuple[Length, Callable[[int], float]]:
+    """A run's length, and what any number of its updates take."""
     dataset = configurer.checked_dataset(point, settings)
-    vocabulary, tokens = dataset.tokenizer.vocabulary, settings.training.batch_size * settings.context
-    length = run_length(settings, dataset.training_tokens, vocabulary)
-    return length, tokens * flops_per_token(settings.model, vocabulary, settings.context)
+    vocabulary, tokens = dataset.tokenizer.vocabulary, dataset.training_tokens
+    per_token = flops_per_token(settings.model, vocabulary, settings.context)
+    return run_length(settings, tokens, vocabulary), lambda steps: per_token * tokens_read(settings, tokens, steps)
 
 
 def with_flops(budget: float, point: Point, configurer: Configurer) -> Point:
     """The point with as many updates as these FLOPs pay for, whatever values its tuning tries."""
 
     def fitted(settings: Settings) -> Settings:
-        asked, each = flops_of(point, settings, configurer)
+        asked, flops = flops_of(point, settings, configurer)
         steps, span = asked.steps, asked.schedule
-        if (affordable := math.floor(budget / each * (1 + 1e-9))) == steps:
+        if (affordable := bisect(range(1, MOST_STEPS + 1), budget * (1 + 1e-9), key=flops)) == steps:
             return settings
         if not affordable:
             raise InputError("one update of this idea takes more FLOPs than the champion's whole run. Make it smaller.")
