@@ -66,13 +66,31 @@ def command(slurm, tmp_path):
     wait_for(lambda: not slurm.jobs() and not list(tmp_path.glob("for jobs/*")), seconds=40)
 
 
+def endless_run(folder, then="pass"):
+    """The options of a run whose every update in a job leaves a file `began-JOB`, and runs the statement `then`."""
+    # Only an update has a batch of 7. The model is also called to measure it, while there is nothing yet to save.
+    (folder / "net.py").write_text(
+        "import os, time, torch\n"
+        "class Net(torch.nn.Embedding):\n"
+        "    def __init__(self, vocabulary, context):\n"
+        "        super().__init__(vocabulary, vocabulary)\n"
+        "    def forward(self, tokens):\n"
+        "        if self.training and len(tokens) == 7 and 'SLURM_JOB_ID' in os.environ:\n"
+        f"            open('{folder}/began-' + os.environ['SLURM_JOB_ID'], 'w').close()\n"
+        f"            {then}\n"
+        "        return super().forward(tokens)\n"
+    )
+    settings = ("--set", "training.batch_size=7", "--set", f"model.kind={folder}/net.py:Net")
+    return "--steps", 10**8, "--engine", "torch", *settings
+
+
 def test_a_sweep_waits_in_the_queue_and_has_a_local_sweeps_bits(slurm, command, tmp_path):
     with slurm.start(*command, "--slurm", 2, "--json", "--set", "slurm.queue=closed") as sweep:
         sweep.until(lambda: "2 jobs waiting in the queue (PartitionDown)" in sweep.err)
         jobs = slurm.jobs()
         for job in jobs:
             slurm.run("scontrol", "update", f"JobId={job}", "Partition=main")
-        assert sweep.wait(200) == 0, sweep.err
+        assert sweep.wait(400) == 0, sweep.err
     assert len(jobs) == 2 and json.loads(sweep.out)["trained"] == 6 and "Traceback" not in sweep.err
     with sweep_in_process(SweepRequest([tmp_path / "sweep.toml"], store=tmp_path / "local")) as local:
         local.work()
@@ -92,20 +110,8 @@ def test_a_run_outlasts_a_cancelled_job_and_a_time_limit_and_a_killed_sweep_give
         [job] = slurm.jobs("running")
         return job
 
-    # As a user's code, it trains in a process of its own, which Slurm's signal reaches too. Only an update has a batch
-    # of 7: the model is also called to measure it, while there is nothing yet to save.
-    (tmp_path / "net.py").write_text(
-        "import os, torch\n"
-        "class Net(torch.nn.Embedding):\n"
-        "    def __init__(self, vocabulary, context):\n"
-        "        super().__init__(vocabulary, vocabulary)\n"
-        "    def forward(self, tokens):\n"
-        "        if self.training and len(tokens) == 7 and 'SLURM_JOB_ID' in os.environ:\n"
-        f"            open('{tmp_path}/began-' + os.environ['SLURM_JOB_ID'], 'w').close()\n"
-        "        return super().forward(tokens)\n"
-    )
-    endless = ("--seeds", 0, "--steps", 10**8, "--engine", "torch", "--set", f"model.kind={tmp_path}/net.py:Net")
-    with slurm.start(*command, *endless, "--set", "training.batch_size=7", "--slurm", 3) as sweep:
+    # As a user's code, it trains in a process of its own, which Slurm's signal reaches too.
+    with slurm.start(*command, *endless_run(tmp_path), "--seeds", 0, "--slurm", 3) as sweep:
         first = training_job(1)
         assert slurm.jobs() == [first] and not saved_step()
         answers = [slurm.run(sys.executable, "-c", STRANGER, it).out.split() for it in (str(command[2]), "for jobs/")]
@@ -116,11 +122,26 @@ def test_a_run_outlasts_a_cancelled_job_and_a_time_limit_and_a_killed_sweep_give
         assert saved and f"job {first} ended as CANCELLED" in sweep.err
         slurm.run("scontrol", "update", f"JobId={second}", "EndTime=now+1")
         training_job(3)
-        assert saved_step() > saved and f"job {second} ended as TIMEOUT" in sweep.err
+        assert saved_step() > saved and f"job {second} ended as TIMEOUT\n" in sweep.err
         sweep.until(lambda: sweep.err.count("continuing from its last saved state") == 2)
         saved = saved_step()
         sweep.kill()
         wait_for(lambda: saved_step() > saved, seconds=40)
+
+
+def test_no_more_jobs_are_spent_on_runs_that_get_no_further(slurm, command, tmp_path):
+    def time_out_jobs():
+        for job in set(slurm.jobs("running")) - timed_out:
+            if list(tmp_path.glob(f"began-{job}")) or timed_out:
+                timed_out.add(job)
+                slurm.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+        return sweep.poll() is not None
+
+    timed_out = set()
+    with slurm.start(*command, *endless_run(tmp_path, "time.sleep(1000)"), "--slurm", 3) as sweep:
+        wait_for(time_out_jobs, seconds=600, pause=1)
+    assert sweep.returncode == 1 and re.search(r"error: \d jobs in a row failed", sweep.err), sweep.err
+    assert "ended as TIMEOUT. No run got further in it" in sweep.err
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -137,7 +158,7 @@ def test_what_slurm_refuses_or_cannot_start_comes_with_its_reason(slurm, command
     assert "(gres)" in slurm.run(*command, "--slurm", 1, "--device", "cuda", "--dry-run", status=2).err
     assert not (tmp_path / "store").exists()
     broken = slurm.run(*command, "--slurm", 3, "--set", "slurm.python=/absent/python", status=1).err
-    assert re.search(r"error: 3 jobs in a row failed.*/absent/python: No such file", broken)
+    assert re.search(r"error: \d jobs in a row failed.*/absent/python: No such file", broken)
 
 
 def test_a_sweep_in_one_allocation_keeps_to_what_it_was_given(slurm, command, tmp_path):

@@ -4,7 +4,7 @@ import math
 import queue
 import time
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -193,7 +193,7 @@ class _SlurmQueue(_DaskQueue):
 
     def __init__(self, pool_spec: PoolSpec, jobs: SlurmJobs) -> None:
         super().__init__(pool_spec, jobs.client)
-        self._jobs = jobs
+        self._jobs, self._furthest = jobs, Counter[str]()
 
     def _capacity(self) -> int:
         with self._needing_scheduler():
@@ -202,8 +202,12 @@ class _SlurmQueue(_DaskQueue):
     def next_event(self) -> SweepEvent:
         for line in self._jobs.keep(math.ceil((len(self._waiting) + len(self._submitted)) / self._jobs.runs_per_job)):
             self._events.put(ClusterNews(line))
-        if isinstance(event := super().next_event(), RunFinished):
-            self._jobs.note_finished_run()
+        match event := super().next_event():
+            case RunFinished():
+                self._jobs.note_finished_run()
+            case RunAdvanced(request, step) if step > self._furthest[request.run_id]:
+                self._furthest[request.run_id] = step
+                self._jobs.note_progress()
         return event
 
     def close(self) -> None:

@@ -38,6 +38,8 @@ class SlurmJobs(ExitStack):
         self._live: dict[str, str] = {}
         """By id, the jobs that have not ended, each with what it is doing as long as it has no worker."""
         self._connected: set[str] = set()
+        self._saw_progress: set[str] = set()
+        """The jobs during which some run got further than it had ever been."""
         self.runs_per_job, self.working = nodes.runs_per_job(pool_spec), 0
         """The runs that a job trains at once, and the number of jobs that have their worker."""
         self._failures: list[str] = []
@@ -83,6 +85,10 @@ class SlurmJobs(ExitStack):
 
     def note_finished_run(self) -> None:
         self._failures.clear()
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self._saw_progress |= self._connected
 
     def keep(self, wanted: int) -> Iterator[str]:
         """Call it often, with the number of jobs that the unfinished runs could fill. Yields lines for the user."""
@@ -135,7 +141,8 @@ class SlurmJobs(ExitStack):
             else:
                 del self._live[job]
                 self._changed_at, line = time.monotonic(), f"Slurm job {job} ended as {state}"
-                if state in _FAULTS or job not in self._connected:
+                is_stuck = state == "TIMEOUT" and job not in self._saw_progress
+                if state in _FAULTS or is_stuck or job not in self._connected:
                     self._failures.append(line := f"{line}. {self._diagnosis(job, state)}")
                 else:
                     self._failures.clear()
@@ -144,6 +151,8 @@ class SlurmJobs(ExitStack):
     def _diagnosis(self, job: str, state: str) -> str:
         if state == "OUT_OF_MEMORY":
             return "Raise slurm.memory."
+        if state == "TIMEOUT" and job in self._connected:
+            return "No run got further in it. A run that cannot be saved must fit in one job: raise slurm.walltime."
         try:
             log = self._log_of(job).read_text(errors="replace")
         except OSError:
