@@ -55,7 +55,7 @@ def test_a_killed_trainer_costs_only_its_runs_latest_steps(api, s3_store, undist
 
 
 def test_a_hung_trainer_is_replaced(api, tmp_path, undisturbed):
-    with midway(tmp_path, "--set", "stall_seconds=10") as sweep:
+    with midway(tmp_path, "--set", "stall_seconds=30") as sweep:
         [hung] = sweep.trainers()
         hung.suspend()
         assert sweep.wait(400) == 0, sweep.err

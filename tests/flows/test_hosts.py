@@ -14,7 +14,7 @@ import pytest
 
 from tests.conftest import need
 from tests.rigs.hosts import NO_NAMESPACES, can_make_hosts, hosts
-from tests.rigs.processes import BIN, COMMAND, wait_for
+from tests.rigs.processes import BIN, COMMAND, frozen, wait_for
 from tests.rigs.servers import NO_MINIO, find_minio
 from tests.rigs.stores import bits, fill, table
 
@@ -132,8 +132,9 @@ def test_a_link_that_is_cut_and_restored_costs_no_bit(cluster, local_bits):
 
 def test_a_killed_worker_costs_no_bit(cluster, local_bits):
     with cluster.sweep("killed", *RUNS) as sweep:
-        sweep.until(lambda: len(cluster.runs_with_states("killed")) == 2)
-        cluster.workers[0].kill_all()
+        with frozen(sweep.until(cluster.workers[1].trainers)):  # So the state is the other worker's.
+            sweep.until(lambda: cluster.runs_with_states("killed"))
+            cluster.workers[0].kill_all()
         assert sweep.wait(400) == 0, sweep.err
     assert json.loads(sweep.out)["trained"] == 4 and "continuing from its last saved state" in sweep.err
     assert bits(cluster.copy_of("killed")) == local_bits
