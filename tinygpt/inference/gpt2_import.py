@@ -24,7 +24,7 @@ from tinygpt.data.tokenizing.tokenizers import (
 from tinygpt.models.registry import weight_shapes
 from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.run import Settings
-from tinygpt.system.errors import InputError
+from tinygpt.system.errors import InputError, reason_of
 
 ACTIVATIONS = {"gelu-tanh": "gelu_new", "gelu": "gelu", "relu": "relu", "relu-squared": "relu2"}
 
@@ -178,8 +178,7 @@ def _settings(tensors: Arrays, config: Mapping[str, Any], given: Mapping[str, An
         return Settings.model_validate({"recipe": "gpt2", "context": context, "model": model} | _fine_tuning(context))
     except ValidationError as error:
         first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        raise InputError(f"{'.'.join(map(str, first['loc']))}: {reason}") from None
+        raise InputError(f"{'.'.join(map(str, first['loc']))}: {reason_of(first)}") from None
 
 
 def _fine_tuning(context: int) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from tinygpt.settings.optimizer import OF_BUILT_IN_SCHEDULES, OptimizerSettings,
 from tinygpt.settings.own_code import PIECES, OwnCodeSection, Piece
 from tinygpt.settings.run import DEFAULT_RECIPE, Settings
 from tinygpt.settings.section import Section, alternatives
-from tinygpt.system.errors import InputError, Problems, did_you_mean
+from tinygpt.system.errors import InputError, Problems, did_you_mean, reason_of
 
 _log = logging.getLogger(__name__)
 _RECIPES = Path(__file__).with_name("recipes")
@@ -210,7 +210,7 @@ def _explain(error: ValidationError, sources: dict[str, Layer]) -> Iterator[str]
     """Reword pydantic's errors to name the key, its value, and the file and line that set it."""
     for detail in error.errors():
         place = [str(part) for part in detail["loc"]]
-        reason = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        reason = reason_of(detail)
         if detail["type"] == "too_short":
             reason = "should not be empty. Leave it unset, or give it a value"
         keys = (".".join(place[:depth]) for depth in range(len(place), 0, -1))

@@ -2,10 +2,11 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import cache
+from typing import Any
 
 from tinygpt.system.urls import without_secrets
 
@@ -99,6 +100,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the nearest choice, with a leading space; empty if none is near."""
     matches = get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def reason_of(detail: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, as words such as "should be a number"."""
+    return str(detail["msg"]).removeprefix("Value error, ").removeprefix("Input ")
 
 
 def counted(number: int, noun: str) -> str:

@@ -142,10 +142,9 @@ def edge_warnings(found: Sequence[Winner]) -> Iterator[str]:
                 continue
             if not _EDGE < position < 1 - _EDGE:
                 side, end = ("lower", low) if position < 0.5 else ("upper", high)
+                fix = "widen the range" if isinstance(space, Range) else "add one to the choices"
                 advice = (
-                    "The setting goes no further"
-                    if end in _limits(key)
-                    else "A better value may lie beyond: widen the range"
+                    "The setting goes no further" if end in _limits(key) else f"A better value may lie beyond: {fix}"
                 )
                 yield (
                     f"The winner of {winner.name} has {key} = {as_text(value)}, at the {side} edge of its range "

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, ValidationError
 
 from tinygpt.settings.section import Section
-from tinygpt.system.errors import InputError, did_you_mean
+from tinygpt.system.errors import InputError, did_you_mean, reason_of
 
 _Word = Annotated[
     str, BeforeValidator(lambda it: str(it) if isinstance(it, int | time) else it), Field(pattern=r"^\S+$")
@@ -51,7 +51,7 @@ class SlurmOptions(Section):
         try:
             return self.model_validate(self.model_dump(exclude_unset=True) | {key: value})
         except ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            reason = reason_of(error.errors()[0])
             reason = "should have no spaces" if "pattern" in reason else reason
             advice = ', such as "8GB"' if key == "memory" else ""
             raise InputError(f"slurm.{key} is {reprlib.repr(value)}, but {reason}{advice}") from None

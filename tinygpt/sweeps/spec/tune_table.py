@@ -16,7 +16,7 @@ from tinygpt.settings.run import Settings
 from tinygpt.settings.section import Section
 from tinygpt.store.records import Range, Space
 from tinygpt.sweeps.spec.axes import Axes, where_in_space
-from tinygpt.system.errors import InputError, Problems, did_you_mean
+from tinygpt.system.errors import InputError, Problems, did_you_mean, reason_of
 
 SPACE_EXAMPLE = 'space."optimizer.learning_rate" = { low = 1e-3, high = 0.1, log = true }'
 DEFAULT_COST = 16
@@ -56,7 +56,7 @@ class TuneOptions(Section):
         try:
             return self.model_validate(self.model_dump(exclude_unset=True) | {key: value})
         except ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            reason = reason_of(error.errors()[0])
             if key == "rungs":
                 reason = "should be up to 8 rising shares of the run's length that end in 1, such as [0.25, 1]"
             raise InputError(f"tune.{key} is {reprlib.repr(value)}, but {reason}") from None
