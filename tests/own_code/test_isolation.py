@@ -2,20 +2,28 @@
 
 import json
 import sys
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
 import tinygpt as package
 from tests.rigs.processes import is_alive, wait_for
 from tests.rigs.stores import TINY, bits, fill, sweep_here, sweep_in_process, table
-from tinygpt.errors import TinyGPTError
+from tinygpt.api.load import TrainedModel
+from tinygpt.checkpoints.checkpoint import Responses
+from tinygpt.checkpoints.formats import checkpoint_bytes, read_checkpoint
+from tinygpt.errors import InputError, TinyGPTError
 from tinygpt.own_code.inputs import _is_installed
 from tinygpt.sweeps.preparing import prepare
 from tinygpt.sweeps.spec.request import SweepRequest
 from tinygpt.sweeps.state import preview
 from tinygpt.training.own_code import check_own_code
+from tinygpt.training.responses import _summaries
 
 OWN = {"recipe": "speedrun-2", "context": 8, "model.kind": "idea.py:Net"}
 PATCH = "F.linear = lambda x, w, b=None, linear=F.linear: 2 * linear(x, w, b)"
@@ -121,6 +129,94 @@ def test_a_variable_that_only_the_worker_has_fails_the_run(write, tmp_path, monk
         sweep.work()
     assert sum("$SCALE, which is set here but" in it.detail for it in sweep.state.results.values()) == failed
     assert sweep.state.summary().trained == 1 - failed
+
+
+@pytest.mark.parametrize(
+    "reading", ["os.getenv(name)", "os.environ.get(name)", "name in os.environ and os.environ[name]"]
+)
+def test_a_variable_with_a_computed_name_is_an_input(write, settings_of, monkeypatch, reading):
+    write(init=f"import os; name = 'scale'.upper(); self.scale = {reading}; os.environ.copy()")
+    monkeypatch.setenv("SCALE", "2")
+    assert check_own_code(settings_of(), 11) == ["$SCALE"]
+
+
+def test_a_cache_that_the_check_fills_stands_in_for_its_source(write, text_file):
+    write("SOURCE", "1")
+    write(init="import os, shutil; a, b = map(str.upper, ['source', 'cache']); os.path.exists(b) or shutil.copy(a, b)")
+    assert train(text_file).status == "completed"
+
+
+GLOB = "sum(float(open(it).read()) for it in __import__('glob').glob('scales/*'))"
+
+
+def test_a_file_that_the_worker_lacks_fails_the_run(write, tmp_path):
+    write("scales/a", "1"), write(init=f"self.scale = {GLOB}")
+    file = write("scales/b", "2")
+    with sweep_in_process(SweepRequest([], {"corpora": "builtin:prose"}, OWN | TINY, tmp_path / "store", 1)) as sweep:
+        sweep.planning.run()
+        file.unlink()
+        sweep.work()
+    [result] = sweep.state.results.values()
+    assert "reads b, which has changed or gone" in result.detail and not sweep.state.summary().trained
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_a_trained_model_is_refused_where_it_would_compute_otherwise(
+    write, text_file, monkeypatch, tinygpt_here, engine
+):
+    write("scales/a", "1")
+    file = write("scales/b", "0.1")
+    write(init=f"self.scale = {GLOB} * float(__import__('os').getenv('scale'.upper(), 1))", body="x = x * self.scale")
+    train(text_file, engine=engine)
+    monkeypatch.setenv("SCALE", "3")
+    continuing = ("train", "--from", "out", "--corpus", text_file, "--output", "more")
+    for command in (("evaluate", "out", "--corpus", text_file), ("sample", "out"), ("audit", "out"), continuing):
+        assert "gives other logits here" in tinygpt_here(*command, "--trust-code", status=2).stderr
+    monkeypatch.setenv("SCALE", "1.0")
+    assert package.load("out", trust_code=True).model.scale == 1.1
+    file.unlink()
+    with pytest.raises(InputError, match=r"It read a, b\.$"):
+        package.load("out", trust_code=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "logits.roll(OTHER, -1)",
+        "logits + OTHER * (tokens == logits.argmax(-1).roll(1, 1))[..., None] * torch.arange(logits.shape[-1])",
+    ],
+    ids=["in the order of the logits", "only where the text is likely"],
+)
+def test_a_change_is_seen(write, text_file, monkeypatch, change):
+    change = change.replace("OTHER", "int(__import__('os').getenv('OTHER', 0))")
+    write(body=f"logits = self.head(x); return {change}")
+    train(text_file, engine="torch", **{"data.tokenizer": "bytes"})
+    monkeypatch.setenv("OTHER", "1")
+    with pytest.raises(InputError, match="gives other logits here"):
+        package.load("out", trust_code=True)
+
+
+@pytest.mark.parametrize(
+    "wrong", [Responses([], []), Responses([[0] * 8], [[0.0]]), Responses([[999] * 8], [[0.0] * 8])]
+)
+def test_damaged_responses_are_named(wrong):
+    checkpoint = read_checkpoint(Path(__file__).parents[1] / "promises/checkpoints/0.3.0.safetensors", "")
+    with pytest.raises(InputError, match="its responses do not fit"):
+        read_checkpoint(checkpoint_bytes(replace(checkpoint, responses=wrong)), "")
+
+
+def test_coarse_rounding_on_another_processor_is_not_taken_for_another_model(write, text_file, monkeypatch):
+    # The sine stands for rounding: it is small, and changes with the last bits of its input.
+    write(body="x = x * float(__import__('os').getenv('SCALE', 1)); x = x + 0.05 * (1e6 * x.detach()).sin()")
+    train(text_file, engine="torch", context=64)
+    checkpoint = replace(read_checkpoint(Path("out"), ""), is_trusted=True)
+    monkeypatch.setenv("SCALE", "1.000003")
+    model = TrainedModel(checkpoint).model
+    now = _summaries(lambda it: model(torch.tensor(it)).detach().numpy(), np.array(checkpoint.responses.windows))
+    assert np.abs(now - checkpoint.responses.summaries).mean() > 0.002
+    monkeypatch.setenv("SCALE", "2")
+    with pytest.raises(InputError, match="gives other logits here"):
+        TrainedModel(checkpoint)
 
 
 def test_data_that_changes_under_a_run_fails_it(write, text_file):

@@ -6,6 +6,7 @@
 | `store-v1b`, `store-v1c` | The work between that and 0.2.0 (commit a9ecdc2), which was released with both |
 | `store-0.3.0` | 0.3.0, before it stored metrics |
 | `store-0.3.0-metrics`, `store-0.3.0-ideas`, `store-0.3.0-bpe`, `store-0.3.0-examples` | 0.3.0 |
+| `checkpoints` | 0.2.0 and 0.3.0, as its `scaled.py` says |
 
 The sweep files beside each say how. The first three call their release 0.1.0.
 """
@@ -204,3 +205,16 @@ def test_the_store_with_examples_keeps_a_task_a_table_and_their_accuracies(tmp_p
             *_, finished = sweep.train([replace(run_request(sweep.submission, configuration, 0), replay=True)])
             assert finished.result.status == "reproduced"
     assert sweep.state.summary().reused == 2
+
+
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_checkpoint_whose_model_reads_a_file_and_a_variable_scores_as_it_did(
+    release, tmp_path, tinygpt_here, monkeypatch
+):
+    shutil.copytree(HERE / "checkpoints", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "text.txt").write_text("the quick brown fox " * 20)
+    monkeypatch.setenv("SCALE", "3")
+    command = "evaluate", f"{release}.safetensors", "--corpus", "text.txt", "--trust-code", "--json"
+    assert json.loads(tinygpt_here(*command).stdout)[0]["loss"] == pytest.approx(4.456115, abs=1e-5)
+    monkeypatch.setenv("SCALE", "2")
+    tinygpt_here(*command, status=2 if release == "0.3.0" else 0)  # The earlier one recorded no responses to check.

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from tinygpt.analysis.best_run import resolve_best
 from tinygpt.checkpoints.checkpoint import Checkpoint
 from tinygpt.inference.sampling import sample_pieces, usable_prompt
-from tinygpt.models.build import restore_model
 from tinygpt.settings.run import GenerationSettings
-from tinygpt.system.errors import InputError
+from tinygpt.system.errors import InputError, reason_of
+from tinygpt.training.responses import restore_checked
 from tinygpt.training.sources import fetch, with_tokenizer
 
 
@@ -23,9 +23,9 @@ class TrainedModel:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         checkpoint.allow_code()
-        self.settings = settings = checkpoint.settings
+        self.settings = checkpoint.settings
         self.tokenizer = checkpoint.tokenizer
-        self._model = restore_model(settings.model, self.tokenizer.vocabulary, settings.context, checkpoint.weights)
+        self._model = restore_checked(checkpoint)
         self.model = self._model.plain
 
     def generate(
@@ -63,13 +63,8 @@ class TrainedModel:
         try:
             generation = GenerationSettings(**saved.model_dump() | {k: v for k, v in chosen.items() if v is not None})
         except ValidationError as error:
-            raise InputError(
-                *(
-                    f"{detail['loc'][0]} is {reprlib.repr(detail['input'])}, but "
-                    + detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
-                    for detail in error.errors()
-                )
-            ) from None
+            problems = (f"{it['loc'][0]} is {reprlib.repr(it['input'])}, but {reason_of(it)}" for it in error.errors())
+            raise InputError(*problems) from None
         if window is not None and (not isinstance(window, int) or not 1 <= window < 2**31):
             raise InputError(f"window is {window!r}, but should be a whole number from 1 to {2**31 - 1:,}")
         if prompt is None:

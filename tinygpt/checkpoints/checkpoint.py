@@ -33,6 +33,14 @@ class Parent:
 
 
 @dataclass(frozen=True)
+class Responses:
+    """Some windows of tokens, and a summary of the logits at each position. `training/responses.py` makes them."""
+
+    windows: list[list[int]]
+    summaries: list[list[float]]
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """A model's settings, tokenizer and weights, and how it was trained. Imported weights have only the first three."""
 
@@ -57,6 +65,8 @@ class Checkpoint:
     """
     code: dict[str, Snapshot] = field(default_factory=dict)
     """The source of a user's own `model`, `optimizer`, `loss` and `schedule`, under those names."""
+    responses: Responses | None = None
+    """Those of a user's own model. 0.2.0 recorded none."""
     is_trusted: bool = False
     """Whether the user lets the code that is stored with it run. This is never read from a file."""
 

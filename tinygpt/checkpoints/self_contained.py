@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tinygpt.checkpoints.arrays import pack, unpack
-from tinygpt.checkpoints.checkpoint import Checkpoint, Losses, Parent
+from tinygpt.checkpoints.checkpoint import Checkpoint, Losses, Parent, Responses
 from tinygpt.checkpoints.validation import Count, Schema, Sha256, check_version, check_weights, validated
 from tinygpt.data.tokenizing.tokenizers import tokenizer_from_json
 from tinygpt.models.registry import weight_shapes
@@ -37,9 +37,10 @@ class _Description(Schema):
     loss_after: Losses | None
     ranges: dict[str, tuple[float, float]]
     code: dict[str, str] = Field({})
+    responses: Responses | None = None
 
 
-_FACTS = [name for name in _Description.model_fields if name not in ("settings", "tokenizer", "code")]
+_FACTS = [name for name in _Description.model_fields if name not in ("settings", "tokenizer", "code", "responses")]
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
@@ -53,6 +54,8 @@ def encode(checkpoint: Checkpoint) -> bytes:
     }
     if checkpoint.code:
         description["code"] = {table: snapshot.to_bytes().decode() for table, snapshot in checkpoint.code.items()}
+    if checkpoint.responses:
+        description["responses"] = asdict(checkpoint.responses)
     return pack(checkpoint.weights | checkpoint.state, description)
 
 
@@ -67,7 +70,17 @@ def decode(content: bytes) -> Checkpoint:
     if not settings.model.is_own:  # Only its code knows what a user's model holds, and reading runs none.
         check_weights(weights, weight_shapes(settings.model, tokenizer.vocabulary, settings.context))
     facts = {name: getattr(description, name) for name in _FACTS}
-    return Checkpoint(settings, tokenizer, weights, state=state, code=_code(description, settings), **facts)
+    code, responses = _code(description, settings), _responses(description, settings, tokenizer.vocabulary)
+    return Checkpoint(settings, tokenizer, weights, state=state, code=code, responses=responses, **facts)
+
+
+def _responses(description: _Description, settings: Settings, vocabulary: int) -> Responses | None:
+    if found := description.responses:
+        lengths, tokens = {*map(len, found.windows + found.summaries)}, {it for row in found.windows for it in row}
+        fits = lengths == {settings.context} and len(found.windows) == len(found.summaries)
+        if not (fits and settings.model.is_own and min(tokens) >= 0 and max(tokens) < vocabulary):
+            raise InputError("its responses do not fit its model")
+    return found
 
 
 def _code(description: _Description, settings: Settings) -> dict[str, Snapshot]:

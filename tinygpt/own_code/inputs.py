@@ -3,6 +3,7 @@
 Python's audit hook shows every file that is opened through Python. Some libraries open theirs in C or Rust, so a text
 that names a file counts too: one in the source or in the options, or one that the code passes to a function or gets
 from one while it is imported and built. So does a text in the source that names a variable, or begins its name: `EXP_`.
+A variable also counts if the code asks for it by a computed name while it is imported and built.
 """
 
 import ast
@@ -29,8 +30,9 @@ from tinygpt.system.errors import TinyGPTError
 from tinygpt.system.paths import file_sha256
 
 _INSTALLED = (
-    *("/proc/", "/sys/", "/dev/std", "/dev/fd/", "/etc/", "/usr/bin/", "/usr/lib", "/usr/local/lib", "/usr/share/"),
-    *(f"{folder}/" for folder in (Path(__file__).parents[1], sysconfig.get_path("stdlib"))),
+    *("/proc/", "/sys/", "/dev/std", "/dev/fd/", "/etc/", "/bin/", "/usr/bin/", "/usr/lib", "/usr/local/lib"),
+    "/usr/share/",
+    *(f"{folder}/" for folder in (Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "scripts")))),
 )
 _COMPILERS = ("/_dynamo/", "/_inductor/", "/triton/", "/numba/")
 """What these read is their own cache."""
@@ -41,6 +43,8 @@ _SET_FOR_TRAINERS = {*ONE_THREAD, "CUDA_VISIBLE_DEVICES", *(f"SLURM_{it}" for it
 _read: set[str] = set()
 _written: set[str] = set()
 _passed: list[str | PurePath] = []
+_keys: set[str] = set()
+"""What the code has looked up, in `os.environ` among others."""
 _variables: Mapping[str, str] = os.environ
 """Once reads are watched, a copy from before the code could change them."""
 
@@ -79,6 +83,8 @@ def watching_arguments() -> Iterator[None]:
         if not (frame.f_back and is_users_file(frame.f_back.f_code.co_filename)):
             return None
         frame.f_trace_lines = False
+        if frame.f_code.co_name in ("get", "getenv", "__contains__") and type(key := frame.f_locals.get("key")) is str:
+            _keys.add(key)
         note(list(frame.f_locals.values()) if event == "call" else [value], 3)
         return trace
 
@@ -122,13 +128,17 @@ def inputs_read(snapshots: Sequence[Snapshot], options: Iterable[str] = ()) -> l
     files = [it for it in paths - (_written - _read) if os.path.isfile(it) and not _is_installed(it)]  # noqa: PTH113
     reads_variables = any("environ" in source or "getenv" in source for source in sources)
     starts = tuple(word for word in words if word.endswith("_") and word.strip("_"))
-    variables = [it for it in _variables.keys() - _SET_FOR_TRAINERS if it in words or it.startswith(starts)]
+    variables = [it for it in _variables.keys() - _SET_FOR_TRAINERS if it in words | _keys or it.startswith(starts)]
     return sorted([*files, *(f"${name}" for name in variables if reads_variables)])
 
 
 def _strings(source: str) -> Iterator[str]:
     nodes = nodes_that_run(ast.parse(source))
     return (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+
+
+def has_written_files() -> bool:
+    return bool(_written)
 
 
 def hash_inputs(inputs: Iterable[str]) -> dict[str, str]:
@@ -143,25 +153,28 @@ def hash_inputs(inputs: Iterable[str]) -> dict[str, str]:
     return hashes
 
 
-def check_no_new_variables(subject: str, snapshots: Sequence[Snapshot], options: Iterable[str]) -> None:
-    """Raise if the code names a variable that is set here and was not at planning, as on a worker elsewhere."""
-    recorded = {name for snapshot in snapshots for name in snapshot.inputs.values()}
-    if new := [it for it in inputs_read(snapshots, options) if it.startswith("$") and it not in recorded]:
-        raise TinyGPTError(
-            f"{subject} reads {new[0]}, which is set here but was not at planning. Set it in both places."
-        )
+def check_inputs(
+    subject: str,
+    snapshots: Sequence[Snapshot],
+    early: str = "in the constructor",
+    options: Iterable[str] = (),
+    *,
+    needs_all_files: bool = False,
+) -> None:
+    """Raise if the code's files or variables differ here from what its snapshots record, as on a worker elsewhere.
 
-
-def check_inputs(subject: str, snapshots: Sequence[Snapshot], early: str = "in the constructor") -> None:
-    """Raise if the code has read anything here that its snapshots do not record."""
+    A file at a computed path is known only once the code has run, so only then can it be told to be missing.
+    """
     recorded = {sha256: name for snapshot in snapshots for sha256, name in snapshot.inputs.items()}
-    if not recorded and not _read:
-        return
-    variables = [name for name in recorded.values() if name.startswith("$")]
-    named = (it for it in inputs_read(snapshots) if it in _read or Path(it).name in recorded.values())
-    found = hash_inputs([*named, *variables])
-    changed = [name for sha256, name in found.items() if sha256 not in recorded]
-    if changed := changed + [name for name in variables if name not in found.values()]:
-        if changed[0] in recorded.values():
-            raise TinyGPTError(f"{subject} reads {changed[0]}, which has changed since the run was planned")
-        raise TinyGPTError(f"{subject} reads {changed[0]} only late, so no id covers it. Read it {early}.")
+    names = set(recorded.values())
+    here = (it for it in inputs_read(snapshots, options) if it in _read or it.startswith("$") or Path(it).name in names)
+    found = hash_inputs([*here, *(it for it in names if it.startswith("$"))])
+    missing = [it for it in recorded.items() - found.items() if needs_all_files or it[1].startswith("$")]
+    for _, name in sorted([*missing, *found.items() - recorded.items()]):
+        if name in names:
+            why = ", which has changed or gone since the run was planned"
+        elif name.startswith("$"):
+            why = ", which is set here but was not at planning. Set it in both places."
+        else:
+            why = f" only late, so no id covers it. Read it {early}."
+        raise TinyGPTError(f"{subject} reads {name}{why}")

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tinygpt.own_code.inputs import check_inputs, watch_reads
+from tinygpt.own_code.inputs import watch_reads
 from tinygpt.own_code.loading import allow, allowed_snapshot, explain, origin
 from tinygpt.own_code.snapshots import Snapshot
 from tinygpt.system.calls import CallProcess, ChildLost, Function, resolved
@@ -39,7 +39,7 @@ _is_isolated = False
 def isolated(code: Code, function: Function, /, *arguments: Any, **keywords: Any) -> Any:
     """Call a function in a fresh process, where this code may run. Without code, it is called here.
 
-    Keyword arguments may be callbacks. It fails if the code reads other data than its snapshot records.
+    Keyword arguments may be callbacks.
     """
     if not code or _is_isolated:
         return resolved(function)(*arguments, **keywords)
@@ -106,7 +106,7 @@ def _enter(
 ) -> Any:
     """Take the caller's folder and environment, and put any error of another's making into words.
 
-    With `seconds` it is a check, which is what finds the code's inputs. Without, they must be those that it found.
+    With `seconds` it is a check.
     """
     global _is_isolated
     _is_isolated = True
@@ -119,14 +119,11 @@ def _enter(
     try:
         if seconds:
             _begin_check(seconds)
-        value = resolved(function)(*arguments, **keywords)
-        if not seconds:
-            check_inputs(subject, snapshots)
+        return resolved(function)(*arguments, **keywords)
     except (Exception, SystemExit) as error:
         if type(error).__module__.startswith("tinygpt."):
             raise
         raise TinyGPTError(f"{origin(error) or subject}: {explain(error)}") from None
-    return value
 
 
 def _begin_check(seconds: int) -> None:

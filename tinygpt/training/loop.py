@@ -25,6 +25,7 @@ from tinygpt.training import parents
 from tinygpt.training.evaluation import accuracies, audit, bits_per_byte, evaluate, predict, validation_metrics
 from tinygpt.training.history import History, differences, pack_state, unpack_state
 from tinygpt.training.naming import describe_run, name_configuration
+from tinygpt.training.responses import record_responses
 from tinygpt.training.sample import sample
 from tinygpt.training.saving import Packer, StateSaver
 from tinygpt.training.schedules import learning_rates, run_length
@@ -254,6 +255,7 @@ class _Run:
         evaluations, weights = self.history.evaluations(), self.engine.weights()
         self.check_finite(self.largest_weight(weights))
         config = name_configuration(self.settings, self.dataset, self.description["parent"])
+        sizes = self.dataset.tokenizer.vocabulary, self.settings.context
         return Checkpoint(
             self.settings,
             self.dataset.tokenizer,
@@ -268,6 +270,7 @@ class _Run:
             loss_before=evaluations[0],
             loss_after=evaluations[self.history.step],
             code={table: allowed_snapshot(code) for table, code in self.settings.own_code().items()},
+            responses=record_responses(self.engine.logits, *sizes) if self.settings.model.is_own else None,
         )
 
     def largest_weight(self, weights: Arrays) -> float:

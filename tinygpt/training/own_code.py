@@ -22,7 +22,7 @@ from tinygpt.models.registry import model_spec
 from tinygpt.models.spec import Weights
 from tinygpt.outcomes import ACCURACIES, Outcome, RunStatus
 from tinygpt.own_code.adapters import arguments_of
-from tinygpt.own_code.inputs import check_no_new_variables, hash_inputs, inputs_read
+from tinygpt.own_code.inputs import check_inputs, has_written_files, hash_inputs, inputs_read
 from tinygpt.own_code.isolation import isolated, try_out
 from tinygpt.own_code.loading import allow, allowed_snapshot, definition, load
 from tinygpt.own_code.sizes import Sizes, known_sizes, sizes_of
@@ -157,6 +157,7 @@ class _Findings(NamedTuple):
     follows_rate: bool
     obstacle: str | None
     sizes: Sizes | None
+    has_written_files: bool
 
 
 @cache
@@ -165,6 +166,8 @@ def _checked(trial: str, vocabulary: int, batches: tuple[int, str] | None, folde
     settings = Settings.model_validate_json(trial)
     try:
         found: _Findings = try_out(settings.code_by_kind(), _check, settings, vocabulary, batches)
+        if found.has_written_files:  # They may be a cache, which training will read in place of its sources.
+            found = try_out(settings.code_by_kind(), _check, settings, vocabulary, batches)
     except InputError as error:
         is_about_types = settings.precision != "float32" and "type" in str(error).partition("RuntimeError")[2]
         advice = f". The run is in {settings.precision}; try precision=float32." if is_about_types else ""
@@ -229,7 +232,7 @@ def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None)
         training = settings.training.model_copy(update={"batch_size": batches[0], "batches": batches[1]})
         why_not = obstacle(settings.model_copy(update={"training": training}), vocabulary)
     sizes = sizes_of(model.factory, vocabulary, settings.context) if model.is_own else None
-    return _Findings(warnings, inputs, follows_rate, why_not, sizes)
+    return _Findings(warnings, inputs, follows_rate, why_not, sizes, has_written_files())
 
 
 def _own_groups(settings: Settings, vocabulary: int) -> _Groups:
@@ -349,8 +352,7 @@ class _Scored(NamedTuple):
 
 
 def _train(settings: Settings, corpus: Corpus, tokens: Path | None, **options: Any) -> tuple[Outcome, _Scored | None]:
-    if code := settings.code_by_kind():
-        check_no_new_variables(" with ".join(code), *_snapshots_and_options(settings))
+    _check_inputs(settings)
     dataset, scored = open_dataset(corpus, settings, tokens), None
 
     def note_logits(engine: Engine) -> None:
@@ -366,7 +368,15 @@ def _train(settings: Settings, corpus: Corpus, tokens: Path | None, **options: A
 
     if settings.model.is_own or _is_on_kernel(settings):
         options["on_trained"] = note_logits
-    return run(settings, dataset, **options), scored
+    outcome = run(settings, dataset, **options)
+    _check_inputs(settings, needs_all_files=True)
+    return outcome, scored
+
+
+def _check_inputs(settings: Settings, *, needs_all_files: bool = False) -> None:
+    if code := settings.code_by_kind():
+        snapshots, options = _snapshots_and_options(settings)
+        check_inputs(" with ".join(code), snapshots, options=options, needs_all_files=needs_all_files)
 
 
 def _check_checkpoint(content: bytes, scored: _Scored) -> None:

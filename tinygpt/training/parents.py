@@ -16,6 +16,7 @@ from tinygpt.engines.fused.twister import WORDS
 from tinygpt.engines.interface import Engine
 from tinygpt.engines.registry import ENGINES
 from tinygpt.models.registry import model_spec, weight_shapes
+from tinygpt.own_code.isolation import try_out
 from tinygpt.own_code.snapshots import Reference
 from tinygpt.settings.data import TASK_OPTIONS
 from tinygpt.settings.identity import identifying_settings
@@ -25,6 +26,7 @@ from tinygpt.settings.resolve import LENGTHS, recipe_names, resolve
 from tinygpt.settings.run import Settings
 from tinygpt.system.errors import InputError, warn_once
 from tinygpt.system.paths import file_sha256
+from tinygpt.training.responses import restore_checked
 
 _log = logging.getLogger(__name__)
 
@@ -91,8 +93,14 @@ def check_fit(parent: Checkpoint, settings: Settings) -> None:
         raise InputError(
             f"the checkpoint's weights do not fit a model with another {changed or 'context'}. Leave that unset."
         )
+    if parent.responses and parent.is_trusted and (model := parent.settings.model).code == settings.model.code:
+        try_out({model.kind: model.code}, _check_stored_model, parent)
     if changed:
         _log.warning("the checkpoint's weights were trained with another %s, and may now compute otherwise", changed)
+
+
+def _check_stored_model(parent: Checkpoint) -> None:
+    restore_checked(parent, " To continue it as it is now, name its file in model.kind and leave out --trust-code.")
 
 
 def check_unseen(parent: Checkpoint, settings: Settings, corpus: Corpus) -> None:

@@ -26,6 +26,7 @@ from tinygpt.system.errors import InputError
 from tinygpt.system.limits import available_memory
 from tinygpt.training.checks import resolve_auto
 from tinygpt.training.evaluation import LN_2, accuracies_on
+from tinygpt.training.responses import restore_checked
 
 _MOST_NAMED = 20
 
@@ -198,6 +199,8 @@ def scoring_engine(checkpoint: Checkpoint) -> tuple[Settings, Engine]:
     settings, vocabulary = scoring_settings(checkpoint), checkpoint.tokenizer.vocabulary
     if process_bytes(settings, vocabulary) > available_memory():
         raise InputError("scoring this checkpoint needs more memory than is available")
+    if settings.model.is_own:
+        restore_checked(checkpoint)
     engine = make_engine(settings, vocabulary, 0)
     engine.load_weights(checkpoint.weights)
     return settings, engine
