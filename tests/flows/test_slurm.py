@@ -84,6 +84,13 @@ def endless_run(folder, then="pass"):
     return "--steps", 10**8, "--engine", "torch", *settings
 
 
+def training_job(slurm, sweep, folder, count):
+    """Waits until that many jobs have begun to train an `endless_run`, and returns the one that still does."""
+    sweep.until(lambda: len(list(folder.glob("began-*"))) == count)
+    [job] = slurm.jobs("running")
+    return job
+
+
 def test_a_sweep_waits_in_the_queue_and_has_a_local_sweeps_bits(slurm, command, tmp_path):
     with slurm.start(*command, "--slurm", 2, "--json", "--set", "slurm.queue=closed") as sweep:
         sweep.until(lambda: "2 jobs waiting in the queue (PartitionDown)" in sweep.err)
@@ -104,24 +111,18 @@ def test_a_run_outlasts_a_cancelled_job_and_a_time_limit_and_a_killed_sweep_give
         states = sorted(tmp_path.glob("store/runs/*/resume-*.safetensors"))
         return unpack_state(state := states[-1].read_bytes(), run_of_state(state))[0].step if states else 0
 
-    def training_job(count):
-        """Waits until that many jobs have begun to train."""
-        sweep.until(lambda: len(list(tmp_path.glob("began-*"))) == count)
-        [job] = slurm.jobs("running")
-        return job
-
     # As a user's code, it trains in a process of its own, which Slurm's signal reaches too.
     with slurm.start(*command, *endless_run(tmp_path), "--seeds", 0, "--slurm", 3) as sweep:
-        first = training_job(1)
+        first = training_job(slurm, sweep, tmp_path, 1)
         assert slurm.jobs() == [first] and not saved_step()
         answers = [slurm.run(sys.executable, "-c", STRANGER, it).out.split() for it in (str(command[2]), "for jobs/")]
         assert [set(it) for it in answers] == [{"404", "refused"}, {"refused"}]
 
         slurm.run("scancel", first)
-        second, saved = training_job(2), saved_step()
+        second, saved = training_job(slurm, sweep, tmp_path, 2), saved_step()
         assert saved and f"job {first} ended as CANCELLED" in sweep.err
         slurm.run("scontrol", "update", f"JobId={second}", "EndTime=now+1")
-        training_job(3)
+        training_job(slurm, sweep, tmp_path, 3)
         assert saved_step() > saved and f"job {second} ended as TIMEOUT\n" in sweep.err
         sweep.until(lambda: sweep.err.count("continuing from its last saved state") == 2)
         saved = saved_step()
@@ -130,18 +131,12 @@ def test_a_run_outlasts_a_cancelled_job_and_a_time_limit_and_a_killed_sweep_give
 
 
 def test_no_more_jobs_are_spent_on_runs_that_get_no_further(slurm, command, tmp_path):
-    def time_out_jobs():
-        for job in set(slurm.jobs("running")) - timed_out:
-            if list(tmp_path.glob(f"began-{job}")) or timed_out:
-                timed_out.add(job)
-                slurm.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
-        return sweep.poll() is not None
-
-    timed_out = set()
-    with slurm.start(*command, *endless_run(tmp_path, "time.sleep(1000)"), "--slurm", 3) as sweep:
-        wait_for(time_out_jobs, seconds=600, pause=1)
-    assert sweep.returncode == 1 and re.search(r"error: \d jobs in a row failed", sweep.err), sweep.err
-    assert "ended as TIMEOUT. No run got further in it" in sweep.err
+    with slurm.start(*command, *endless_run(tmp_path, "time.sleep(1000)"), "--seeds", 0, "--slurm", 1) as sweep:
+        for count in (1, 2, 3):
+            job = training_job(slurm, sweep, tmp_path, count)
+            slurm.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+        assert sweep.wait(400) == 1, sweep.err
+    assert f"error: 3 jobs in a row failed. Slurm job {job} ended as TIMEOUT. No run got further in it" in sweep.err
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

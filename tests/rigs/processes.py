@@ -1,6 +1,7 @@
 """Starting the installed command, and watching the processes that it makes."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -128,8 +129,15 @@ def background(*command, folder=None, env=None, terminal=None):
 
 @contextmanager
 def frozen(processes):
-    for process in processes:
-        process.suspend()
-    yield
-    for process in processes:
-        process.resume()
+    """Some may end meanwhile, as an idle trainer does after a minute."""
+
+    def send(number):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(signal.SIGCONT)
