@@ -16,7 +16,7 @@ from tinygpt.engines.registry import engine_spec, make_engine
 from tinygpt.own_code import isolation
 from tinygpt.system.errors import InputError, Rejected, TinyGPTError
 from tinygpt.training.checks import with_fallback
-from tinygpt.training.own_code import run_isolated
+from tinygpt.training.isolated_run import run_isolated
 
 EXAMPLES = ROOT / "examples"
 TOKENS = np.random.default_rng(0).integers(5, size=500).cumsum() % 20

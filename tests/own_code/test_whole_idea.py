@@ -15,8 +15,8 @@ from tinygpt.outcomes import TAKEN_NAMES
 from tinygpt.store.tables.schemas import SCHEMAS
 from tinygpt.system.errors import InputError
 from tinygpt.training.checks import check_dataset
+from tinygpt.training.isolated_run import run_isolated
 from tinygpt.training.loop import Stopped, run
-from tinygpt.training.own_code import run_isolated
 
 PARTS = """\
     import torch

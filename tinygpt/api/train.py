@@ -28,9 +28,10 @@ from tinygpt.system.paths import scratch_folder
 from tinygpt.training import parents
 from tinygpt.training.checks import check_dataset, check_device, check_memory, resolve_auto, with_fallback
 from tinygpt.training.history import DamagedState, resume_newest, run_of_state
+from tinygpt.training.isolated_run import run_isolated
 from tinygpt.training.loop import Stopped, run
 from tinygpt.training.output import Output, finished_outcome
-from tinygpt.training.own_code import identified, run_isolated
+from tinygpt.training.own_code import identified
 from tinygpt.training.schedules import passes
 
 Location = str | os.PathLike[str]

@@ -29,8 +29,8 @@ from tinygpt.system.store_paths import is_resume_state, plan_key, record_key
 from tinygpt.system.version import RELEASE
 from tinygpt.training import checks
 from tinygpt.training.history import resume_newest
+from tinygpt.training.isolated_run import run_isolated
 from tinygpt.training.loop import Stopped
-from tinygpt.training.own_code import run_isolated
 
 Upload = Callable[[], RunResult]
 """The part of a job that needs no core: it stores the run, if there is one to store, and gives the result."""

@@ -30,7 +30,7 @@ Code = Mapping[str, str | None]
 _GRACE_SECONDS = 60
 _IDLE_SECONDS = 20
 _CAN_FORK = sys.platform == "linux"
-_PRELOADED = ("tinygpt.engines.fused.tracing.building", "torch._dynamo", "tinygpt.training.own_code")
+_PRELOADED = ("tinygpt.engines.fused.tracing.building", "torch._dynamo", "tinygpt.training.isolated_run")
 
 _idle: dict[object, CallProcess] = {}
 _is_isolated = False

@@ -1,29 +1,26 @@
-"""Training with a user's own code: the check before, the run in a process of its own, and the check after."""
+"""Checking a user's own code before it trains, and finding the data that its hash must cover."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tinygpt.checkpoints.arrays import pack, unpack
 from tinygpt.checkpoints.checkpoint import Arrays
-from tinygpt.checkpoints.formats import read_checkpoint
-from tinygpt.data.datasets import open_dataset
-from tinygpt.data.reading.corpora import Corpus
-from tinygpt.data.windows import evenly_spaced, every_start, some_starts, trial_windows, windows_at
+from tinygpt.data.windows import evenly_spaced, trial_windows
 from tinygpt.engines.fused.spec import is_traced
-from tinygpt.engines.interface import Engine, Floats, Tokens
+from tinygpt.engines.interface import Tokens
 from tinygpt.engines.registry import make_engine
 from tinygpt.models.registry import model_spec
 from tinygpt.models.spec import Weights
-from tinygpt.outcomes import ACCURACIES, Outcome, RunStatus
+from tinygpt.outcomes import ACCURACIES
 from tinygpt.own_code.adapters import arguments_of
-from tinygpt.own_code.inputs import check_inputs, has_written_files, hash_inputs, inputs_read
-from tinygpt.own_code.isolation import isolated, try_out
+from tinygpt.own_code.inputs import has_written_files, hash_inputs, inputs_read
+from tinygpt.own_code.isolation import try_out
 from tinygpt.own_code.loading import allow, allowed_snapshot, definition, load
 from tinygpt.own_code.sizes import Sizes, known_sizes, sizes_of
 from tinygpt.own_code.snapshots import Snapshot
@@ -32,12 +29,10 @@ from tinygpt.settings.model import ModelSettings
 from tinygpt.settings.optimizer import OptimizerSettings, ParameterGroup
 from tinygpt.settings.own_code import PIECES, OwnCodeSection
 from tinygpt.settings.run import Settings, TrainingSettings
-from tinygpt.system.errors import InputError, Rejected, warn_once
+from tinygpt.system.errors import InputError, warn_once
 from tinygpt.system.paths import starting_folder
-from tinygpt.training.loop import run
 from tinygpt.training.schedules import own_shares
 
-_CHECKED_WINDOWS = 4
 _CHECKED_UPDATES = 100_000
 _TRIED_RATE = 0.125
 _Groups = dict[str, dict[str, float] | None]
@@ -75,7 +70,7 @@ def tracing_obstacle(settings: Settings, vocabulary: int) -> str | None:
     return found.obstacle if isinstance(found, _Findings) else None
 
 
-def _is_on_kernel(settings: Settings) -> bool:
+def is_on_kernel(settings: Settings) -> bool:
     return settings.engine == "fused" and is_traced(settings)
 
 
@@ -100,7 +95,7 @@ def _findings(settings: Settings, vocabulary: int) -> "_Findings | str":
         training=TrainingSettings(batch_size=2, loss=settings.training.loss, loss_code=settings.training.loss_code),
     )
     # What can be traced depends on these too.
-    batches = (settings.training.batch_size, settings.training.batches) if _is_on_kernel(settings) else None
+    batches = (settings.training.batch_size, settings.training.batches) if is_on_kernel(settings) else None
     return _checked(trial.model_dump_json(), vocabulary, batches, starting_folder())
 
 
@@ -135,7 +130,7 @@ def identified(
     return settings
 
 
-def _snapshots_and_options(settings: Settings) -> tuple[list[Snapshot], list[str]]:
+def snapshots_and_options(settings: Settings) -> tuple[list[Snapshot], list[str]]:
     """Where a user's code may name its data."""
     from torch.utils._pytree import tree_leaves
 
@@ -187,17 +182,6 @@ def _options_note(table: OwnCodeSection) -> str:
     return f" ({table.kind} with {options})" if options else ""
 
 
-def run_isolated(settings: Settings, corpus: Corpus, tokens: Path | None, **options: Any) -> Outcome:
-    """Like `run`, on the dataset in these files, and with a user's own code in a process of its own.
-
-    Raises Rejected if their model, loaded afresh from its checkpoint, is not what was scored or can see the future.
-    """
-    outcome, scored = isolated(settings.code_by_kind(), _train, settings, corpus, tokens, **options)
-    if scored and outcome.status == RunStatus.COMPLETED:
-        isolated(settings.code_by_kind(), _check_checkpoint, outcome.files["checkpoint.safetensors"], scored)
-    return cast(Outcome, outcome)
-
-
 # The rest runs where the user's code does.
 
 
@@ -225,7 +209,7 @@ def _check(settings: Settings, vocabulary: int, batches: tuple[int, str] | None)
         warnings.append(f"{optimizer.kind} leaves {names} out of its param_groups, and so untrained")
     if optimizer.groups:
         _check_groups_count(settings, vocabulary, tokens)
-    inputs, why_not = inputs_read(*_snapshots_and_options(settings)), None
+    inputs, why_not = inputs_read(*snapshots_and_options(settings)), None
     if batches:
         from tinygpt.engines.fused.tracing.building import obstacle
 
@@ -341,66 +325,3 @@ def _try_updates(settings: Settings, vocabulary: int, tokens: Tokens) -> Iterato
 
 def _same(first: Arrays, second: Arrays) -> bool:
     return all(array.tobytes() == second[name].tobytes() for name, array in first.items())
-
-
-class _Scored(NamedTuple):
-    """What a model gave for some validation windows as training left it, and which attributes training changed."""
-
-    windows: Tokens
-    logits: Floats
-    changed: Sequence[str]
-
-
-def _train(settings: Settings, corpus: Corpus, tokens: Path | None, **options: Any) -> tuple[Outcome, _Scored | None]:
-    _check_inputs(settings)
-    dataset, scored = open_dataset(corpus, settings, tokens), None
-
-    def note_logits(engine: Engine) -> None:
-        from tinygpt.own_code.attributes import saved_names
-
-        nonlocal scored
-        values = _CHECKED_WINDOWS * settings.context * dataset.tokenizer.vocabulary
-        count = _CHECKED_WINDOWS if values < 2**24 else 2
-        starts = some_starts(every_start(dataset.validation, settings.context), count)
-        windows = windows_at(dataset.validation, np.resize(starts, count), settings.context)[:, 0]
-        changed = [name for name in saved_names(engine.state()) if not name.startswith("optimizer")]
-        scored = _Scored(windows, engine.logits(windows), changed)
-
-    if settings.model.is_own or _is_on_kernel(settings):
-        options["on_trained"] = note_logits
-    outcome = run(settings, dataset, **options)
-    _check_inputs(settings, needs_all_files=True)
-    return outcome, scored
-
-
-def _check_inputs(settings: Settings, *, needs_all_files: bool = False) -> None:
-    if code := settings.code_by_kind():
-        snapshots, options = _snapshots_and_options(settings)
-        check_inputs(" with ".join(code), snapshots, options=options, needs_all_files=needs_all_files)
-
-
-def _check_checkpoint(content: bytes, scored: _Scored) -> None:
-    import torch
-
-    from tinygpt.engines.fused.tracing.checks import gives_same_logits
-    from tinygpt.models.build import restore_model
-    from tinygpt.models.own.module import OwnModel
-    from tinygpt.own_code.checks import check_trained
-
-    checkpoint = read_checkpoint(content, "that was just trained")
-    settings = checkpoint.settings
-    try:
-        model = restore_model(settings.model, checkpoint.tokenizer.vocabulary, settings.context, checkpoint.weights)
-        windows = torch.tensor(scored.windows.astype(np.int64), device=settings.device)
-        logits = torch.tensor(scored.logits)
-        if _is_on_kernel(settings):
-            if not gives_same_logits(model, windows, logits):
-                raise InputError(
-                    f"{settings.model.kind}: on its trained weights, PyTorch gives other logits than the kernel that "
-                    "trained and scored it. Set engine=torch."
-                )
-            logits = model(windows).detach()
-        if isinstance(model, OwnModel):
-            check_trained(model.wrapped.to(settings.device), windows, logits, scored.changed)
-    except InputError as error:
-        raise Rejected(str(error)) from None
