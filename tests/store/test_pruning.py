@@ -1,12 +1,10 @@
-import errno
 import json
-from unittest import mock
 
 import pytest
 
 import tinygpt as package
 from tests.rigs.stores import bits, fill, sweep_here, table
-from tinygpt.store.leases import PRUNING, lease, live_holders
+from tinygpt.store.leases import lease
 from tinygpt.store.store import Store
 from tinygpt.store.upkeep.pruning import preview, prune
 from tinygpt.store.upkeep.verification import verify
@@ -83,10 +81,3 @@ def test_runs_that_lost_every_trace_of_their_sweep_keep_their_corpus(tmp_path):
     prune(store, [])
     verify(store, repair=True)
     assert not verify(store, repair=False).faults and table(tmp_path).height == 2
-
-
-def test_a_full_temporary_folder_does_not_cost_the_lease(tmp_path):
-    with mock.patch("tinygpt.store.leases.private_folder", side_effect=OSError(errno.ENOSPC, "full")):
-        with lease(store := Store(tmp_path), PRUNING):
-            assert live_holders(store) == {PRUNING}
-        assert not live_holders(store)

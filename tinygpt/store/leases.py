@@ -26,6 +26,7 @@ LIFETIME_SECONDS = 300
 
 _log = logging.getLogger(__name__)
 _RENEWAL_SECONDS = 10
+_LOCK_FILE_SECONDS = 7 * 24 * 3600
 
 
 @dataclass
@@ -43,13 +44,11 @@ class Lease:
 
     @property
     def lock_file(self) -> Path:
-        """The holder keeps this locked. So on its own machine its death is known at once."""
-        return private_folder() / f"lease-{self.key.rpartition('.')[2]}"
+        """The holder keeps this locked. So on its own machine its end is known at once.
 
-    def release(self, store: Store) -> None:
-        store.files.delete([self.key])
-        with suppress(OSError):
-            self.lock_file.unlink()
+        The file outlasts the lease, which comes back if a server carries out a write that it had left unanswered.
+        """
+        return private_folder() / f"lease-{self.key.rpartition('.')[2]}"
 
 
 @contextmanager
@@ -59,7 +58,8 @@ def lease(store: Store, holder: str) -> Iterator[Lease]:
         held.note = bytes  # A full disk still has room for an empty file.
 
     def renew() -> None:
-        files = Store(store.url).files  # With a patience of its own.
+        files = Store(store.url).files
+        files.patience = 0  # The next renewal is the next attempt.
         while not done.wait(_RENEWAL_SECONDS):
             with suppress(StoreError):
                 files.write(held.key, held.note())
@@ -67,15 +67,24 @@ def lease(store: Store, holder: str) -> Iterator[Lease]:
     with ExitStack() as stack:
         with suppress(OSError):  # The temporary folder is full. The lease then counts as another machine's does.
             fcntl.flock(stack.enter_context(held.lock_file.open("wb")), fcntl.LOCK_EX)
+            _delete_old_lock_files()
         store.files.write(held.key, held.note())
-        threading.Thread(target=renew, daemon=True).start()
+        (renewals := threading.Thread(target=renew, daemon=True)).start()
         try:
             yield held
         finally:
             done.set()
             if not held.left_behind:
+                renewals.join()  # One that is under way would write the file again.
                 with suppress(StoreError):
-                    held.release(store)
+                    store.files.delete([held.key])
+
+
+def _delete_old_lock_files() -> None:
+    """A lease that is still held after so long then counts as another machine's does."""
+    for path in private_folder().glob("lease-*"):
+        if time.time() - path.stat().st_mtime > _LOCK_FILE_SECONDS:
+            path.unlink()
 
 
 def leases(store: Store) -> tuple[list[Lease], list[Lease]]:

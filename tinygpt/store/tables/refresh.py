@@ -56,7 +56,7 @@ def refresh_related(tables: SweepTables, related: Sequence[Plan] | None = None) 
 
 
 def finish_interrupted_work(store: Store) -> None:
-    """Write the tables that killed sweeps and prunings left behind the records, and release their leases."""
+    """Write the tables that killed sweeps and prunings left behind the records, and delete their leases."""
     live, dead = leases(store)
     for left in dead:
         if left.holder == PRUNING:
@@ -68,4 +68,4 @@ def finish_interrupted_work(store: Store) -> None:
             if tables.plan.study:
                 with suppress(DamageError):
                     write_ideas(Study(store, tables.plan.sweep))
-        left.release(store)
+        store.files.delete([left.key])
