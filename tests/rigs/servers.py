@@ -77,7 +77,10 @@ def seaweedfs_server(folder):
     variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_REGION": "us-east-1", **keys}
     with background(find_program("weed"), "server", *options, folder=folder, env=keys) as server:
         server.until(lambda: responds(f"{variables['AWS_ENDPOINT_URL']}/healthz"))
-        s3_client(variables).mkdir(SEAWEEDFS_BUCKET)
+        (client := s3_client(variables)).mkdir(SEAWEEDFS_BUCKET)
+        # In its first 15 seconds it stores one file and holds up the next, which it stores even if the client gave up.
+        for name in ("first", "second"):
+            client.pipe_file(f"{SEAWEEDFS_BUCKET}/{name}", b"ready")
         yield variables
 
 
