@@ -35,9 +35,12 @@ def test_a_renewal_that_is_under_way_ends_before_the_lease_is_deleted(tmp_path):
     assert leases(store) == ([], [])
 
 
-def test_lock_files_do_not_pile_up(tmp_path):
-    with lease(store := Store(tmp_path), PRUNING) as old, lease(store, PRUNING) as recent:
-        os.utime(old.lock_file, (0, 0))
+def test_only_lock_files_that_are_old_and_no_longer_held_are_deleted(tmp_path):
+    with lease(store := Store(tmp_path), "old") as old, lease(store, "recent") as recent:
+        for path in (old.lock_file, tmp_path / old.key):  # As after a long suspension.
+            os.utime(path, (0, 0))
+        with lease(store, PRUNING):
+            assert live_holders(store) == {"old", "recent", PRUNING}
     with lease(store, PRUNING):
         assert recent.lock_file.exists() and not old.lock_file.exists()
 

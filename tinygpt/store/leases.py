@@ -81,9 +81,8 @@ def lease(store: Store, holder: str) -> Iterator[Lease]:
 
 
 def _delete_old_lock_files() -> None:
-    """A lease that is still held after so long then counts as another machine's does."""
     for path in private_folder().glob("lease-*"):
-        if time.time() - path.stat().st_mtime > _LOCK_FILE_SECONDS:
+        if time.time() - path.stat().st_mtime > _LOCK_FILE_SECONDS and not _is_locked(path):
             path.unlink()
 
 
@@ -98,10 +97,13 @@ def leases(store: Store) -> tuple[list[Lease], list[Lease]]:
 
 def _is_held(found: Lease, entry: Entry) -> bool:
     try:
-        lock = try_lock(found.lock_file)
+        return _is_locked(found.lock_file)
     except OSError:  # It was taken on another machine, or by another user.
         return time.time() - entry.modified < LIFETIME_SECONDS
-    if lock is not None:
+
+
+def _is_locked(path: Path) -> bool:
+    if (lock := try_lock(path)) is not None:
         os.close(lock)
     return lock is None
 
