@@ -133,8 +133,8 @@ class Supervisor:
         if not self._worker:
             return
         if self._worker.poll() is None:
+            self._worker.send_signal(signal.SIGSTOP)  # It must start no run once its flows have been noted.
             self._note_flows()
-            self._worker.send_signal(signal.SIGSTOP)  # It must take no new run meanwhile.
         for process in self._flows:
             with suppress(psutil.Error):
                 # Trainers are left for their flow run to stop.
