@@ -6,13 +6,12 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import httpx
 import polars as pl
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 
 from tests.rigs.processes import COMMAND, background, wait_for
-from tests.rigs.servers import prefect_home, responds
+from tests.rigs.servers import ask, prefect_home, responds
 from tinygpt.system.urls import redacted_values, without_secrets
 
 TEXT = "to be or not to be, that is the question\n" * 100
@@ -102,6 +101,6 @@ def test_a_sweeps_own_server_has_a_password(tmp_path):
         [address] = sweep.until(lambda: [it.laddr for one in sweep.descendants("uvicorn") for it in listening(one)][:1])
         url = f"http://127.0.0.1:{address.port}/api"
         sweep.until(lambda: responds(f"{url}/health"))
-        assert httpx.post(f"{url}/logs/filter", trust_env=False).status_code == 401
-        assert httpx.get(f"{url}/health", headers={"Host": "example.org"}, trust_env=False).status_code == 403
+        assert ask("POST", f"{url}/logs/filter").status_code == 401
+        assert ask("GET", f"{url}/health", headers={"Host": "example.org"}).status_code == 403
         assert {it.stat().st_mode & 0o777 for it in tmp_path.glob("prefect.db*")} == {0o600}

@@ -13,6 +13,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, PREFECT_H
 from starlette.responses import Response
 
 from tests.rigs.processes import COMMAND, background, free_port
+from tests.rigs.servers import ask
 from tinygpt.prefect_server.access import OwnSiteOnly
 from tinygpt.prefect_server.connection import Service, announced, any_server, running_service
 
@@ -74,12 +75,12 @@ def test_a_configured_password_replaces_the_made_one(tinygpt, tmp_path):
     with background(COMMAND, "serve", "--port", port, folder=tmp_path, env=env) as service:
         service.until(lambda: "The UI is at" in service.out)
         url = f"http://127.0.0.1:{port}/api"
-        assert httpx.post(f"{url}/deployments/filter").status_code == 401
+        assert ask("POST", f"{url}/deployments/filter").status_code == 401
         report = f"http://127.0.0.1:{port}/reports/{uuid.uuid4()}"
-        answers = [httpx.get(report, auth=auth) for auth in (None, ("me", "wrong"), ("me", "hunter2"))]
+        answers = [ask("GET", report, auth=auth) for auth in (None, ("me", "wrong"), ("me", "hunter2"))]
         assert [it.status_code for it in answers] == [401, 401, 404] and "WWW-Authenticate" in answers[0].headers
-        service.until(lambda: httpx.post(f"{url}/work_pools/tinygpt/workers/filter", auth=("me", "hunter2")).json())
-        assert "hunter2" not in httpx.post(f"{url}/deployments/filter", auth=("me", "hunter2")).text + service.out
+        service.until(lambda: ask("POST", f"{url}/work_pools/tinygpt/workers/filter", auth=("me", "hunter2")).json())
+        assert "hunter2" not in ask("POST", f"{url}/deployments/filter", auth=("me", "hunter2")).text + service.out
         assert "refuses the credentials" in tinygpt("deploy", status=2, env={"PREFECT_API_URL": url}).stderr
         assert "already serving" in tinygpt("serve", "--port", free_port(), status=2, env=env).stderr
         assert "default" in tinygpt("schedule", "list", env={"PREFECT_HOME": str(tmp_path)}).stdout

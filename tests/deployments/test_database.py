@@ -5,12 +5,11 @@ import sqlite3
 from contextlib import closing
 from types import SimpleNamespace
 
-import httpx
 import psutil
 import pytest
 from prefect.settings import PREFECT_HOME, PREFECT_SERVER_DATABASE_CONNECTION_URL, temporary_settings
 
-from tests.rigs.servers import prefect_home
+from tests.rigs.servers import ask, prefect_home
 from tinygpt.prefect_server import database
 from tinygpt.prefect_server.launch import temporary_server
 
@@ -40,7 +39,7 @@ def test_a_server_keeps_its_history_in_a_private_copy_on_the_local_disk(home, tm
         earlier.execute("create table from_before (it)")
     before = (home / "prefect.db").read_bytes()
     with temporary_server("a:b", keep_history=True) as url:
-        httpx.post(f"{url}/flows/", json={"name": "later"}, auth=("a", "b"), trust_env=False).raise_for_status()
+        ask("POST", f"{url}/flows/", json={"name": "later"}, auth=("a", "b")).raise_for_status()
     [local] = tmp_path.glob(f"tinygpt-{os.getuid()}/*.db")
     with closing(sqlite3.connect(local)) as copy:
         assert copy.execute("select name, (select count(*) from from_before) from flow").fetchall() == [("later", 0)]

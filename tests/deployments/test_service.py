@@ -9,13 +9,12 @@ import time
 import tomllib
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
-import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -24,7 +23,7 @@ from websockets.sync.client import connect
 
 from tests.conftest import ROOT, need
 from tests.rigs.processes import COMMAND, background, free_port, frozen, is_alive, wait_for
-from tests.rigs.servers import Api, prefect_home
+from tests.rigs.servers import Api, ask, prefect_home
 from tests.rigs.stores import bits, table
 from tinygpt.store.plans import read_plans
 from tinygpt.store.store import Store
@@ -120,7 +119,7 @@ def test_it_says_where_it_is_and_what_runs_next(service):
 
 def test_only_its_owner_gets_in_and_the_password_is_in_two_private_files(service):
     def status(path, **options):
-        return httpx.get(f"{service.url}/{path}", trust_env=False, **options).status_code
+        return ask("GET", f"{service.url}/{path}", **options).status_code
 
     paths = ("api/admin/version", f"reports/{uuid.uuid4()}")
     assert [status(it, auth=service.auth) for it in paths] == [200, 404]
@@ -274,7 +273,7 @@ def test_the_server_gives_out_nothing_but_reports(service, tmp_path):
         for key in keys:
             labels = {"tinygpt.store": str(service.store), "tinygpt.report": key}
             service.api.call("PATCH", f"/flow_runs/{flow_run}/labels", labels)
-            assert httpx.get(f"{service.url}/reports/{flow_run}", auth=service.auth, trust_env=False).status_code == 404
+            assert ask("GET", f"{service.url}/reports/{flow_run}", auth=service.auth).status_code == 404
     finally:
         shutil.rmtree(folder)
 
@@ -349,7 +348,8 @@ def test_a_run_whose_worker_died_becomes_crashed_and_sigterm_stops_everything_an
         others = [it for it in service.process.descendants() if it != server]
         with frozen([psutil.Process(service.process.pid)]):  # It would notice sooner than the automation.
             for process in others:
-                process.kill()
+                with suppress(psutil.NoSuchProcess):  # A trainer ends with its flow.
+                    process.kill()
             wait_for(lambda: service.api.state(flow_run)["type"] == "CRASHED", seconds=300, pause=1)
         service.process.until(lambda: "the Prefect worker ended; starting it again" in service.process.err)
 

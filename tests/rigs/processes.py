@@ -1,6 +1,7 @@
 """Starting the installed command, and watching the processes that it makes."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -33,9 +34,15 @@ def go_offline(home):
     )
 
 
+_PORTS = iter(random.SystemRandom().sample(range(10_000, 32_768), 1000))
+"""Linux hands out only higher ones by itself, so no other program takes one of these before its server has started."""
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def wait_for(condition, seconds=180, pause=0.1):

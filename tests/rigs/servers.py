@@ -30,9 +30,14 @@ def find_program(name):
     return shutil.which(name, path=f"{tools}{os.pathsep}{os.environ['PATH']}")
 
 
+def ask(method, url, **options):
+    """A request that uses no proxy, and gives a busy server time to answer."""
+    return httpx.request(method, url, timeout=60, trust_env=False, **options)
+
+
 def responds(url):
     with suppress(httpx.HTTPError):
-        return httpx.get(url, trust_env=False).is_success
+        return ask("GET", url).is_success
     return False
 
 
@@ -68,9 +73,8 @@ def minio_server(folder):
 @contextmanager
 def seaweedfs_server(folder):
     """Like `minio_server`, with the bucket SEAWEEDFS_BUCKET."""
-    parts = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    with ExitStack() as held:  # All at once, so that no two are the same.
-        ports = {part: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for part in parts}
+    parts = ("master", "volume", "filer", "s3")
+    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
     options = [f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3"]
     options += ["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", *(f"-{it}={port}" for it, port in ports.items())]
     keys = {"AWS_ACCESS_KEY_ID": _USER, "AWS_SECRET_ACCESS_KEY": _PASSWORD}
@@ -78,7 +82,7 @@ def seaweedfs_server(folder):
     with background(find_program("weed"), "server", *options, folder=folder, env=keys) as server:
         server.until(lambda: responds(f"{variables['AWS_ENDPOINT_URL']}/healthz"))
         (client := s3_client(variables)).mkdir(SEAWEEDFS_BUCKET)
-        # In its first 15 seconds it stores one file and holds up the next, which it stores even if the client gave up.
+        # For 15 seconds after it reports its health, it holds up every write but the first. So wait for a second.
         for name in ("first", "second"):
             client.pipe_file(f"{SEAWEEDFS_BUCKET}/{name}", b"ready")
         yield variables

@@ -66,7 +66,8 @@ def slurm_cluster(root):
         daemons.enter_context(slurm.start("munged", "--foreground", "--force", *munge)).until(
             (folder / "munge.socket").exists
         )
-        daemons.enter_context(slurm.start("slurmctld", "-D"))
+        controller = daemons.enter_context(slurm.start("slurmctld", "-D"))
+        controller.until(lambda: "Running as primary controller" in controller.err)
         daemons.enter_context(slurm.start("slurmd", "-D")).until(
             lambda: "idle" in slurm.run("sinfo", "--noheader", "--format=%t").out.split()
         )
