@@ -128,7 +128,8 @@ def inputs_read(snapshots: Sequence[Snapshot], options: Iterable[str] = ()) -> l
     files = [it for it in paths - (_written - _read) if os.path.isfile(it) and not _is_installed(it)]  # noqa: PTH113
     reads_variables = any("environ" in source or "getenv" in source for source in sources)
     starts = tuple(word for word in words if word.endswith("_") and word.strip("_"))
-    variables = [it for it in _variables.keys() - _SET_FOR_TRAINERS if it in words | _keys or it.startswith(starts)]
+    asked_for = words | _keys
+    variables = [it for it in _variables.keys() - _SET_FOR_TRAINERS if it in asked_for or it.startswith(starts)]
     return sorted([*files, *(f"${name}" for name in variables if reads_variables)])
 
 
@@ -169,12 +170,12 @@ def check_inputs(
     names = set(recorded.values())
     here = (it for it in inputs_read(snapshots, options) if it in _read or it.startswith("$") or Path(it).name in names)
     found = hash_inputs([*here, *(it for it in names if it.startswith("$"))])
-    missing = [it for it in recorded.items() - found.items() if needs_all_files or it[1].startswith("$")]
-    for _, name in sorted([*missing, *found.items() - recorded.items()]):
-        if name in names:
-            why = ", which has changed or gone since the run was planned"
-        elif name.startswith("$"):
-            why = ", which is set here but was not at planning. Set it in both places."
-        else:
-            why = f" only late, so no id covers it. Read it {early}."
-        raise TinyGPTError(f"{subject} reads {name}{why}")
+    missing = {it for it in recorded.items() - found.items() if needs_all_files or it[1].startswith("$")}
+    if not (differing := missing | (found.items() - recorded.items())):
+        return
+    _, name = min(differing)
+    if name in names:
+        raise TinyGPTError(f"{subject} reads {name}, which has changed or gone since the run was planned")
+    if name.startswith("$"):
+        raise TinyGPTError(f"{subject} reads {name}, which is set here but was not at planning. Set it in both places.")
+    raise TinyGPTError(f"{subject} reads {name} only late, so no id covers it. Read it {early}.")
