@@ -9,7 +9,7 @@ import time
 import tomllib
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.conftest import ROOT, need
-from tests.rigs.processes import COMMAND, background, free_port, frozen, is_alive, wait_for
+from tests.rigs.processes import COMMAND, background, free_port, frozen, is_alive, signal_all, wait_for
 from tests.rigs.servers import Api, ask, prefect_home
 from tests.rigs.stores import bits, table
 from tinygpt.store.plans import read_plans
@@ -347,9 +347,7 @@ def test_a_run_whose_worker_died_becomes_crashed_and_sigterm_stops_everything_an
         [server] = service.process.descendants("uvicorn")
         others = [it for it in service.process.descendants() if it != server]
         with frozen([psutil.Process(service.process.pid)]):  # It would notice sooner than the automation.
-            for process in others:
-                with suppress(psutil.NoSuchProcess):  # A trainer ends with its flow.
-                    process.kill()
+            signal_all(others, signal.SIGKILL)
             wait_for(lambda: service.api.state(flow_run)["type"] == "CRASHED", seconds=300, pause=1)
         service.process.until(lambda: "the Prefect worker ended; starting it again" in service.process.err)
 

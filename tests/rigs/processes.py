@@ -107,9 +107,7 @@ class Background(subprocess.Popen):
         """Kill it and its descendants."""
         descendants = self.descendants()
         self.kill()
-        for child in descendants:
-            with suppress(psutil.Error):
-                child.kill()
+        signal_all(descendants, signal.SIGKILL)
         self.wait()
 
     def until(self, condition):
@@ -134,17 +132,17 @@ def background(*command, folder=None, env=None, terminal=None):
         process.kill_all()
 
 
+def signal_all(processes, number):
+    """Some may have ended, as a trainer does with its flow or after an idle minute."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 @contextmanager
 def frozen(processes):
-    """Some may end meanwhile, as an idle trainer does after a minute."""
-
-    def send(number):
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-
-    send(signal.SIGSTOP)
+    signal_all(processes, signal.SIGSTOP)
     try:
         yield
     finally:
-        send(signal.SIGCONT)
+        signal_all(processes, signal.SIGCONT)
