@@ -153,7 +153,8 @@ def test_what_slurm_refuses_or_cannot_start_comes_with_its_reason(slurm, command
     assert "(gres)" in slurm.run(*command, "--slurm", 1, "--device", "cuda", "--dry-run", status=2).err
     assert not (tmp_path / "store").exists()
     broken = slurm.run(*command, "--slurm", 3, "--set", "slurm.python=/absent/python", status=1).err
-    assert re.search(r"error: \d jobs in a row failed.*/absent/python: No such file", broken)
+    # The first two that fail may be replaced before the third is seen.
+    assert re.search(r"error: [345] jobs in a row failed.*/absent/python: No such file", broken)
 
 
 def test_a_sweep_in_one_allocation_keeps_to_what_it_was_given(slurm, command, tmp_path):
